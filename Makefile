@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints-dev.txt --editable
+
+.PHONY: demo test lint format
+
+demo: .venv/examples.installed
+	$(BIN)/python examples/digits.py
+
+test: lint
+	$(BIN)/pytest --numprocesses 2
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/dev.installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# One marker for each extra, so that the demo does not wait for the test tools.
+.venv/%.installed: setup.cfg constraints-dev.txt | $(BIN)/python
+	$(INSTALL) ".[$*]"
+	touch $@

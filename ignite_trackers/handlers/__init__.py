@@ -1,0 +1,1 @@
+"""The Ignite side: handlers, timing, the reducer, monitors and loggers."""

@@ -1,0 +1,96 @@
+"""Adds handlers to an engine at a fixed place in the order, so that the order of attaching does not matter."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from enum import IntEnum
+from typing import Any
+
+from ignite.engine import CallableEventWithFilter, Engine, Events, EventsList
+from ignite.engine.events import RemovableEventHandle
+
+Event = str | CallableEventWithFilter
+AnyEvents = Event | EventsList
+
+
+class Order(IntEnum):
+    """Where a handler runs among those of its event. The user's own stay as they are, at `AS_ATTACHED`."""
+
+    STOP_CLOCKS = -3
+    MEASURE = -2
+    REDUCE = -1
+    AS_ATTACHED = 0
+    LAST_WRITE = 1
+    START_CLOCKS = 2
+
+
+def each_event(events: AnyEvents) -> list[Any]:
+    return list(events) if isinstance(events, EventsList) else [events]
+
+
+def check_engine(engine: object, argument: str = "engine") -> None:
+    if not isinstance(engine, Engine):
+        raise TypeError(f"{argument} must be an Ignite Engine, not {type(engine).__name__}")
+
+
+def check_events(engine: Engine, events: AnyEvents) -> None:
+    """Raise before anything is attached or replaced, so that a wrong call changes nothing."""
+    check_engine(engine)
+    for event in each_event(events):
+        if event == Events.EXCEPTION_RAISED:
+            raise ValueError("Events.EXCEPTION_RAISED can't be used: a handler on it would swallow errors and Ctrl-C")
+        if event not in _private(engine, "_allowed_events"):
+            raise ValueError(f"{event!r} is not an event of this engine")
+
+
+def _private(engine: Engine, name: str) -> Any:
+    """Ignite has no public way to list or order an engine's handlers, or to name its step function."""
+    return getattr(engine, name)
+
+
+def attached_handlers(engine: Engine) -> Iterator[tuple[Event, Any, tuple[Any, ...]]]:
+    """Each handler on the engine, without the wrapper of its filter, with its event and arguments."""
+    for event, entries in _private(engine, "_event_handlers").items():
+        for handler, args, _ in entries:
+            yield event, getattr(handler, "__wrapped__", handler), args
+
+
+def step_name(engine: Engine) -> str:
+    step = _private(engine, "_process_function")
+    return str(getattr(step, "__qualname__", type(step).__qualname__))
+
+
+def _restore_order(engine: Engine) -> None:
+    handlers = _private(engine, "_event_handlers")
+    for event, entries in handlers.items():
+        # A new list, because the engine may be going through the old one right now.
+        handlers[event] = sorted(entries, key=lambda entry: getattr(entry[0], "_order", Order.AS_ATTACHED))
+
+
+class Attachment(RemovableEventHandle):
+    """A set of handlers on one engine that is removed together."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = weakref.ref(engine)
+        self._undo: list[Callable[[], object]] = []
+
+    def on(self, events: AnyEvents, action: Callable[[Engine], object], order: Order = Order.AS_ATTACHED) -> None:
+        engine = self.engine()
+        assert engine is not None
+
+        def handler(engine: Engine) -> None:
+            action(engine)
+
+        handler._order = order  # type: ignore[attr-defined]
+        self._undo.append(engine.add_event_handler(events, handler).remove)
+        if order != Order.AS_ATTACHED:
+            _restore_order(engine)
+            if not engine.has_event_handler(_restore_order, Events.STARTED):
+                # Handlers that the user adds later would otherwise land behind those that must be last.
+                engine.add_event_handler(Events.STARTED, _restore_order)
+
+    def on_remove(self, undo: Callable[[], object]) -> None:
+        self._undo.append(undo)
+
+    def remove(self) -> None:
+        while self._undo:
+            self._undo.pop()()

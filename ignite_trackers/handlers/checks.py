@@ -1,0 +1,24 @@
+"""Checks of arguments, so that a mistake raises where it is made and not hours into a run."""
+
+from collections.abc import Iterable
+
+
+def check_name(name: object, argument: str) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"{argument} must be a string, not {type(name).__name__}")
+    if not name:
+        raise ValueError(f"{argument} can't be empty")
+
+
+def check_function(function: object, argument: str, optional: bool = True) -> None:
+    if not callable(function) and not (optional and function is None):
+        raise TypeError(f"{argument} must be a function, not {type(function).__name__}")
+
+
+def as_patterns(patterns: str | Iterable[str], argument: str) -> tuple[str, ...]:
+    if isinstance(patterns, str):
+        return (patterns,)
+    listed = tuple(patterns) if isinstance(patterns, Iterable) else (patterns,)
+    if not all(isinstance(pattern, str) for pattern in listed):
+        raise TypeError(f"{argument} takes glob patterns as strings, not {patterns!r}")
+    return listed

@@ -1,0 +1,49 @@
+"""What the parts attached to one engine share."""
+
+from typing import Any
+
+from ignite.engine import Engine, Events
+
+from ignite_trackers.handlers.attachment import Attachment
+from ignite_trackers.meters.spans import Spans
+from ignite_trackers.meters.stopwatch import Stopwatch
+
+_NEVER_LOGGED = Events.COMPLETED.name
+_EPOCH = Events.EPOCH_COMPLETED.name
+
+
+class Observer:
+    """Kept on the engine itself, so that it lives exactly as long.
+
+    Attributes:
+        watches: the stopwatch of each `TimeHandler`, by name.
+        spans: the `timed` parts of the step that is running.
+        span_times: those of the last finished step.
+    """
+
+    def __init__(self) -> None:
+        self.watches: dict[str, Stopwatch] = {}
+        self.spans = Spans()
+        self.span_times: dict[str, float] = {}
+        self._parts: dict[str, Attachment] = {}
+
+    def replace(self, engine: Engine, part: str) -> Attachment:
+        """An empty attachment for `part`. What was attached under that name before is removed."""
+        if part in self._parts:
+            self._parts[part].remove()
+        self._parts[part] = Attachment(engine)
+        return self._parts[part]
+
+
+def observe(engine: Engine) -> Observer:
+    observer: Observer = vars(engine).get("_trackers") or vars(engine).setdefault("_trackers", Observer())
+    return observer
+
+
+def known_times(engine: Engine) -> dict[str, Any]:
+    """`state.times` without the whole run's, and without the 0.0 that stands for an epoch that has not ended."""
+    return {
+        key: seconds
+        for key, seconds in engine.state.times.items()
+        if seconds is not None and key != _NEVER_LOGGED and (key != _EPOCH or seconds)
+    }

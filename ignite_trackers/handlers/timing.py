@@ -1,0 +1,103 @@
+"""Times the engine's events and parts of its step."""
+
+import warnings
+from contextlib import AbstractContextManager
+
+from ignite.engine import Engine, Events
+
+from ignite_trackers.handlers.attachment import AnyEvents, Attachment, Order, check_engine, check_events
+from ignite_trackers.handlers.checks import check_name
+from ignite_trackers.handlers.observer import observe
+from ignite_trackers.meters.stopwatch import Stopwatch
+from ignite_trackers.values.problems import TrackerWarning
+
+_SHORTEST_SPAN = 1e-9  # A coarse clock can show no time at all, which has no inverse.
+
+
+class TimeHandler:
+    """Puts the time between two events into `engine.state.times`.
+
+    Args:
+        name: what is being timed.
+        freq: write `num_{name}_per_sec`.
+        period: write `secs_per_{name}`.
+
+    On a GPU it also writes `device_secs_per_{name}`, as soon as the GPU has got that far.
+
+    Example:
+        >>> handle = TimeHandler("epoch", period=True).attach(trainer, Events.EPOCH_STARTED, Events.EPOCH_COMPLETED)
+        >>> "secs_per_epoch" in trainer.run(loader).times
+        True
+    """
+
+    def __init__(self, name: str, freq: bool = False, period: bool = False) -> None:
+        check_name(name, "name")
+        if not freq and not period:
+            warnings.warn(f"TimeHandler({name!r}) records nothing: set freq or period", TrackerWarning, stacklevel=2)
+        self.name, self.freq, self.period = name, freq, period
+
+    def start_timing(self, engine: Engine) -> None:
+        watches = observe(engine).watches
+        (watches.get(self.name) or watches.setdefault(self.name, Stopwatch())).start()
+
+    def end_timing(self, engine: Engine) -> None:
+        observer = observe(engine)
+        watch = observer.watches.get(self.name)
+        if watch is None:
+            return
+        watch.stop()
+        seconds, device_seconds = watch.lap()
+        times = {}
+        if seconds is not None and self.period:
+            times[f"secs_per_{self.name}"] = seconds
+        if seconds is not None and self.freq:
+            times[f"num_{self.name}_per_sec"] = 1 / max(seconds, _SHORTEST_SPAN)
+        if device_seconds is not None and times:
+            times[f"device_secs_per_{self.name}"] = device_seconds
+        engine.state.times.update(times)
+
+    def attach(self, engine: Engine, start: AnyEvents, end: AnyEvents) -> Attachment:
+        """Time from after the other handlers of `start` to before those of `end`. Replaces a timer of this name."""
+        check_events(engine, start)
+        check_events(engine, end)
+        attachment = observe(engine).replace(engine, f"timer {self.name}")
+        attachment.on(start, self.start_timing, Order.START_CLOCKS)
+        attachment.on(end, self.end_timing, Order.STOP_CLOCKS)
+        return attachment
+
+
+def add_time_handlers(engine: Engine) -> Attachment:
+    """Time the step (`secs_per_iter`, `num_iter_per_sec`) and the wait for its batch (`secs_per_get_batch`).
+
+    Example:
+        >>> handle = add_time_handlers(trainer)
+        >>> sorted(key for key in trainer.run(loader).times if "_per_" in key)
+        ['num_iter_per_sec', 'secs_per_get_batch', 'secs_per_iter']
+    """
+    check_engine(engine)
+    both = observe(engine).replace(engine, "time handlers")
+    step, data = TimeHandler("iter", freq=True, period=True), TimeHandler("get_batch", period=True)
+    both.on_remove(step.attach(engine, Events.ITERATION_STARTED, Events.ITERATION_COMPLETED).remove)
+    both.on_remove(data.attach(engine, Events.GET_BATCH_STARTED, Events.GET_BATCH_COMPLETED).remove)
+    return both
+
+
+def timed(engine: Engine, name: str) -> AbstractContextManager[None]:
+    """Time a part of the step, logged as `timing-{tag}/{name}`. Repeats within one step add up.
+
+    Example:
+        >>> def step(engine, batch):
+        ...     with timed(engine, "forward"):
+        ...         return model(batch).mean()
+    """
+    check_engine(engine)
+    check_name(name, "name")
+    observer = observe(engine)
+    if not observer.spans:
+        observer.replace(engine, "spans").on(Events.ITERATION_COMPLETED, _finish_spans, Order.STOP_CLOCKS)
+    return observer.spans.span(name)
+
+
+def _finish_spans(engine: Engine) -> None:
+    observer = observe(engine)
+    observer.span_times = observer.spans.take()

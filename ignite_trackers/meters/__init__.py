@@ -1,0 +1,1 @@
+"""How numbers combine: spans, windows, smoothing and the exchange between ranks."""

@@ -1,0 +1,1 @@
+"""Where records go: the protocol, delivery, and one module for each destination."""

@@ -1,0 +1,1 @@
+"""TensorBoard: summaries, event files and the server."""

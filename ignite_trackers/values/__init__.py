@@ -1,0 +1,1 @@
+"""What is logged: records, numbers, media and their encoding."""

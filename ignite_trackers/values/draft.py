@@ -1,0 +1,190 @@
+"""Builds a record in two halves: quick copies on the training thread, and all waiting and encoding later."""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+
+from ignite_trackers.values.device import HostCopy, gather, real_array
+from ignite_trackers.values.entries import DUPLICATE, MAX_KEYS, Entries, as_scalar
+from ignite_trackers.values.heat_map import HeatMap
+from ignite_trackers.values.histogram import Histogram
+from ignite_trackers.values.image import Figure, Image, is_figure
+from ignite_trackers.values.media import Media, Text, storable
+from ignite_trackers.values.once import computed_once
+from ignite_trackers.values.pixels import is_pil_image
+from ignite_trackers.values.problems import Problems, describe
+from ignite_trackers.values.record import Record
+
+MAX_KEY_LENGTH = 1000
+_BYTES_PER_KEY = 120
+_BYTES_PER_RECORD = 1000
+
+
+@functools.lru_cache(maxsize=256)
+def _full_keys(prefix: str, keys: tuple[str, ...], exclude: tuple[str, ...]) -> tuple[tuple[str, ...], bool]:
+    """The name of each key in the record, "" if it is excluded; and whether all can be written without a check."""
+    names = tuple(_full_key(prefix, key, exclude) for key in keys)
+    return names, all(0 < len(name) <= MAX_KEY_LENGTH for name in names)
+
+
+def _full_key(prefix: str, key: str, exclude: tuple[str, ...]) -> str:
+    if any(fnmatchcase(prefix + key, pattern) or fnmatchcase(key, pattern) for pattern in exclude):
+        return ""
+    return storable(prefix + key) or "unnamed"
+
+
+class Draft:
+    """Collects the values of one write. After `seal`, nothing in it refers to the caller's data."""
+
+    def __init__(
+        self,
+        step: int,
+        problems: Problems,
+        phase: str | None = None,
+        exclude: tuple[str, ...] = (),
+        class_names: Sequence[str] = (),
+    ) -> None:
+        self.head = Record(step, phase=phase)
+        """The record so far. Numbers that are still on a device hold NaN in it."""
+        self._problems = problems
+        self._exclude = exclude
+        self._class_names = class_names
+        self._on_device: dict[str, torch.Tensor] = {}
+        self._copies: list[tuple[tuple[str, ...], HostCopy]] = []
+        self._later: list[Callable[[Draft], None]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.head.scalars or self.head.media or self._later)
+
+    @property
+    def nbytes(self) -> int:
+        head = self.head
+        size = _BYTES_PER_RECORD + _BYTES_PER_KEY * len(head.scalars)
+        return size + sum(media.nbytes for media in head.media.values()) if head.media else size
+
+    def add(self, prefix: str, values: Mapping[Any, Any], skip: Collection[str] = ()) -> None:
+        """Take every value that can be logged, and report the others. `skip` names keys to leave alone."""
+        try:
+            entries = Entries(values)
+        except Exception as error:  # A mapping of the user's own can fail in any way.
+            self._problems.report_value(prefix + "*", describe(error))
+            return
+        for key in skip:
+            for sorted_entries in (entries.host, entries.device, entries.shares):
+                sorted_entries.pop(key, None)
+        self.add_numbers(prefix, entries.host)
+        for key, tensor in entries.device.items():
+            if name := self._claim(prefix, key):
+                self.head.scalars[name] = math.nan
+                self._on_device[name] = tensor
+        for key, value in entries.other.items():
+            if name := self._claim(prefix, key):
+                self._add_other(name, value)
+        for key, reason in entries.refused.items():
+            if name := _full_key(prefix, key or "*", self._exclude):
+                self._problems.report_value(name, reason)
+        for key in entries.shares:
+            if name := _full_key(prefix, key, self._exclude):
+                self._problems.report(
+                    ("share", name),
+                    f"{name!r} is a partial DTensor, so this rank's share was logged. "
+                    "A DistributedReducer on every rank gives the whole.",
+                )
+
+    def add_numbers(self, prefix: str, numbers: Mapping[str, float]) -> None:
+        if not numbers:
+            return
+        scalars = self.head.scalars
+        names, plain = _full_keys(prefix, tuple(numbers), self._exclude)
+        if plain and not self.head.media and (not scalars or scalars.keys().isdisjoint(names)):
+            scalars.update(zip(names, numbers.values(), strict=True))
+            return
+        for name, number in zip(names, numbers.values(), strict=True):
+            if name and self._is_free(name):
+                scalars[name] = number
+
+    def add_later(self, fill: Callable[["Draft"], None]) -> None:
+        """Call `fill` when the record is read, off the training thread. It may wait, and adds only numbers."""
+        self._later.append(fill)
+
+    def seal(self) -> "Draft":
+        """Start one copy for each device of all the numbers that are on it."""
+        if self._on_device:
+            self._copies = [(keys, HostCopy(vector)) for keys, vector in gather(self._on_device)]
+            self._on_device = {}
+        return self
+
+    @computed_once
+    def record(self) -> Record:
+        """The finished record. Reading it waits for the device and encodes the media."""
+        head = self.head
+        for keys, copy in self._copies:
+            head.scalars.update(zip(keys, copy.read().tolist(), strict=True))
+        for fill in self._later:
+            fill(self)
+        self._copies, self._later = [], []
+        if head.media:
+            head.media = {key: media for key, media in head.media.items() if self._prepare(key, media)}
+        return head
+
+    def _prepare(self, key: str, media: Media) -> bool:
+        try:
+            media.prepare()
+        except Exception as error:
+            self._problems.report_value(key, describe(error))
+            return False
+        if flaw := media.flaw():
+            self._problems.report(("flaw", key), f"The {media.kind} {key!r} is incomplete: {flaw}")
+        return True
+
+    def _claim(self, prefix: str, key: str) -> str:
+        name = _full_key(prefix, key, self._exclude)
+        return name if name and self._is_free(name) else ""
+
+    def _is_free(self, name: str) -> bool:
+        if len(name) > MAX_KEY_LENGTH:
+            self._problems.report_value(name[:80] + "...", f"a key has at most {MAX_KEY_LENGTH:,} characters")
+        elif name in self.head.scalars or name in self.head.media:
+            self._problems.report_value(name, DUPLICATE)
+        else:
+            return True
+        return False
+
+    def _add_other(self, name: str, value: Any) -> None:
+        try:
+            if callable(value) and not isinstance(value, (torch.nn.Module, type)):
+                value = value()
+            value = self._interpret(value)
+        except Exception as error:
+            plain = isinstance(error, (TypeError, ValueError)) and not callable(value)
+            self._problems.report_value(name, error if plain else describe(error))
+            return
+        if isinstance(value, Media):
+            self.head.media[name] = value
+        else:
+            self.add("", {name: value})
+
+    def _interpret(self, value: Any) -> Any:
+        """Media, or something that `add` takes without coming back here with the same value."""
+        if value is None or isinstance(value, (Media, Mapping)) or as_scalar(value) is not None:
+            return value
+        if isinstance(value, str):
+            return Text(value)
+        if is_pil_image(value):
+            return Image(value)
+        if is_figure(value):
+            return Figure(value)
+        if isinstance(value, (list, tuple)) and value and all(isinstance(item, (Media, str)) for item in value):
+            return dict(enumerate(value[: MAX_KEYS + 1]))
+        array, names = real_array(value), self._class_names
+        if math.prod(array.shape) == 1 and as_scalar(array) is not None:
+            return array
+        if names and array.shape == (len(names),):
+            return dict(zip(names, array, strict=True))
+        if names and array.shape == (len(names), len(names)):
+            return HeatMap(array, names)
+        return Histogram(array)

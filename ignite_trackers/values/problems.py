@@ -1,0 +1,88 @@
+"""How a fault in logging reaches the user without ending the run."""
+
+import importlib
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable, Hashable
+from types import ModuleType
+
+# Keys that change on every step would otherwise warn, and be remembered, without end.
+MAX_WARNINGS = 1000
+
+
+class TrackerWarning(UserWarning):
+    """Something could not be logged, and training went on.
+
+    Example:
+        >>> import warnings
+        >>> warnings.filterwarnings("ignore", message=".*'debug/raw'", category=TrackerWarning)
+    """
+
+
+class TrackerError(RuntimeError):
+    """Raised in place of a `TrackerWarning` under `strict=True`.
+
+    Example:
+        >>> try:
+        ...     TrackerLogger("runs/a", strict=True).log({"model": object()}, step=1)
+        ... except TrackerError as error:
+        ...     print(error)
+        'model' was not logged: a value of type object can't be logged
+    """
+
+
+class BackgroundThread(threading.Thread):
+    """A thread of ours. An error raised in it would reach nobody, so `Problems` holds it for the training thread."""
+
+    def __init__(self, target: Callable[[], object], name: str) -> None:
+        super().__init__(target=target, name=f"ignite_trackers {name}", daemon=True)
+
+
+class Problems:
+    """Gives one warning for each subject, or an error if `strict`."""
+
+    def __init__(self, strict: bool = False) -> None:
+        self.strict = strict
+        self._reported: dict[Hashable, object] = {}
+        self._held: deque[Exception] = deque(maxlen=1)
+
+    def report(self, subject: Hashable, message: str) -> None:
+        background = isinstance(threading.current_thread(), BackgroundThread)
+        if self.strict and not background:
+            raise TrackerError(message)
+        mine = object()  # setdefault is atomic, so of two threads only one reports.
+        if len(self._reported) >= MAX_WARNINGS or self._reported.setdefault(subject, mine) is not mine:
+            return
+        if self.strict:
+            self._held.append(TrackerError(message))
+            return
+        try:
+            warnings.warn(message, TrackerWarning, stacklevel=2)
+        except TrackerWarning as error:  # The user's warning filter asked for an error.
+            if not background:
+                raise
+            self._held.append(error)
+
+    def report_value(self, key: str, reason: object) -> None:
+        self.report(("value", key), f"{key!r} was not logged: {reason}")
+
+    def raise_held(self) -> None:
+        """Raise, on the caller's thread, what a background thread could not."""
+        if self._held:
+            raise self._held.popleft()
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional library, or name the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"This needs {module.partition('.')[0]}, which comes with the '{extra}' extra: ignite-trackers[{extra}]",
+            name=error.name,
+        ) from error

@@ -1,0 +1,26 @@
+import sys
+
+import ignite.handlers
+import pytest
+
+from tests.support.events import EventFiles
+
+
+@pytest.fixture(params=["torch", "tensorboardX"])
+def logger(request, tmp_path, monkeypatch):
+    """Each logger that writes event files."""
+    if request.param == "torch":
+        monkeypatch.setitem(sys.modules, "tensorboardX", None)  # Ignite prefers it where it can be imported.
+    logger = ignite.handlers.TensorboardLogger(str(tmp_path))
+    assert type(logger.writer).__module__.startswith(request.param)
+    yield logger
+    logger.close()
+
+
+@pytest.fixture
+def written(logger, tmp_path):
+    def close_and_read():
+        logger.close()
+        return EventFiles(tmp_path)
+
+    return close_and_read
