@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints-dev.txt --editable
 
-.PHONY: demo test lint format
+.PHONY: demo test test-gpu lint format
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/digits.py
 
 test: lint
 	$(BIN)/pytest --numprocesses 2
+
+test-gpu: .venv/dev.installed
+	$(BIN)/pytest -m gpu
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

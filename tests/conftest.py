@@ -1,9 +1,12 @@
 import os
+import socket
 
 import pytest
 import torch
 
 from tests.support.clock import Clock
+
+LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 
 # Set before anything imports W&B, and inherited by every process that a test starts: nothing leaves this machine.
 os.environ.update(
@@ -15,6 +18,8 @@ os.environ.update(
     WANDB_SILENT="true",
     MPLBACKEND="agg",
     OMP_NUM_THREADS="1",
+    GLOO_SOCKET_IFNAME=LOOPBACK,
+    NCCL_SOCKET_IFNAME=LOOPBACK,
 )
 torch.set_num_threads(1)
 

@@ -1,13 +1,14 @@
 """The handler for losses, metrics, learning rates and timings."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
-from ignite.engine import Engine
-from ignite.handlers.base_logger import BaseHandler
+from ignite.engine import Engine, Events
 
 from ignite_trackers.handlers.attachment import Event
 from ignite_trackers.handlers.checks import as_patterns, check_function, check_name
+from ignite_trackers.handlers.inbox import Inbox, Inboxes, WindowReader, counts_iterations
 from ignite_trackers.handlers.observer import known_times, observe
 from ignite_trackers.handlers.outputs import (
     OutputTransform,
@@ -16,13 +17,17 @@ from ignite_trackers.handlers.outputs import (
     output_sections,
     state_metrics,
 )
-from ignite_trackers.handlers.sinks import sink_of
+from ignite_trackers.handlers.sinks import Sink, sink_of
 from ignite_trackers.handlers.steps import StepTransform, step_for
+from ignite_trackers.meters.result import WindowResult
 from ignite_trackers.values.draft import Draft
 
 
-class MetricLoggingHandler(BaseHandler):
+class MetricLoggingHandler(WindowReader):
     """Logs `loss-{tag}/…`, `metrics-{tag}/…`, `timing-{tag}/…` and `lr-{tag}/…`.
+
+    If the engine has a `DistributedReducer`, it logs the means since its last write, with `range-{tag}/…`, and
+    nothing at an iteration where no window has closed. Otherwise it logs this process's current values.
 
     Args:
         tag: names the engine in the keys, such as "train".
@@ -70,22 +75,83 @@ class MetricLoggingHandler(BaseHandler):
         self._class_names = _as_class_names(class_names)
 
     def __call__(self, engine: Engine, logger: Any, event_name: Event) -> None:
-        sink = sink_of(logger)
-        step = step_for(engine, event_name, self.global_step_transform)
-        draft = Draft(step, sink.problems, self.tag, self._exclude, self._class_names)
-        sections = output_sections(engine, self.output_transform, sink.problems)
-        if self.log_loss:
-            draft.add(f"loss-{self.tag}/", sections.get("loss", {}))
-        if self.log_metrics:
-            draft.add(f"metrics-{self.tag}/", state_metrics(engine))
-            draft.add(f"metrics-{self.tag}/", sections.get("metrics", {}))
-        if self.log_timings:
-            for times in (known_times(engine), sections.get("timing", {}), observe(engine).span_times):
-                draft.add(f"timing-{self.tag}/", times)
-        draft.add(f"lr-{self.tag}/", learning_rates(self._optimizers))
-        sink.submit(draft)
+        sink, inboxes = sink_of(logger), observe(engine).inboxes
+        if inboxes is not None:
+            self._write_window(engine, sink, inboxes, inboxes.of(self, logger, event_name), event_name)
+        elif sink.active:
+            draft = self._draft(sink, step_for(engine, event_name, self.global_step_transform))
+            self._add_current(draft, engine, sink, reduced=False)
+            sink.submit(draft)
         if self.clear_output:
             engine.state.output = None
+
+    def write_unread(self, engine: Engine, logger: Any, event: Event) -> None:
+        """Write the windows that have closed since the last `event`, if any, without waiting for the next."""
+        inboxes = observe(engine).inboxes
+        if inboxes is not None and (inbox := inboxes.of(self, logger, event)).unread:
+            self._write_window(engine, sink_of(logger), inboxes, inbox, event, with_current=inbox.on_iterations)
+
+    def _write_window(
+        self, engine: Engine, sink: Sink, inboxes: Inboxes, inbox: Inbox, event: Event, with_current: bool = True
+    ) -> None:
+        result = inbox.take()
+        if not sink.active or (result is None and counts_iterations(event)):
+            return
+        if inbox.on_iterations and not counts_iterations(event):
+            event = Events.ITERATION_COMPLETED  # `every | Events.COMPLETED` stays on one axis.
+        draft = self._draft(sink, step_for(engine, event, self.global_step_transform))
+        if result is not None:
+            at_window = inboxes.by_iteration and self.global_step_transform is None
+            own = self._draft(sink, result.iteration) if at_window and result.iteration != draft.head.step else draft
+            own.add_later(functools.partial(self._add_window, result, inboxes.view_of(self)), result.nbytes)
+            if own is not draft:
+                sink.submit(own)
+        if result is None and inbox.on_iterations:
+            written = inbox.metrics_written
+            changed = {key: value for key, value in engine.state.metrics.items() if written.get(key) is not value}
+            draft.add(f"metrics-{self.tag}/", state_metrics(engine, changed) if self.log_metrics else {})
+        elif with_current:
+            self._add_current(draft, engine, sink, reduced=True)
+        inbox.metrics_written = dict(engine.state.metrics)
+        sink.submit(draft)
+
+    def _draft(self, sink: Sink, step: int) -> Draft:
+        return Draft(step, sink.problems, self.tag, self._exclude, self._class_names)
+
+    def _add_current(self, draft: Draft, engine: Engine, sink: Sink, reduced: bool) -> None:
+        """What this process has right now, but for the numbers that come in a window if they are `reduced`."""
+        tag, observer = self.tag, observe(engine)
+        sections = output_sections(engine, self.output_transform, sink.problems)
+        if self.log_loss:
+            draft.add(f"loss-{tag}/", sections.get("loss", {}), scalars=not reduced)
+        if self.log_metrics:
+            draft.add(f"metrics-{tag}/", state_metrics(engine, engine.state.metrics))
+            draft.add(f"metrics-{tag}/", sections.get("metrics", {}), scalars=not reduced)
+        if self.log_timings:
+            draft.add(f"timing-{tag}/", known_times(engine, only_ignites=reduced))
+            draft.add(f"timing-{tag}/", sections.get("timing", {}), scalars=not reduced)
+            draft.add(f"timing-{tag}/", observer.span_times, scalars=not reduced)
+        draft.add(f"lr-{tag}/", learning_rates(self._optimizers))
+
+    def _add_window(self, result: WindowResult, view: str, draft: Draft) -> None:
+        """With our loggers this runs in the background, where it may wait for the GPU."""
+        tag = self.tag
+        result.read()
+        if self.log_loss:
+            draft.add_numbers(f"loss-{tag}/", result.section("loss", view))
+            ranges = {}
+            for key, (low, high) in result.ranges(view).items():
+                if not draft.excludes(f"loss-{tag}/", key):
+                    ranges[f"{key}/min"], ranges[f"{key}/max"] = low, high
+            draft.add_numbers(f"range-{tag}/", ranges)
+        if self.log_metrics:
+            draft.add_numbers(f"metrics-{tag}/", result.section("metrics", view))
+        if self.log_timings:
+            draft.add_numbers(f"timing-{tag}/", {**result.section("timing"), **result.section("timing", view)})
+        draft.add_numbers("system/", result.section("system"))
+        if result.partial:
+            draft.head.partial = True
+            draft.add_numbers(f"health-{tag}/", {"missing_ranks": float(len(result.missing_ranks))})
 
 
 def _as_class_names(class_names: Iterable[Any] | None) -> tuple[str, ...]:

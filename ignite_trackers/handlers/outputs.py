@@ -42,16 +42,16 @@ def output_sections(
     return sections
 
 
-def state_metrics(engine: Engine) -> dict[Any, Any]:
-    """`state.metrics`, where Ignite stores a mapping both flattened and whole, with each entry once."""
-    metrics = engine.state.metrics or {}
+def state_metrics(engine: Engine, chosen: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The `chosen` of `state.metrics`, where Ignite stores a mapping both flattened and whole, with each entry once."""
+    metrics = engine.state.metrics
     return {
         name: (
             {key: item for key, item in value.items() if metrics.get(key) is not item or item is value}
             if isinstance(value, Mapping)
             else value
         )
-        for name, value in metrics.items()
+        for name, value in chosen.items()
         if not (name in SECTIONS and metrics is engine.state.output)  # type: ignore[comparison-overlap]
     }
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from ignite.handlers import TensorboardLogger
 
@@ -10,6 +10,18 @@ from ignite_trackers.trackers.tensorboard.summaries import record_values
 from ignite_trackers.values.draft import Draft
 from ignite_trackers.values.problems import Problems, describe
 from ignite_trackers.values.record import Record
+
+
+class Sink(Protocol):
+    """A logger as the handlers see it. It is not `active` on a rank that writes nothing."""
+
+    @property
+    def active(self) -> bool: ...
+
+    @property
+    def problems(self) -> Problems: ...
+
+    def submit(self, draft: Draft) -> None: ...
 
 
 class StockSink:
@@ -35,7 +47,7 @@ class StockSink:
 _stock_sinks: weakref.WeakKeyDictionary[Any, StockSink] = weakref.WeakKeyDictionary()
 
 
-def sink_of(logger: Any) -> StockSink:
+def sink_of(logger: Any) -> Sink:
     # By type, because stock loggers forward unknown attributes and so seem to have all of them.
     if not isinstance(logger, TensorboardLogger):
         raise TypeError(f"This handler works with Ignite's TensorboardLogger, not with {type(logger).__name__}")

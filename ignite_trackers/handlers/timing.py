@@ -9,8 +9,10 @@ from ignite_trackers.handlers.attachment import AnyEvents, Attachment, Order, ch
 from ignite_trackers.handlers.checks import check_name
 from ignite_trackers.handlers.observer import observe
 from ignite_trackers.meters.stopwatch import Stopwatch
+from ignite_trackers.meters.window import Source
 from ignite_trackers.values.problems import TrackerWarning
 
+TIMING = Source("timing")
 _SHORTEST_SPAN = 1e-9  # A coarse clock can show no time at all, which has no inverse.
 
 
@@ -55,6 +57,8 @@ class TimeHandler:
         if device_seconds is not None and times:
             times[f"device_secs_per_{self.name}"] = device_seconds
         engine.state.times.update(times)
+        observer.timer_keys.update(times)
+        observer.measured(TIMING, times)
 
     def attach(self, engine: Engine, start: AnyEvents, end: AnyEvents) -> Attachment:
         """Time from after the other handlers of `start` to before those of `end`. Replaces a timer of this name."""
@@ -101,3 +105,4 @@ def timed(engine: Engine, name: str) -> AbstractContextManager[None]:
 def _finish_spans(engine: Engine) -> None:
     observer = observe(engine)
     observer.span_times = observer.spans.take()
+    observer.measured(TIMING, observer.span_times)

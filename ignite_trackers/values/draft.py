@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -56,6 +56,7 @@ class Draft:
         self._on_device: dict[str, torch.Tensor] = {}
         self._copies: list[tuple[tuple[str, ...], HostCopy]] = []
         self._later: list[Callable[[Draft], None]] = []
+        self._later_bytes = 0
 
     def __bool__(self) -> bool:
         return bool(self.head.scalars or self.head.media or self._later)
@@ -63,19 +64,20 @@ class Draft:
     @property
     def nbytes(self) -> int:
         head = self.head
-        size = _BYTES_PER_RECORD + _BYTES_PER_KEY * len(head.scalars)
+        size = _BYTES_PER_RECORD + _BYTES_PER_KEY * len(head.scalars) + self._later_bytes
         return size + sum(media.nbytes for media in head.media.values()) if head.media else size
 
-    def add(self, prefix: str, values: Mapping[Any, Any], skip: Collection[str] = ()) -> None:
-        """Take every value that can be logged, and report the others. `skip` names keys to leave alone."""
+    def add(self, prefix: str, values: Mapping[Any, Any], scalars: bool = True) -> None:
+        """Take every value that can be logged, and report the others. A reducer has the `scalars` if not we."""
+        if not values:
+            return
         try:
             entries = Entries(values)
         except Exception as error:  # A mapping of the user's own can fail in any way.
             self._problems.report_value(prefix + "*", describe(error))
             return
-        for key in skip:
-            for sorted_entries in (entries.host, entries.device, entries.shares):
-                sorted_entries.pop(key, None)
+        if not scalars:
+            entries.host, entries.device, entries.shares = {}, {}, {}
         self.add_numbers(prefix, entries.host)
         for key, tensor in entries.device.items():
             if name := self._claim(prefix, key):
@@ -107,9 +109,13 @@ class Draft:
             if name and self._is_free(name):
                 scalars[name] = number
 
-    def add_later(self, fill: Callable[["Draft"], None]) -> None:
+    def add_later(self, fill: Callable[["Draft"], None], nbytes: int) -> None:
         """Call `fill` when the record is read, off the training thread. It may wait, and adds only numbers."""
         self._later.append(fill)
+        self._later_bytes += nbytes
+
+    def excludes(self, prefix: str, key: str) -> bool:
+        return bool(self._exclude) and not _full_key(prefix, key, self._exclude)
 
     def seal(self) -> "Draft":
         """Start one copy for each device of all the numbers that are on it."""

@@ -1,9 +1,10 @@
 import warnings
 from contextlib import contextmanager
 
-from ignite.engine import Engine
+import torch
+from ignite.engine import Engine, Events
 
-from ignite_trackers import TrackerWarning
+from ignite_trackers import DistributedReducer, TrackerWarning
 
 
 def echo():
@@ -19,3 +20,25 @@ def our_warnings():
         warnings.simplefilter("always")
         yield messages
     messages += [str(warning.message) for warning in caught if warning.category is TrackerWarning]
+
+
+def reduced(engine, event, every_secs=None, **options):
+    """Attach a reducer, and give a list that fills with its windows."""
+    reducer, windows = DistributedReducer(**options), []
+    reducer.attach(engine, event, every_secs=every_secs)
+
+    @engine.on(Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.COMPLETED)
+    def collect():
+        if reducer.result is not None and reducer.result not in windows:
+            windows.append(reducer.result)
+
+    return windows
+
+
+def weighed():
+    """An engine for batches of (samples, output)."""
+    return Engine(lambda engine, batch: batch[1])
+
+
+def batch(samples, **losses):
+    return torch.zeros(samples), {"loss_dict": losses}

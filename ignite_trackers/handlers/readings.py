@@ -1,0 +1,64 @@
+"""Collects one iteration's numbers from an engine, for the reducer's window."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ignite.engine import Engine, Events
+
+from ignite_trackers.handlers.observer import Observer
+from ignite_trackers.handlers.outputs import OutputTransform, output_sections
+from ignite_trackers.meters.window import Source
+from ignite_trackers.values.entries import Entries
+from ignite_trackers.values.problems import Problems, describe
+
+_IGNITES_OWN_TIMES = {Events.EPOCH_COMPLETED.name, Events.COMPLETED.name}
+
+
+class Readings:
+    """Numbers by their source, apart by where they are. What is not a number is left to the handlers."""
+
+    def __init__(self, problems: Problems) -> None:
+        self.host: list[tuple[Source, Mapping[str, Any]]] = []
+        self.device: list[tuple[Source, Mapping[str, Any]]] = []
+        self._problems = problems
+
+    def add_output(self, engine: Engine, transform: OutputTransform | None, view: str = "") -> None:
+        for section, values in output_sections(engine, transform, self._problems).items():
+            self.add(Source(section, view), values)
+
+    def add_measurements(self, observer: Observer) -> None:
+        """What timers and monitors have measured since this was last called."""
+        for source, values in observer.take_fresh().items():
+            self.add(source, values)
+
+    def add_users_times(self, engine: Engine, observer: Observer) -> None:
+        times = engine.state.times
+        if keys := times.keys() - _IGNITES_OWN_TIMES - observer.timer_keys:
+            self.add(Source("timing"), {key: times[key] for key in times if key in keys})
+
+    def add(self, source: Source, values: Mapping[Any, Any]) -> None:
+        try:
+            entries = Entries(values)
+        except Exception as error:  # A mapping of the user's own can fail in any way.
+            self._problems.report_value(f"{source.section}/*", describe(error))
+            return
+        for key, dtensor in entries.shares.items():
+            numbers: dict[str, Any] = entries.host if key in entries.host else entries.device
+            share = {key: numbers.pop(key) * self._scale(key, dtensor)}
+            (self.host if numbers is entries.host else self.device).append((source._replace(share=True), share))
+        self.host.append((source, entries.host))
+        if entries.device:
+            self.device.append((source, entries.device))
+
+    def _scale(self, key: str, dtensor: Any) -> int:
+        """What makes the mean of the ranks' shares the whole, with no collective of the DTensor's own."""
+        partial = {axis: placement for axis, placement in enumerate(dtensor.placements) if placement.is_partial()}
+        if not all(type(p).__name__ == "Partial" and p.reduce_op in ("sum", "avg") for p in partial.values()):
+            self._problems.report(
+                ("share", key),
+                f"{key!r} is a partial DTensor that is no sum or mean, so the mean of its shares is logged. "
+                "Return its full_tensor() from the step.",
+            )
+            return 1
+        return math.prod(dtensor.device_mesh.size(axis) for axis, p in partial.items() if p.reduce_op == "sum")

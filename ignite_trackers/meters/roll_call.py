@@ -1,0 +1,162 @@
+"""Decides, through the c10d store, which ranks take part in a window's collective.
+
+Ranks that each timed out alone would disagree, and a collective that some of them skip hangs the others. So each
+round has one verdict, set once with `compare_set`, and every rank obeys it. The keys are:
+
+    verdict      the latest one; it holds all that a rank needs to join the next round
+    meters       lines of new meter names, which only grow; a verdict says how many lines count
+    roll/{n}     a line from each rank that came to round n
+    count/{n}    how many came, so that only the last to come has to read the roll
+    left/{n}     how many have read the last verdict of a run
+
+The last three are deleted when round n is over.
+"""
+
+import json
+import time
+from typing import Any, NamedTuple
+
+from ignite_trackers.meters.tally import Meter
+
+_POLL_SECONDS_PER_RANK = 20e-6  # Spreads a large job's polls, which one store has to answer.
+_LONGEST_POLL = 0.05
+_NO_VALUE = "-"
+
+
+class Answer(NamedTuple):
+    """What one rank says when it comes to a round.
+
+    Attributes:
+        member: its position in the group.
+        place: the number of its run and of the round within that run.
+        ended: whether its run is over.
+        has_values: whether its window holds anything.
+        link: the name of the process group that it holds, and of that group's members.
+        new_meters: meters of its own that are not yet agreed.
+        plan: its proposal, if windows close by the clock: whether to close now, and the iteration of the next round.
+    """
+
+    member: int
+    place: list[int]
+    ended: bool
+    has_values: bool
+    link: list[str]
+    new_meters: list[Meter]
+    plan: tuple[bool, int] | None
+
+
+class Verdict(NamedTuple):
+    """What all ranks do in round `number`. `absent` ranks take no part, and the next round doesn't wait for them."""
+
+    number: int
+    place: list[int]
+    absent: list[int]
+    ended: bool = False
+    exchange: bool = False
+    link: str = ""
+    meter_lines: int = 0
+    plan: tuple[bool, int] | None = None
+
+
+_BEFORE_THE_FIRST = json.dumps(Verdict(0, [0, 0], []))
+
+
+def membership(absent: list[int]) -> str:
+    """A short name for a set of members. The hash of a tuple of integers is the same in every process."""
+    return f"{hash(tuple(absent)):x}"
+
+
+class RollCall:
+    """One rank's side of the rounds of one reducer. Each method is given the store, so that none is kept alive."""
+
+    def __init__(self, name: str, member: int, size: int) -> None:
+        self._name, self._member, self._size = name, member, size
+        self.meters: tuple[Meter, ...] = ()
+        self._meter_lines = 0
+        self._announced = 0
+
+    def attend(self, store: Any, answer: Answer, patience: float) -> tuple[Verdict, bool]:
+        """The latest verdict, and whether this rank is a member of its round."""
+        deadline = time.monotonic() + patience
+        text, verdict = self._latest(store)
+        if verdict.place < answer.place:
+            number = verdict.number + 1
+            self._announce(store, verdict)
+            store.append(f"roll/{number}", json.dumps(answer) + "\n")
+            complete = store.add(f"count/{number}", 1) >= self._size - len(verdict.absent)
+            verdict = self._await_verdict(store, text, verdict, 0 if complete else deadline)
+            if verdict.number == number and self._member not in verdict.absent:
+                self._learn_meters(store, verdict)
+                if verdict.ended and not verdict.exchange and 0 not in verdict.absent:
+                    self._leave(store, verdict, deadline)
+                return verdict, True
+            self._forget(store, number)  # Coming late made its keys again.
+        self._announce(store, verdict)
+        return verdict, False
+
+    def _latest(self, store: Any) -> tuple[str, Verdict]:
+        # A read in one round trip that can't block, unlike `get`; and unlike `wait`, it prints nothing on a timeout.
+        text = store.compare_set("verdict", "", _BEFORE_THE_FIRST).decode()
+        return text, Verdict(*json.loads(text))
+
+    def _announce(self, store: Any, latest: Verdict) -> None:
+        """If the others have stopped waiting for this rank, make the next round wait for it again."""
+        number = latest.number + 1
+        if self._member in latest.absent and self._announced != number:
+            self._announced = number
+            store.add(f"count/{number}", -1)
+            if self._latest(store)[1].number >= number:
+                self._forget(store, number)
+
+    def _await_verdict(self, store: Any, text: str, previous: Verdict, deadline: float) -> Verdict:
+        pause = min(_POLL_SECONDS_PER_RANK * self._size, _LONGEST_POLL)
+        while (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(pause, left))
+            pause = min(pause * 1.25, _LONGEST_POLL)
+            now, verdict = self._latest(store)
+            if now != text:
+                return verdict
+        roll = store.compare_set(f"roll/{previous.number + 1}", _NO_VALUE, _NO_VALUE).decode()
+        if roll in (_NO_VALUE, ""):  # Another rank has decided and cleaned up.
+            return self._latest(store)[1]
+        proposal = self._decide(store, previous, [Answer(*json.loads(line)) for line in roll.splitlines()])
+        verdict = Verdict(*json.loads(store.compare_set("verdict", text, json.dumps(proposal))))
+        self._forget(store, proposal.number)
+        return verdict
+
+    def _decide(self, store: Any, previous: Verdict, answers: list[Answer]) -> Verdict:
+        number, place = previous.number + 1, max(answer.place for answer in answers)
+        present = sorted(answer for answer in answers if answer.place == place)
+        absent = sorted(set(range(self._size)) - {answer.member for answer in present})
+        link = present[0].link
+        if link[1] != membership(absent) or any(answer.link != link for answer in present):
+            link = [f"{self._name}/{number}"]
+        lines = previous.meter_lines
+        if new_meters := dict.fromkeys(Meter(*meter) for answer in present for meter in answer.new_meters):
+            store.append("meters", json.dumps(list(new_meters)) + "\n")
+            lines = store.get("meters").count(b"\n")
+        running = [answer for answer in present if not answer.ended]
+        plan = running[0].plan if running else None
+        exchange = any(answer.has_values for answer in present) and (plan is None or plan[0])
+        return Verdict(number, place, absent, not running, exchange, link[0], lines, plan)
+
+    def _learn_meters(self, store: Any, verdict: Verdict) -> None:
+        if verdict.meter_lines != self._meter_lines:
+            lines = store.get("meters").splitlines()[: verdict.meter_lines]
+            self.meters = tuple(dict.fromkeys(Meter(*meter) for line in lines for meter in json.loads(line)))
+            self._meter_lines = verdict.meter_lines
+
+    def _leave(self, store: Any, verdict: Verdict, deadline: float) -> None:
+        """With no collective to hold it, the first rank could take its store down before the rest have the verdict."""
+        key, pause = f"left/{verdict.number}", _POLL_SECONDS_PER_RANK * self._size
+        if self._member:
+            store.add(key, 1)
+            return
+        while store.add(key, 0) < self._size - len(verdict.absent) - 1 and time.monotonic() < deadline:
+            time.sleep(pause)
+            pause = min(pause * 1.25, _LONGEST_POLL)
+        store.delete_key(key)
+
+    def _forget(self, store: Any, number: int) -> None:
+        store.delete_key(f"roll/{number}")
+        store.delete_key(f"count/{number}")

@@ -1,0 +1,222 @@
+"""Meters for loops without an engine, with the interface that the DETR family of training scripts made common."""
+
+import math
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from ignite_trackers.meters import tally as fields
+from ignite_trackers.meters.exchange import Exchange, global_rank, resolve_group
+from ignite_trackers.meters.memory import peak_gpu_bytes
+from ignite_trackers.meters.tally import Meter, Tally
+from ignite_trackers.meters.window import Source, Window, on_host
+from ignite_trackers.values.device import Array, HostCopy
+from ignite_trackers.values.entries import as_scalar
+from ignite_trackers.values.problems import Problems
+from ignite_trackers.values.wording import clock_time, printable
+
+T = TypeVar("T")
+
+_SOURCE = Source("smoothed")
+_SUMS = [fields.TOTAL, fields.WEIGHT]
+
+
+class SmoothedValue:
+    """A series of numbers: `median`, `avg`, `max` and `value` of the latest ones, and `global_avg` of all.
+
+    Values on a GPU are read only when a statistic is asked for. An empty meter gives NaN.
+
+    Example:
+        >>> loss = SmoothedValue(window_size=2, fmt="{avg:.1f} ({global_avg:.1f})")
+        >>> for value in (1, 2, 6):
+        ...     loss.update(value)
+        >>> str(loss)
+        '4.0 (3.0)'
+    """
+
+    def __init__(self, window_size: int = 20, fmt: str | None = None) -> None:
+        if window_size < 1:
+            raise ValueError(f"window_size must be at least 1, not {window_size}")
+        self.fmt = "{median:.4f} ({global_avg:.4f})" if fmt is None else fmt
+        self._latest: deque[float | HostCopy] = deque(maxlen=window_size)
+        self._window = Window()
+        self._other_ranks = np.zeros(len(_SUMS))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {"_latest": self.deque, "_tallies": [on_host(tally) for tally in self._window.tallies()]}
+        return type(self), (self._latest.maxlen, self.fmt), {**state, "_other_ranks": self._other_ranks}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._window.include(state.pop("_tallies"))
+        vars(self).update(state)
+
+    def update(self, value: Any, n: Any = 1) -> None:
+        """Add a value that is the mean of `n` samples."""
+        scalar, weight = as_scalar(value), as_scalar(n)
+        if scalar is None or weight is None:
+            raise TypeError(f"a meter takes single numbers, not a {type(value if scalar is None else n).__name__}")
+        reading = [(_SOURCE, {"": scalar})]
+        if isinstance(scalar, torch.Tensor):
+            self._window.add((), reading, weight, 0)
+            self._latest.append(HostCopy(scalar))
+        else:
+            self._window.add(reading, (), weight, 0)
+            self._latest.append(scalar)
+
+    def synchronize_between_processes(self, *, timeout: float = 60.0) -> None:
+        """Make `total`, `count` and `global_avg` cover all ranks. Call it on every rank, as often as you like."""
+        _synchronize(defaultdict(SmoothedValue, {"": self}), timeout)
+
+    def _own_sums(self) -> Array:
+        return sum((on_host(tally).stats[_SUMS, 0] for tally in self._window.tallies()), np.zeros(len(_SUMS)))
+
+    @property
+    def deque(self) -> "deque[float]":
+        numbers = (item if isinstance(item, float) else float(item.read()) for item in self._latest)
+        return deque(numbers, self._latest.maxlen)
+
+    @property
+    def total(self) -> float:
+        return float((self._own_sums() + self._other_ranks)[0])
+
+    @property
+    def count(self) -> float:
+        count = float((self._own_sums() + self._other_ranks)[1])
+        return int(count) if count.is_integer() else count
+
+    @property
+    def global_avg(self) -> float:
+        count = self.count
+        return self.total / count if count else math.nan
+
+    @property
+    def median(self) -> float:
+        """The lower of the two middle values, as `torch.median` has it."""
+        return float(torch.tensor(self.deque or [math.nan], dtype=torch.float64).median())
+
+    @property
+    def avg(self) -> float:
+        latest = self.deque
+        return sum(latest) / len(latest) if latest else math.nan
+
+    @property
+    def max(self) -> float:
+        return float(np.max(self.deque or math.nan))
+
+    @property
+    def value(self) -> float:
+        return self.deque[-1] if self._latest else math.nan
+
+    def __str__(self) -> str:
+        return self.fmt.format(
+            median=self.median, avg=self.avg, global_avg=self.global_avg, max=self.max, value=self.value
+        )
+
+
+_exchanges: list[Exchange] = []
+
+
+def _synchronize(meters: Mapping[str, Any], timeout: float) -> None:
+    """One collective for all of `meters`, a defaultdict that gains those that only other ranks have."""
+    group = resolve_group(None)
+    if group is None:
+        return
+    if not _exchanges or not _exchanges[0].serves(group):
+        _exchanges[:] = [Exchange("synchronize", group, timeout, Problems())]
+    exchange, window = _exchanges[0], Window()
+    exchange.timeout = timeout
+    window.include(
+        Tally((Meter(_SOURCE.section, name),), tally.stats)
+        for name, meter in meters.items()
+        if isinstance(meter, SmoothedValue)
+        for tally in meter._window.tallies()
+    )
+    exchange.begin_run()
+    if result := exchange.finish(window, 0):
+        for name, sums in result.of_other_ranks(exchange.rank, _SUMS).items():
+            meters[name]._other_ranks = sums
+
+
+class MetricLogger:
+    """Named `SmoothedValue` meters, and progress lines for a plain loop.
+
+    Example:
+        >>> metrics = MetricLogger(delimiter="  ")
+        >>> for batch in metrics.log_every([1.0, 3.0], print_freq=10, header="Epoch 1"):
+        ...     metrics.update(loss=batch)
+        Epoch 1  [0/2]  eta: 0:00:00  loss: 1.0000 (1.0000)  time: ...
+        >>> metrics.synchronize_between_processes()
+        >>> metrics.loss.global_avg
+        2.0
+    """
+
+    def __init__(self, delimiter: str = "\t") -> None:
+        self.meters: defaultdict[str, SmoothedValue] = defaultdict(SmoothedValue)
+        self.delimiter = delimiter
+        self._problems = Problems()
+
+    def update(self, /, **values: Any) -> None:
+        for name, value in values.items():
+            if (scalar := as_scalar(value)) is not None:
+                self.meters[name].update(scalar)
+            elif value is not None:
+                self._problems.report_value(name, f"a meter takes single numbers, not a {type(value).__name__}")
+
+    def add_meter(self, name: str, meter: SmoothedValue) -> None:
+        self.meters[name] = meter
+
+    def synchronize_between_processes(self, *, timeout: float = 60.0) -> None:
+        """Synchronize all meters, matched by name, in one collective."""
+        _synchronize(self.meters, timeout)
+
+    def __getattr__(self, name: str) -> SmoothedValue:
+        meters: dict[str, SmoothedValue] = vars(self).get("meters", {})
+        if name not in meters:
+            raise AttributeError(f"{type(self).__name__} has no attribute or meter {name!r}")
+        return meters[name]
+
+    def __str__(self) -> str:
+        return self.delimiter.join(f"{printable(name)}: {meter}" for name, meter in self.meters.items())
+
+    def log_every(
+        self, iterable: Iterable[T], print_freq: int, iter_len: int | None = None, header: str | None = None
+    ) -> Iterator[T]:
+        """Go through `iterable`, with a line on rank 0 for every `print_freq` items and the last, and a total."""
+        if print_freq < 1:
+            raise ValueError(f"print_freq must be at least 1, not {print_freq}")
+        if iter_len is not None and not isinstance(iter_len, int):
+            raise TypeError(f"iter_len must be an integer, not {iter_len!r}; pass a header as header=")
+        return self._iterate(iterable, print_freq, _length(iterable) if iter_len is None else iter_len, header or "")
+
+    def _iterate(self, iterable: Iterable[T], print_freq: int, length: int | None, header: str) -> Iterator[T]:
+        step, data = SmoothedValue(fmt="{avg:.4f}"), SmoothedValue(fmt="{avg:.4f}")
+        began = last = time.perf_counter()
+        done = 0
+        for item in iterable:
+            data.update(time.perf_counter() - last)
+            yield item
+            step.update(time.perf_counter() - last)
+            if done % print_freq == 0 or done + 1 == length:
+                left = step.global_avg * max(length - done - 1, 0) if length else math.inf
+                position = f"[{done:{len(str(length))}}/{length}]" if length else f"[{done}]"
+                memory = peak_gpu_bytes()
+                peak = f"max mem: {memory / 2**20:.0f} MiB" if memory else ""
+                self._print(header, position, f"eta: {clock_time(left)}", self, f"time: {step}", f"data: {data}", peak)
+            done, last = done + 1, time.perf_counter()
+        total = time.perf_counter() - began
+        self._print(header, f"Total time: {clock_time(total)} ({total / max(done, 1):.4f} s / it)")
+
+    def _print(self, *parts: object) -> None:
+        if global_rank() == 0:
+            print(self.delimiter.join(filter(None, map(str, parts))), flush=True)
+
+
+def _length(iterable: object) -> int | None:
+    try:
+        return len(iterable) if isinstance(iterable, Sized) else None
+    except TypeError:  # A DataLoader over an iterable dataset has a __len__ that raises.
+        return None

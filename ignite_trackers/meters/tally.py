@@ -1,0 +1,105 @@
+"""The statistics kept for each meter, and the one `merge` that combines them over iterations, windows and ranks.
+
+The same code runs on NumPy arrays, for numbers on the host, and on tensors, for numbers that stay on a device.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ignite_trackers.values.device import to_device
+
+# The first axis of all statistics. Those that end in _AT are iterations; BAD_AT is the first NaN or infinity.
+TOTAL, WEIGHT, COUNT, MIN, MAX, MAX_AT, LAST, LAST_AT, BAD_AT = range(9)
+_NOTHING = np.array([0, 0, 0, math.inf, -math.inf, math.inf, 0, -math.inf, math.inf])
+FIELDS = len(_NOTHING)
+
+
+class Meter(NamedTuple):
+    """What a number is. Ranks match their meters by this, never by position.
+
+    Attributes:
+        section: "loss", "metrics", "timing" and so on.
+        key: its name within the section.
+        how: "mean" over samples, "each" (a mean over iterations), "rate", "sum", "min", "max" or "last".
+        view: the tag of the handler whose own `output_transform` produced it, if any.
+        share: whether each rank holds only a part of the number, as of a partial DTensor.
+    """
+
+    section: str
+    key: str
+    how: str = "mean"
+    view: str = ""
+    share: bool = False
+
+
+class Tally(NamedTuple):
+    """`stats` has the shape (FIELDS, meters), or (FIELDS, ranks, meters) once ranks have exchanged theirs."""
+
+    meters: tuple[Meter, ...]
+    stats: Any
+
+
+def library_of(array: Any) -> Any:
+    return np if isinstance(array, np.ndarray) else torch
+
+
+def beside(reference: Any, array: Any) -> Any:
+    """The host `array`, on the device where `reference` is."""
+    return array if isinstance(reference, np.ndarray) else to_device(array, reference.device)
+
+
+def nothing(*shape: int) -> Any:
+    """The statistics of no values, which change nothing in a `merge`."""
+    return _NOTHING.repeat(math.prod(shape)).reshape(FIELDS, *shape)
+
+
+def merge(stats: Any) -> Any:
+    """Combine the axis after the fields, (FIELDS, n, ...) to (FIELDS, ...). NaN wins everywhere but in LAST."""
+    xp = library_of(stats[TOTAL])
+    take = np.take_along_axis if xp is np else torch.take_along_dim
+    highest = xp.amax(stats[MAX], 0)
+    with np.errstate(all="ignore"):
+        fields = [stats[TOTAL].sum(0), stats[WEIGHT].sum(0), stats[COUNT].sum(0), xp.amin(stats[MIN], 0), highest]
+    fields += [
+        xp.amin(xp.where(stats[MAX] == highest, stats[MAX_AT], math.inf), 0),
+        take(stats[LAST], stats[LAST_AT].argmax(0)[None], 0)[0],
+        xp.amax(stats[LAST_AT], 0),
+        xp.amin(stats[BAD_AT], 0),
+    ]
+    return xp.stack(fields)
+
+
+def tally_rows(meters: tuple[Meter, ...], rows: Any, weights: Any, iterations: Any) -> Tally:
+    """The statistics of `rows` (iterations, meters), given each iteration's weight and number, all on one device."""
+    xp = library_of(rows)
+    weighted, inverted = beside(rows, np.array([(m.how == "mean", m.how == "rate") for m in meters], float).T) > 0
+    ones = xp.ones_like(rows)
+    at = ones * iterations[:, None]
+    weight = xp.where(weighted, weights[:, None], ones)
+    with np.errstate(all="ignore"):
+        total = xp.where(inverted, 1 / rows, rows * weight)  # A rate is averaged as the time that it stands for.
+    bad_at = xp.where(xp.isfinite(rows), math.inf, at)
+    return Tally(meters, merge([total, weight, ones, rows, rows, at, rows, at, bad_at]))
+
+
+def arrange(tally: Tally, meters: tuple[Meter, ...]) -> Any:
+    """The tally's statistics in the order of `meters`, with nothing for those that it lacks."""
+    if tally.meters == meters:
+        return tally.stats
+    stats, columns = tally.stats, {meter: column for column, meter in enumerate(tally.meters)}
+    padded = library_of(stats).concatenate([stats, beside(stats, nothing(*stats.shape[1:-1], 1))], -1)
+    order = np.array([columns.get(meter, len(columns)) for meter in meters], dtype=np.int64)
+    return padded[..., order] if isinstance(stats, np.ndarray) else padded.index_select(-1, beside(stats, order).long())
+
+
+def combine(tallies: Sequence[Tally]) -> Tally:
+    """One tally for several on the same device, with their meters matched by name."""
+    if len(tallies) == 1:
+        return tallies[0]
+    meters = tuple(dict.fromkeys(meter for tally in tallies for meter in tally.meters))
+    arranged = [arrange(tally, meters) for tally in tallies]
+    return Tally(meters, merge(library_of(arranged[0]).stack(arranged, 1)))

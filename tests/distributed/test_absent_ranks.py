@@ -1,0 +1,162 @@
+import os
+import signal
+import threading
+import time
+
+import psutil
+import pytest
+import torch.distributed as dist
+from ignite.engine import Events
+
+from ignite_trackers import TrackerError
+from ignite_trackers.meters import link
+from tests.distributed.training import ddp_engine, summary
+from tests.support.engines import echo, reduced
+from tests.support.processes import run_ranks
+
+ITERATION = Events.ITERATION_COMPLETED
+TIMEOUT = 2.5
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def reducer_on_rank_0(rank):
+    engine = ddp_engine()
+    windows = reduced(engine, ITERATION, timeout=TIMEOUT) if rank == 0 else []
+    engine.run([rank] * 100)
+    return summary(windows)
+
+
+def test_a_rank_that_never_attached_costs_one_timeout():
+    first, _ = run_ranks(reducer_on_rank_0, 2)  # A timeout for each window would pass the deadline.
+    assert first.value == [(iteration, {"loss": 0}, [1]) for iteration in range(1, 101)]
+    (warning,) = first.warnings
+    assert "No answer from rank 1" in warning
+    assert "not attached there" in warning
+
+
+def evaluator_on_rank_0(rank):
+    trainer, evaluator = ddp_engine(), echo()
+    evaluations = reduced(evaluator, Events.COMPLETED, timeout=TIMEOUT)
+    windows = reduced(trainer, ITERATION, timeout=30)
+    if rank == 0:
+        trainer.add_event_handler(Events.STARTED | ITERATION, lambda: evaluator.run([100]))
+    trainer.run([rank] * 40)
+    return summary(windows), summary(evaluations)
+
+
+def test_an_evaluator_on_rank_0_leaves_the_trainer_exact():
+    first, second = run_ranks(evaluator_on_rank_0, 2)
+    assert first.value[0] == second.value[0] == [(iteration, {"loss": 0.5}, []) for iteration in range(1, 41)]
+    assert first.value[1] == [(1, {"loss": 100}, [1])] * 41
+    assert (len(first.warnings), second.warnings) == (1, [])
+
+
+def killed(rank, victim, in_collective):
+    engine = echo()
+    windows = reduced(engine, ITERATION, timeout=TIMEOUT)
+    dist.barrier()
+    if rank == victim and in_collective:
+        engine.add_event_handler(ITERATION(once=2), lambda: setattr(link, "_all_gather", lambda *_: die()))
+    elif rank == victim:
+        engine.add_event_handler(Events.ITERATION_STARTED(once=3), lambda: (time.sleep(0.5), die()))
+    engine.run([rank] * 100)
+    return summary(windows)
+
+
+@pytest.mark.parametrize("in_collective", [False, True])
+def test_the_ranks_that_outlive_one_go_on_together(in_collective):
+    for outcome in filter(None, run_ranks(killed, 4, 3, in_collective, killed=[3])):
+        assert outcome.value[1] == (2, {"loss": 1.5}, [])
+        assert 3 in outcome.value[2][2]
+        assert outcome.value[-1] == (100, {"loss": 1}, [3])
+        assert any("No answer from rank 3" in text and "died" in text for text in outcome.warnings)
+        assert in_collective or len(outcome.warnings) == 1
+
+
+def test_the_death_of_the_stores_host():
+    _, survivor = run_ranks(killed, 2, 0, False, killed=[0])
+    assert survivor.value[2:] == [(iteration, {"loss": 1}, [0]) for iteration in range(3, 101)]
+    (warning,) = survivor.warnings
+    assert "rank 0, has ended or died" in warning
+
+
+def stalled(rank, every_secs):
+    engine = ddp_engine()
+    windows = reduced(engine, ITERATION, every_secs, timeout=TIMEOUT)
+
+    def step_then_stall(engine, batch, step=engine._process_function):
+        step(engine, batch)
+        time.sleep(TIMEOUT + 1 if (rank, engine.state.iteration) == (1, 2) else 0.01)
+        return batch
+
+    engine._process_function = step_then_stall
+    engine.run([rank] * 8)
+    return summary(windows)
+
+
+@pytest.mark.parametrize("every_secs", [None, 0.001])
+def test_a_rank_that_stalls_is_named_and_takes_part_again(every_secs):
+    for rank, (windows, warned) in enumerate(run_ranks(stalled, 2, every_secs)):
+        whole = [(iteration, {"loss": 0.5}, []) for iteration in range(1, 9)]
+        assert windows == [whole[0], (2, {"loss": rank}, [1 - rank]), *whole[2:]]
+        assert len(warned) == 1
+        assert "rank 1" in warned[0]
+
+
+def falls_behind(rank):
+    engine = echo()
+    windows = reduced(engine, ITERATION, timeout=TIMEOUT)
+    dist.barrier()
+    engine.add_event_handler(ITERATION, lambda: time.sleep(0.02))
+    if rank == 1:
+        engine.add_event_handler(Events.ITERATION_STARTED(once=2), lambda: time.sleep(TIMEOUT))
+    engine.run([1000 * rank + iteration for iteration in range(1, 101)])
+    return summary(windows)
+
+
+def test_a_rank_that_fell_many_windows_behind_catches_up_and_never_pairs_with_the_wrong_one():
+    for rank, (windows, _) in enumerate(run_ranks(falls_behind, 2)):
+        assert len(windows) == 100
+        assert windows[2][2]
+        assert not windows[-1][2]
+        for iteration, losses, missing in windows:
+            assert losses == {"loss": iteration + (1000 * rank if missing else 500)}
+
+
+def frozen_host(rank):
+    pids = [None, None]
+    dist.all_gather_object(pids, os.getpid())
+    engine, host = echo(), psutil.Process(pids[0])
+    windows = reduced(engine, ITERATION, timeout=TIMEOUT)
+    engine.add_event_handler(ITERATION, lambda: time.sleep(0.02))
+    if rank == 1:
+        engine.add_event_handler(Events.ITERATION_STARTED(once=2), host.suspend)
+        engine.add_event_handler(ITERATION(once=5), host.resume)
+    engine.run([1000 * rank + iteration for iteration in range(1, 41)])
+    return summary(windows), threading.active_count()
+
+
+def test_a_frozen_host_of_the_store_hangs_nobody():
+    outcomes = run_ranks(frozen_host, 2)
+    assert "is frozen" in outcomes[1].warnings[0]
+    for rank, ((windows, threads), _) in enumerate(outcomes):
+        assert windows[-1] == (40, {"loss": 540}, [])
+        assert threads == 1
+        for iteration, losses, missing in windows:
+            assert losses == {"loss": iteration + (1000 * rank if missing else 500)}
+
+
+def strict(rank):
+    engine = echo()
+    if rank == 0:
+        reduced(engine, ITERATION, timeout=0.5, strict=True)
+        with pytest.raises(TrackerError) as raised:
+            engine.run([1])
+        return str(raised.value)
+
+
+def test_strict_raises():
+    assert "rank 1" in run_ranks(strict, 2)[0].value

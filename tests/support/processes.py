@@ -1,0 +1,73 @@
+"""Real processes under a deadline. They fork from a server that has imported torch, which saves seconds each."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import tempfile
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from tests.support.engines import our_warnings
+
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(["ignite_trackers", "torch._dynamo", "pytest", "tests.support.processes"])
+
+
+class Outcome(NamedTuple):
+    value: Any
+    warnings: list[str]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def _rank_main(function, rank, world, listener, port, backend, folder, args):
+    timeout = timedelta(seconds=60)
+    store = dist.TCPStore(
+        "127.0.0.1", port, world, rank == 0, timeout, master_listen_fd=listener and listener.detach(), use_libuv=False
+    )
+    if backend == "nccl":
+        os.environ["NCCL_HOSTID"] = f"rank{rank}"  # Lets ranks share a card.
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timeout)
+    with our_warnings() as warned:
+        value = function(rank, *args)
+    Path(folder, str(rank)).write_bytes(pickle.dumps(Outcome(value, warned)))
+    # Rank 0 hosts the store, and stays while others may need it.
+    while rank == 0 and not Path(folder, "others have ended").exists():
+        time.sleep(0.02)
+
+
+def run_ranks(function, world, *args, backend="gloo", killed=(), deadline=60):
+    """Run `function(rank, *args)` in a process group on loopback. Each rank must exit cleanly unless `killed`."""
+    with tempfile.TemporaryDirectory() as folder:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+            ranks = [
+                context.Process(
+                    target=_rank_main,
+                    args=(function, rank, world, None if rank else listener, port, backend, folder, args),
+                )
+                for rank in range(world)
+            ]
+            for process in ranks:
+                process.start()
+        end = time.monotonic() + deadline
+        try:
+            for process in ranks[1:]:
+                process.join(max(0, end - time.monotonic()))
+            Path(folder, "others have ended").touch()
+            ranks[0].join(max(0, end - time.monotonic()))
+            assert [process.exitcode for process in ranks] == [-9 if rank in killed else 0 for rank in range(world)]
+        finally:
+            for process in ranks:
+                process.kill()
+        return [None if rank in killed else pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(world)]
