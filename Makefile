@@ -8,7 +8,7 @@ demo: .venv/examples.installed
 	$(BIN)/python examples/digits.py
 
 test: lint
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-gpu: .venv/dev.installed
 	$(BIN)/pytest -m gpu

@@ -2,14 +2,22 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.events import EventFiles
+from tests.support.processes import free_port
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "digits.py"
 
 
-def test_the_example_learns_and_logs(tmp_path):
-    done = subprocess.run([sys.executable, EXAMPLE, "--log-dir", tmp_path], capture_output=True, text=True, check=True)
-    assert f"tensorboard --logdir {tmp_path}" in done.stdout
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_example_learns_and_logs(tmp_path, ranks):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    launcher = [*torchrun, f"--master-port={free_port()}", "--"] if ranks == 2 else []
+    command = [sys.executable, *launcher, EXAMPLE, "--log-dir", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout.count(f"tensorboard --logdir {tmp_path}") == 1
+    assert done.stdout.count("val  step") == 5
     assert "Warning" not in done.stderr
     run = EventFiles(tmp_path)
     losses, accuracy = run.scalars("loss-train/cross_entropy"), run.scalars("metrics-val/accuracy")

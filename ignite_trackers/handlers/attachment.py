@@ -11,6 +11,9 @@ from ignite.engine.events import RemovableEventHandle
 Event = str | CallableEventWithFilter
 AnyEvents = Event | EventsList
 
+# `terminate(skip_completed=True)` fires only the first, and an ordinary end only the second.
+RUN_ENDS = Events.TERMINATE | Events.COMPLETED
+
 
 class Order(IntEnum):
     """Where a handler runs among those of its event. The user's own stay as they are, at `AS_ATTACHED`."""
@@ -51,7 +54,7 @@ def attached_handlers(engine: Engine) -> Iterator[tuple[Event, Any, tuple[Any, .
     """Each handler on the engine, without the wrapper of its filter, with its event and arguments."""
     for event, entries in _private(engine, "_event_handlers").items():
         for handler, args, _ in entries:
-            yield event, getattr(handler, "__wrapped__", handler), args
+            yield event, getattr(handler, "_action", None) or getattr(handler, "__wrapped__", handler), args
 
 
 def step_name(engine: Engine) -> str:
@@ -74,14 +77,21 @@ class Attachment(RemovableEventHandle):
         self._undo: list[Callable[[], object]] = []
 
     def on(self, events: AnyEvents, action: Callable[[Engine], object], order: Order = Order.AS_ATTACHED) -> None:
+        self.on_with(events, action, order)
+
+    def on_with(
+        self, events: AnyEvents, action: Callable[..., object], order: Order, *args: Any, **kwargs: Any
+    ) -> None:
+        """Call `action(engine, *args, **kwargs)`."""
         engine = self.engine()
         assert engine is not None
 
-        def handler(engine: Engine) -> None:
-            action(engine)
+        # A function of its own, so that removing it leaves other uses of the same action alone.
+        def handler(engine: Engine, *args: Any, **kwargs: Any) -> None:
+            action(engine, *args, **kwargs)
 
-        handler._order = order  # type: ignore[attr-defined]
-        self._undo.append(engine.add_event_handler(events, handler).remove)
+        vars(handler).update(_order=order, _action=action)
+        self._undo.append(engine.add_event_handler(events, handler, *args, **kwargs).remove)
         if order != Order.AS_ATTACHED:
             _restore_order(engine)
             if not engine.has_event_handler(_restore_order, Events.STARTED):

@@ -24,6 +24,8 @@ class Observer:
         span_times: those of the last finished step.
         timer_keys: the entries of `state.times` that a `TimeHandler` writes.
         inboxes: the windows for the handlers, from the time that a reducer starts on this engine.
+        reducer: that reducer.
+        wirings: those of our loggers that have handlers on this engine.
     """
 
     def __init__(self) -> None:
@@ -32,6 +34,8 @@ class Observer:
         self.span_times: dict[str, float] = {}
         self.timer_keys: set[str] = set()
         self.inboxes: Inboxes | None = None
+        self.reducer: Any = None
+        self.wirings: list[Any] = []
         self._fresh: dict[Source, dict[str, Any]] = {}
         self._parts: dict[str, Attachment] = {}
 
@@ -44,7 +48,7 @@ class Observer:
         return fresh
 
     def forget_reducer(self) -> None:
-        self.inboxes = None
+        self.inboxes = self.reducer = None
 
     def replace(self, engine: Engine, part: str) -> Attachment:
         """An empty attachment for `part`. What was attached under that name before is removed."""

@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 from ignite.engine import Engine, Events
 
-from ignite_trackers.handlers.attachment import AnyEvents, Attachment, Order, check_events, each_event, step_name
+from ignite_trackers.handlers.attachment import (
+    RUN_ENDS,
+    AnyEvents,
+    Attachment,
+    Order,
+    check_events,
+    each_event,
+    step_name,
+)
 from ignite_trackers.handlers.batches import count_samples, padding_sampler
 from ignite_trackers.handlers.checks import check_function, check_name, check_seconds
 from ignite_trackers.handlers.inbox import Inboxes, counts_iterations
@@ -28,7 +36,6 @@ from ignite_trackers.values.problems import Problems, describe
 STATE_FORMAT = 1
 COUNTS = Source("counts", how="sum")
 _PEAKS = Source("system", how="max")
-_RUN_ENDS = Events.TERMINATE | Events.COMPLETED
 
 
 class DistributedReducer:
@@ -108,9 +115,10 @@ class DistributedReducer:
         self._attachment, self._every_secs = attachment, every_secs
         self._pairing = self._name or ",".join([step_name(engine), *(getattr(e, "name", e) for e in events)])
         self._inboxes = Inboxes(any(map(counts_iterations, events)), self._output_transform is None)
+        observer.reducer = self
         attachment.on(Events.STARTED, self._begin, Order.REDUCE)
         attachment.on(Events.ITERATION_COMPLETED, self._feed, Order.REDUCE)
-        attachment.on(_RUN_ENDS, self._finish, Order.REDUCE)
+        attachment.on(RUN_ENDS, self._finish, Order.REDUCE)
         for closing in events:
             attachment.on(closing, self._close, Order.REDUCE)
         attachment.on_remove(observer.forget_reducer)
@@ -136,6 +144,12 @@ class DistributedReducer:
             for part in state["window"]
         ]
         self._restored = (state["iteration"], tallies)
+
+    def close_alone(self) -> None:
+        """End a run that an error has cut short. Other ranks may be anywhere, so its window is this rank's only."""
+        if self._running and self._exchange:
+            self._running, self._last_window = False, self._window.close()
+            self._publish(self._exchange.alone(self._last_window, self._fed_until))
 
     def _begin(self, engine: Engine) -> None:
         group = resolve_group(self._group, self._local)

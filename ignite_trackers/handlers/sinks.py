@@ -1,62 +1,118 @@
 """Lets the handlers write to any supported logger in the same way."""
 
 import weakref
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from ignite.handlers import TensorboardLogger
+from ignite.handlers import TensorboardLogger, WandBLogger
 
+from ignite_trackers.handlers.writer import Writer
+from ignite_trackers.trackers.protocol import report_unshown
 from ignite_trackers.trackers.tensorboard.summaries import record_values
+from ignite_trackers.trackers.wandb import WandbRows
+from ignite_trackers.values.config import plain_config
 from ignite_trackers.values.draft import Draft
-from ignite_trackers.values.problems import Problems, describe
+from ignite_trackers.values.entries import as_step
+from ignite_trackers.values.problems import Problems, TrackerWarning, describe
 from ignite_trackers.values.record import Record
 
 
-class Sink(Protocol):
-    """A logger as the handlers see it. It is not `active` on a rank that writes nothing."""
+class Sink:
+    """A logger as the handlers and the writer see it."""
+
+    problems: Problems
+    _last_step = 0
 
     @property
-    def active(self) -> bool: ...
+    def active(self) -> bool:
+        """False where nothing is written, so that no value has to be collected."""
+        return True
 
-    @property
-    def problems(self) -> Problems: ...
+    def submit(self, draft: Draft) -> None:
+        raise NotImplementedError
 
-    def submit(self, draft: Draft) -> None: ...
+    def log_at(self, values: Mapping[Any, Any], step: Any, walltime: float | None) -> None:
+        """Without a `step`, at the last one that was logged."""
+        step = self._last_step if step is None else as_step(step)
+        if self.active:
+            draft = Draft(step, self.problems)
+            draft.head.time = walltime or draft.head.time
+            draft.add("", values)
+            self.submit(draft)
 
 
-class StockSink:
+class _StockSink(Sink):
     """Writes through one of Ignite's loggers, on the caller's thread."""
 
-    active = True
-
-    def __init__(self, name: str, write: Callable[[Record], None]) -> None:
+    def __init__(self, logger: Any) -> None:
         self.problems = Problems()
-        self._name = name
-        self._write = write
+        self._logger = weakref.proxy(logger)
 
     def submit(self, draft: Draft) -> None:
         if not draft:
             return
         record = draft.seal().record
+        self._last_step = record.step
         try:
             self._write(record)
+        except TrackerWarning:
+            raise
         except Exception as error:
-            self.problems.report("write", f"Ignite's {self._name} failed, and training goes on: {describe(error)}")
+            self.problems.report("write", f"Ignite's logger failed, and training goes on: {describe(error)}")
+
+    def _write(self, record: Record) -> None:
+        raise NotImplementedError
 
 
-_stock_sinks: weakref.WeakKeyDictionary[Any, StockSink] = weakref.WeakKeyDictionary()
+class _StockTensorboard(_StockSink):
+    def _write(self, record: Record) -> None:
+        """One event for the whole record. The public `add_scalar` makes one for each value, and may rewrite tags."""
+        summary = {"value": record_values(record, self.problems)}
+        self._logger.writer._get_file_writer().add_summary(summary, record.step, record.time)
+
+
+class _StockWandb(_StockSink):
+    def __init__(self, logger: Any) -> None:
+        super().__init__(logger)
+        self._rows: WandbRows | None = None
+        logger.writer = Writer(self)  # So that one visualizer works on every logger.
+
+    def _write(self, record: Record) -> None:
+        run = self._logger.run
+        if run is None:
+            raise RuntimeError("W&B has no active run")
+        if self._rows is None or self._rows.run is not run:
+            self._rows = WandbRows(run, self.problems, shared=True, lead=True)
+        self._rows.write(record)
+
+    @property
+    def log_dir(self) -> str:
+        return str(self._logger.run.dir)
+
+    def log_config(self, config: Any) -> None:
+        draft = Draft(self._last_step, self.problems)
+        draft.head.config = plain_config(config, self.problems)
+        self.submit(draft)
+
+    def log_graph(self, model: Any, inputs: Any) -> None:
+        report_unshown(self.problems, "W&B", "graph", "graph")
+
+    def flush(self) -> None:
+        """Nothing is queued here."""
+
+
+_STOCK_SINKS: dict[type, Callable[[Any], Sink]] = {TensorboardLogger: _StockTensorboard, WandBLogger: _StockWandb}
+_made: weakref.WeakKeyDictionary[Any, Sink] = weakref.WeakKeyDictionary()
 
 
 def sink_of(logger: Any) -> Sink:
     # By type, because stock loggers forward unknown attributes and so seem to have all of them.
-    if not isinstance(logger, TensorboardLogger):
-        raise TypeError(f"This handler works with Ignite's TensorboardLogger, not with {type(logger).__name__}")
-    if logger not in _stock_sinks:
-        proxy = weakref.proxy(logger)
-        _stock_sinks[logger] = StockSink("TensorboardLogger", lambda record: _write_event(proxy.writer, record))
-    return _stock_sinks[logger]
-
-
-def _write_event(writer: Any, record: Record) -> None:
-    """One event for the whole record. The public `add_scalar` makes one for each value, and may rewrite its tag."""
-    writer._get_file_writer().add_summary({"value": record_values(record)}, record.step, record.time)
+    if isinstance(logger, Sink):
+        return logger
+    for stock_type, make in _STOCK_SINKS.items():
+        if isinstance(logger, stock_type):
+            return _made.get(logger) or _made.setdefault(logger, make(logger))
+    raise TypeError(
+        "This handler works with TrackerLogger and TensorboardLogger of ignite_trackers, and with Ignite's "
+        f"TensorboardLogger and WandBLogger, not with {type(logger).__name__}"
+    )

@@ -1,4 +1,4 @@
-"""Builds a record in two halves: quick copies on the training thread, and all waiting and encoding later."""
+"""The training thread's half of making a record: naming the values and taking quick copies of them."""
 
 import functools
 import math
@@ -15,6 +15,7 @@ from ignite_trackers.values.histogram import Histogram
 from ignite_trackers.values.image import Figure, Image, is_figure
 from ignite_trackers.values.media import Media, Text, storable
 from ignite_trackers.values.once import computed_once
+from ignite_trackers.values.parcel import Parcel
 from ignite_trackers.values.pixels import is_pil_image
 from ignite_trackers.values.problems import Problems, describe
 from ignite_trackers.values.record import Record
@@ -59,13 +60,7 @@ class Draft:
         self._later_bytes = 0
 
     def __bool__(self) -> bool:
-        return bool(self.head.scalars or self.head.media or self._later)
-
-    @property
-    def nbytes(self) -> int:
-        head = self.head
-        size = _BYTES_PER_RECORD + _BYTES_PER_KEY * len(head.scalars) + self._later_bytes
-        return size + sum(media.nbytes for media in head.media.values()) if head.media else size
+        return bool(self.head.scalars or self.head.media or self._later or self.head.config)
 
     def add(self, prefix: str, values: Mapping[Any, Any], scalars: bool = True) -> None:
         """Take every value that can be logged, and report the others. A reducer has the `scalars` if not we."""
@@ -117,35 +112,23 @@ class Draft:
     def excludes(self, prefix: str, key: str) -> bool:
         return bool(self._exclude) and not _full_key(prefix, key, self._exclude)
 
-    def seal(self) -> "Draft":
+    def seal(self) -> "Parcel":
         """Start one copy for each device of all the numbers that are on it."""
         if self._on_device:
             self._copies = [(keys, HostCopy(vector)) for keys, vector in gather(self._on_device)]
             self._on_device = {}
-        return self
+        media, self.head.media = self.head.media, {}
+        size = _BYTES_PER_RECORD + _BYTES_PER_KEY * len(self.head.scalars) + self._later_bytes
+        finish = (lambda: self._finished) if self._copies or self._later else None
+        return Parcel(self.head, media, size, self._problems, finish)
 
     @computed_once
-    def record(self) -> Record:
-        """The finished record. Reading it waits for the device and encodes the media."""
-        head = self.head
+    def _finished(self) -> None:
         for keys, copy in self._copies:
-            head.scalars.update(zip(keys, copy.read().tolist(), strict=True))
+            self.head.scalars.update(zip(keys, copy.read().tolist(), strict=True))
         for fill in self._later:
             fill(self)
         self._copies, self._later = [], []
-        if head.media:
-            head.media = {key: media for key, media in head.media.items() if self._prepare(key, media)}
-        return head
-
-    def _prepare(self, key: str, media: Media) -> bool:
-        try:
-            media.prepare()
-        except Exception as error:
-            self._problems.report_value(key, describe(error))
-            return False
-        if flaw := media.flaw():
-            self._problems.report(("flaw", key), f"The {media.kind} {key!r} is incomplete: {flaw}")
-        return True
 
     def _claim(self, prefix: str, key: str) -> str:
         name = _full_key(prefix, key, self._exclude)

@@ -64,11 +64,11 @@ class Pixels:
     def frames(self) -> Array:
         """uint8 of shape (T, H, W, C), with a batch laid out as a grid."""
         missing = "".join(axis for axis in "NTC" if axis not in self._layout)
-        pixels = _to_bytes(self._copy.read(), self._range)[(None,) * len(missing)]
+        pixels = to_bytes(self._copy.read(), self._range)[(None,) * len(missing)]
         return _grid(pixels.transpose([(missing + self._layout).index(axis) for axis in "NTHWC"]))
 
 
-def _to_bytes(pixels: Array, value_range: tuple[float, float] | None) -> Array:
+def to_bytes(pixels: Array, value_range: tuple[float, float] | None) -> Array:
     if value_range is None and pixels.dtype.kind in "iu":
         return pixels if pixels.dtype == np.uint8 else pixels.astype(np.int64).clip(0, 255).astype(np.uint8)
     low, high = value_range or (0.0, 1.0)

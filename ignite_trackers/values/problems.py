@@ -1,11 +1,13 @@
 """How a fault in logging reaches the user without ending the run."""
 
 import importlib
+import importlib.util
+import sys
 import threading
 import warnings
-from collections import deque
-from collections.abc import Callable, Hashable
-from types import ModuleType
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 # Keys that change on every step would otherwise warn, and be remembered, without end.
 MAX_WARNINGS = 1000
@@ -45,10 +47,11 @@ class Problems:
     def __init__(self, strict: bool = False) -> None:
         self.strict = strict
         self._reported: dict[Hashable, object] = {}
-        self._held: deque[Exception] = deque(maxlen=1)
+        self._held: list[Exception] = []
+        self._holding = False
 
     def report(self, subject: Hashable, message: str) -> None:
-        background = isinstance(threading.current_thread(), BackgroundThread)
+        background = self._holding or isinstance(threading.current_thread(), BackgroundThread)
         if self.strict and not background:
             raise TrackerError(message)
         mine = object()  # setdefault is atomic, so of two threads only one reports.
@@ -69,20 +72,31 @@ class Problems:
 
     def raise_held(self) -> None:
         """Raise, on the caller's thread, what a background thread could not."""
-        if self._held:
-            raise self._held.popleft()
+        if self._held and not self._holding:
+            held, self._held = self._held, []
+            raise type(held[0])("\n".join(map(str, held)))
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Hold errors on every thread, for work such as closing that must not stop halfway."""
+        self._holding = True
+        try:
+            yield
+        finally:
+            self._holding = False
 
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
-    """Import an optional library, or name the extra that brings it."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"This needs {module.partition('.')[0]}, which comes with the '{extra}' extra: ignite-trackers[{extra}]",
-            name=error.name,
-        ) from error
+def require_extra(package: str, extra: str) -> None:
+    """Name the extra that brings an optional library, if it is missing. Does not import it."""
+    if sys.modules.get(package) is None and importlib.util.find_spec(package) is None:
+        message = f"This needs {package}, which comes with the '{extra}' extra: ignite-trackers[{extra}]"
+        raise ModuleNotFoundError(message, name=package)
+
+
+def import_extra(module: str, extra: str) -> Any:
+    require_extra(module.partition(".")[0], extra)
+    return importlib.import_module(module)

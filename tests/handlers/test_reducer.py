@@ -14,6 +14,7 @@ from ignite_trackers import (
     MetricLoggingHandler,
     TimeHandler,
     TrackerError,
+    TrackerLogger,
     add_time_handlers,
     timed,
 )
@@ -63,9 +64,10 @@ def test_a_handler_writes_the_mean_since_its_own_last_write(logger, written):
     logger.attach(engine, MetricLoggingHandler("epoch"), Events.EPOCH_COMPLETED)
     engine.run(range(1, 102))
     run = written()
-    assert run.scalars("loss-often/loss") == [(step, step - 0.5) for step in range(2, 101, 2)]
-    assert run.scalars("loss-seldom/loss") == [(50, 25.5), (100, 75.5)]
-    assert run.scalars("loss-epoch/loss") == [(100, 50.5)]
+    last = [(101, 101)] if isinstance(logger, TrackerLogger) else []  # Only our loggers write the last window unasked.
+    assert run.scalars("loss-often/loss") == [(step, step - 0.5) for step in range(2, 101, 2)] + last
+    assert run.scalars("loss-seldom/loss") == [(50, 25.5), (100, 75.5), *last]
+    assert run.scalars("loss-epoch/loss") == [(100, 50.5), *last]
 
 
 def test_metrics_that_come_after_the_last_window_stay_on_its_axis(logger, written):

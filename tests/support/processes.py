@@ -29,6 +29,16 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def in_process(function, *args, deadline=60):
+    """Run `function(*args)` in a process of its own, and give its exit code."""
+    process = context.Process(target=function, args=args)
+    process.start()
+    process.join(deadline)
+    code = process.exitcode
+    process.kill()
+    return code
+
+
 def _rank_main(function, rank, world, listener, port, backend, folder, args):
     timeout = timedelta(seconds=60)
     store = dist.TCPStore(

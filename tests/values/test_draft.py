@@ -61,8 +61,8 @@ def test_values_are_as_they_were_when_logged():
     number, array = torch.tensor(1.0), torch.ones(4)
     draft = Draft(1, Problems())
     draft.add("", {"number": number, "array": array})
-    draft.seal()
+    parcel = draft.seal()
     number += 1
     array += 1
-    assert draft.record.scalars == {"number": 1}
-    assert draft.record.media["array"].bins.sum == 4
+    assert parcel.record.scalars == {"number": 1}
+    assert parcel.record.media["array"].bins.sum == 4

@@ -3,14 +3,23 @@
 They are plain dicts because torch and tensorboardX each reject the other's protobuf classes, and both take dicts.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from ignite_trackers.values.audio import Audio
+from ignite_trackers.values.config import config_rows
+from ignite_trackers.values.files import Summary
 from ignite_trackers.values.histogram import Bins, Histogram
 from ignite_trackers.values.image import Encoded, Picture
 from ignite_trackers.values.media import Media, Text
+from ignite_trackers.values.point_cloud import PointCloud
+from ignite_trackers.values.problems import Problems, describe
 from ignite_trackers.values.record import Record
+from ignite_trackers.values.video import Video
 
 Value = dict[str, Any]
 
@@ -24,32 +33,45 @@ def literal(text: str) -> str:
     return re.sub(r"\r\n?|\n", "<br>", escaped)
 
 
-def record_values(record: Record) -> list[Value]:
+def record_values(record: Record, problems: Problems) -> list[Value]:
     values: list[Value] = [{"tag": key, "simple_value": number} for key, number in record.scalars.items()]
     for key, media in record.media.items():
-        values.extend(media_values(key, media))
+        try:
+            values += _media_values(key, media)
+        except Exception as error:  # Only what TensorBoard alone needs can fail here, such as a GIF of an MP4.
+            problems.report(("TensorBoard", key), f"TensorBoard can't show {key!r}: {describe(error)}")
+    if record.config is not None:
+        values += _config(record.config)
     return values
 
 
-def media_values(key: str, media: Media) -> Iterator[Value]:
+def _media_values(key: str, media: Media) -> Iterator[Value]:
     if isinstance(media, Picture):
         yield _image(key, media.png)
+    elif isinstance(media, Video):
+        yield _image(key, media.gif)
     elif isinstance(media, Text):
-        yield text_value(key, media.text if media.markdown else literal(media.text))
+        yield _text(key, media.text if media.markdown else literal(media.text))
     elif isinstance(media, Histogram):
         yield _histogram(key, media.bins)
+    elif isinstance(media, Audio):
+        yield _audio(key, media)
+    elif isinstance(media, PointCloud):
+        yield from _mesh(key, media)
+    elif isinstance(media, Summary):
+        yield from _as_dicts(media.data)
     if media.caption:
         # A tag's description is fixed by its first event, so a caption that changes needs a tag of its own.
-        yield text_value(f"{key}/caption", literal(media.caption))
+        yield _text(f"{key}/caption", literal(media.caption))
 
 
-def text_value(key: str, markdown: str) -> Value:
-    return _string_tensor(key, "text", [markdown.encode()], shape=(1,))
+def _text(key: str, markdown: str) -> Value:
+    return _string_tensor(key, "text", [markdown.encode()], shape=())
 
 
-def _string_tensor(key: str, plugin: str, strings: list[bytes], shape: tuple[int, ...]) -> Value:
-    tensor = {"dtype": "DT_STRING", "string_val": strings, "tensor_shape": {"dim": [{"size": size} for size in shape]}}
-    return {"tag": key, "metadata": {"plugin_data": {"plugin_name": plugin}}, "tensor": tensor}
+def _string_tensor(key: str, plugin: str, strings: list[bytes], shape: tuple[int, ...], content: bytes = b"") -> Value:
+    tensor = {"dtype": "DT_STRING", "string_val": strings, "tensor_shape": _shape(shape)}
+    return {"tag": key, "metadata": {"plugin_data": {"plugin_name": plugin, "content": content}}, "tensor": tensor}
 
 
 def _image(key: str, picture: Encoded) -> Value:
@@ -63,3 +85,60 @@ def _histogram(key: str, bins: Bins) -> Value:
     fields = {"min": bins.min, "max": bins.max, "num": sum(bins.counts), "sum": bins.sum}
     buckets = {"bucket_limit": bins.edges[1:] or [0.0], "bucket": bins.counts or [0]}
     return {"tag": key, "histo": {**fields, **buckets, "sum_squares": bins.sum_squares}}
+
+
+def _audio(key: str, audio: Audio) -> Value:
+    """The tensor form, which both servers send as audio/wav. The older field loses that type."""
+    from tensorboard.plugins.audio.plugin_data_pb2 import AudioPluginData
+
+    content = AudioPluginData(encoding=AudioPluginData.WAV).SerializeToString()
+    return _string_tensor(key, "audio", [audio.wav, b""], shape=(1, 2), content=content)
+
+
+def _mesh(key: str, cloud: PointCloud) -> Iterator[Value]:
+    from tensorboard.plugins.mesh import metadata
+    from tensorboard.plugins.mesh.plugin_data_pb2 import MeshPluginData
+
+    parts = {MeshPluginData.VERTEX: cloud.points[..., :3], MeshPluginData.COLOR: cloud.points[..., 3:]}
+    parts = {part: numbers for part, numbers in parts.items() if numbers.size}
+    # The default size of a point suits only one scale of cloud.
+    extent = float(np.ptp(cloud.points[..., :3], axis=1).max()) or 1.0
+    colour = {} if len(parts) > 1 else {"color": 0x1F77B4}
+    config = json.dumps({"material": {"cls": "PointsMaterial", "size": extent / 60, **colour}})
+    for part, numbers in parts.items():
+        components, shape = metadata.get_components_bitmask(parts), numbers.shape
+        about = metadata.create_summary_metadata(key, key, part, components, shape, json_config=config)
+        tensor = {"dtype": "DT_FLOAT", "tensor_content": numbers.astype("<f4").tobytes(), "tensor_shape": _shape(shape)}
+        yield {"tag": metadata.get_instance_name(key, part), "metadata": _as_dict(about), "tensor": tensor}
+
+
+def _config(config: dict[str, Any]) -> Iterator[Value]:
+    from tensorboard.plugins.hparams import summary_v2
+
+    rows = dict(config_rows(config))
+    lines = [f"| {literal(key)} | {literal(str(value))} |" for key, value in rows.items()]
+    yield _text("config", "\n".join(["| setting | value |", "|---|---|", *lines]))
+    # Hparams are float64, which would round a 64-bit seed.
+    hparams = {key: value if _fits_hparams(value) else str(value) for key, value in rows.items()}
+    # No "experiment" summary: one in any run would replace the columns of the whole log folder.
+    yield from _as_dicts(summary_v2.hparams_pb(hparams).SerializeToString())
+
+
+def _fits_hparams(value: object) -> bool:
+    return isinstance(value, (str, float)) or (isinstance(value, int) and abs(value) <= 2**53)
+
+
+def _shape(shape: tuple[int, ...]) -> Value:
+    return {"dim": [{"size": size} for size in shape]}
+
+
+def _as_dicts(summary: bytes) -> Iterator[Value]:
+    from tensorboard.compat.proto import summary_pb2
+
+    return map(_as_dict, summary_pb2.Summary.FromString(summary).value)
+
+
+def _as_dict(message: Any) -> Any:
+    if hasattr(message, "ListFields"):
+        return {field.name: _as_dict(value) for field, value in message.ListFields()}
+    return message if isinstance(message, (str, bytes, int, float)) else [_as_dict(item) for item in message]

@@ -1,0 +1,5 @@
+import sys
+
+from ignite_trackers.runs.cli import main
+
+sys.exit(main())

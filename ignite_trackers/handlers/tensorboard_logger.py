@@ -1,0 +1,50 @@
+"""The logger for TensorBoard alone, as a replacement for Ignite's."""
+
+import os
+import socket
+import time
+from typing import Any
+
+from ignite_trackers.handlers.logger import TrackerLogger
+from ignite_trackers.trackers.tensorboard.tracker import TensorboardTracker
+
+
+class TensorboardLogger(TrackerLogger):
+    """A `TrackerLogger` that writes event files only, and takes the arguments of Ignite's `TensorboardLogger`.
+
+    Args:
+        log_dir, logdir: the run's folder; by default `runs/`, the time, the host and `comment`.
+        purge_step: hide what the folder's run logged from this step on.
+        max_queue: ignored, since the queue is bounded in bytes.
+        flush_secs, filename_suffix, split_phases, keep_open: as for `TensorboardTracker`.
+        write_to_disk: False writes nothing.
+        options: as for `TrackerLogger`.
+
+    Example:
+        >>> with TensorboardLogger("runs/a") as tb_logger:
+        ...     handle = tb_logger.attach(trainer, MetricLoggingHandler("train", optimizer))
+        ...     state = trainer.run(loader)
+    """
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str] | None = None,
+        comment: str = "",
+        purge_step: int | None = None,
+        max_queue: int = 10,
+        flush_secs: float = 0,
+        filename_suffix: str = "",
+        write_to_disk: bool = True,
+        *,
+        logdir: str | os.PathLike[str] | None = None,
+        split_phases: bool = False,
+        keep_open: bool = True,
+        **options: Any,
+    ) -> None:
+        folder = log_dir or logdir or f"runs/{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}{comment}"
+        tracker = TensorboardTracker(
+            split_phases=split_phases, flush_secs=flush_secs, keep_open=keep_open, filename_suffix=filename_suffix
+        )
+        super().__init__(folder, [tracker] if write_to_disk else [], **options)
+        if purge_step and (session := self._outlet.session()):
+            session.timeline.purge_from(purge_step)

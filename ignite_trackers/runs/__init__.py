@@ -1,0 +1,1 @@
+"""A run on disk: read, report and replay."""

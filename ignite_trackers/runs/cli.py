@@ -1,0 +1,66 @@
+"""The `ignite-trackers` command."""
+
+import argparse
+import itertools
+import shlex
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from ignite_trackers.runs.replay import replay
+from ignite_trackers.runs.run import read_run
+from ignite_trackers.trackers.tensorboard.tracker import TensorboardTracker
+from ignite_trackers.trackers.wandb import WandbTracker
+from ignite_trackers.values.problems import TrackerWarning
+from ignite_trackers.values.wording import printable
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("ignite-trackers", description="Work with the runs that ignite_trackers stored.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    sender = commands.add_parser("replay", help="send a run to another destination")
+    sender.set_defaults(command=_replay)
+    sender.add_argument("run", metavar="RUN", help="the run's folder")
+    sender.add_argument("--to", required=True, type=str.lower, choices=["wandb", "tensorboard"])
+    sender.add_argument("--out", type=Path, metavar="DIR", help="where to write (default: the run's folder)")
+    for option in ("project", "entity", "group", "name", "mode"):
+        sender.add_argument(f"--{option}", help=f"W&B's {option}")
+    sender.add_argument("--id", help="W&B's run id (default: a new one, so that no row is there twice)")
+    return parser
+
+
+def _replay(args: argparse.Namespace) -> None:
+    run = read_run(args.run)
+    folder = (args.out or run.folder).resolve()
+    if args.to == "wandb":
+        folder.mkdir(parents=True, exist_ok=True)
+        tracker = WandbTracker(args.project, entity=args.entity, group=args.group, name=args.name, mode=args.mode)
+        replay(run, tracker, folder, args.id)
+        print(f"Sent {len(run.lines):,} records to W&B.")
+        return
+    if args.out is None:  # Beside event files that are already there, every point would show twice.
+        folders = itertools.chain([folder], (folder / f"replay-{number}" for number in itertools.count(1)))
+        folder = next(candidate for candidate in folders if not any(candidate.glob("*tfevents*")))
+    elif any(folder.glob("*tfevents*")):
+        raise ValueError(f"{folder} already holds event files, beside which every point would show twice.")
+    replay(run, TensorboardTracker(), folder)
+    print(f"Wrote {len(run.lines):,} records. To see them: tensorboard --logdir {shlex.quote(str(folder))}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", TrackerWarning)
+        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+        try:
+            args.command(args)
+        except (OSError, ValueError, ModuleNotFoundError) as error:
+            _say("error", error)
+            return 1
+    return 0
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"ignite-trackers: {kind}: {printable(str(message))}", file=sys.stderr)

@@ -1,0 +1,52 @@
+"""Sends a stored run to another destination."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from ignite_trackers.runs.lines import numbered_lines, parse
+from ignite_trackers.runs.run import Run
+from ignite_trackers.trackers.folder import new_run_id
+from ignite_trackers.trackers.protocol import RunInfo, Tracker
+from ignite_trackers.trackers.run_format import restore
+from ignite_trackers.values.problems import Problems, describe
+from ignite_trackers.values.record import Record
+
+
+def stored_records(run: Run, problems: Problems) -> Iterator[Record]:
+    """The records that no resume has replaced, one at a time, with their media."""
+    visible = set(run.lines)
+    for number, text in numbered_lines(run.path):
+        if number not in visible:
+            continue
+        line = parse(text)
+        scalars = {key: value for key, value in line.get("scalars", {}).items() if run.shows(key, number)}
+        record = Record(line["step"], scalars, phase=line.get("phase"), partial=bool(line.get("partial")))
+        record.time, record.position = line.get("time", record.time), line.get("position", record.step)
+        for key, entry in line.get("media", {}).items():
+            try:
+                if run.shows(key, number):
+                    media = restore(entry, run.file)
+                    media.prepare()
+                    record.media[key] = media
+            except Exception as error:  # A stored file can be damaged in any way.
+                problems.report(("replay", key), f"{key!r} of line {number} was left out: {describe(error)}")
+        yield record
+
+
+def replay(run: Run, tracker: Tracker, folder: Path, run_id: str | None = None) -> None:
+    """On the caller's thread, so that a destination that fails raises."""
+    from tqdm import tqdm
+
+    problems = Problems()
+    try:
+        if open_run := getattr(tracker, "open_run", None):
+            open_run(RunInfo(folder, folder, run_id or new_run_id(), run.name, None, problems))
+        if run.config:
+            tracker.write(Record(0, config=run.config))
+        records = tqdm(stored_records(run, problems), total=len(run.lines), unit=" records", desc="Replaying")
+        for count, record in enumerate(records):
+            tracker.write(record)
+            if record.media or count % 1000 == 0:
+                tracker.flush()
+    finally:
+        tracker.close()

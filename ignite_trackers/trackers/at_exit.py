@@ -1,0 +1,46 @@
+"""Closes the loggers that are still open when the program ends, without touching signals or the exception hook."""
+
+import atexit
+import contextlib
+import os
+import threading
+import traceback
+from collections.abc import Callable
+
+_open: dict[object, tuple[int, Callable[[], object]]] = {}
+
+
+def close_at_exit(owner: object, close: Callable[[], object]) -> None:
+    _open[owner] = (os.getpid(), close)
+
+
+def forget(owner: object) -> None:
+    _open.pop(owner, None)
+
+
+def open_owners() -> list[object]:
+    return [owner for owner, (pid, _) in list(_open.items()) if pid == os.getpid()]
+
+
+def _close_all() -> None:
+    for owner in open_owners():
+        try:
+            _open.pop(owner)[1]()
+        except Exception:
+            traceback.print_exc()
+
+
+def _close_unless_threads_still_run() -> None:
+    if not any(not thread.daemon and thread is not threading.current_thread() for thread in threading.enumerate()):
+        _close_all()
+
+
+def _register() -> None:
+    atexit.register(_close_all)
+    # Private, as in concurrent.futures. It runs before W&B's own exit hook shuts its service down, and also in
+    # processes of multiprocessing, which skip atexit.
+    with contextlib.suppress(RuntimeError):  # The interpreter is already shutting down.
+        threading._register_atexit(_close_unless_threads_still_run)  # type: ignore[attr-defined]
+
+
+_register()

@@ -1,0 +1,146 @@
+"""The console destination: a progress bar where someone is watching, and plain lines in a log file."""
+
+import sys
+import time
+from typing import Any, TextIO
+
+from ignite_trackers.values.media import Text
+from ignite_trackers.values.record import Progress, Record
+from ignite_trackers.values.wording import clock_time, number, printable, short_time
+
+_MOST_VALUES = 24
+_LONGEST_TEXT = 200
+_REMINDER_SECONDS = 600
+_BAR = "{desc} {percentage:3.0f}%|{bar:16}| {n_fmt}/{total_fmt}{postfix}"
+_COUNTER = "{desc} {n_fmt}{postfix}"
+
+
+class ConsoleTracker:
+    """Shows the trainer's position, means, times, throughput and ETA, and a line for each evaluation.
+
+    Args:
+        stream: by default standard output.
+        bar: whether the trainer gets a bar in place of lines; by default on a terminal and in a notebook.
+
+    Example:
+        >>> with TrackerLogger("runs/a", [ConsoleTracker(bar=False)]) as logger:
+        ...     logger.log({"loss": 0.5, "lr": 2.5e-8}, step=1)
+        step 1  loss 0.5  lr 2.5e-08
+    """
+
+    flush_secs = 0
+
+    def __init__(self, stream: TextIO | None = None, *, bar: bool | None = None) -> None:
+        self._own_stream, self._use_bar = stream, bar
+        self._bar: Any = None
+        self._latest: list[str] = []
+        self._unshown: set[str] = set()
+        self._reminded_at = time.monotonic()
+
+    @property
+    def _stream(self) -> TextIO:
+        return self._own_stream or sys.stdout
+
+    def _has_bar(self) -> bool:
+        if self._use_bar is None:
+            self._use_bar = self._stream.isatty() or type(self._stream).__module__.startswith("ipykernel")
+        return self._use_bar
+
+    def write(self, record: Record) -> None:
+        progress, parts = record.progress, _describe(record)
+        training = progress is not None and progress.phase == record.phase and record.scalars
+        if progress and training and self._has_bar():
+            self._latest = parts
+            self.show_progress(progress)
+        elif progress and training:
+            position = f"iter {progress.iteration}" + (f"/{progress.total}" if progress.total else "")
+            self._print(progress.phase, _epoch(progress), position, *parts, *_pace(progress, parts))
+        elif parts:
+            self._print(record.phase or "", f"step {record.step}", *parts)
+        for key, media in record.media.items():
+            if not isinstance(media, Text) and media.kind not in self._unshown:
+                self._unshown.add(media.kind)
+                self._print(f"({key}: the console can't show this or any other {media.kind})")
+        if progress and progress.dashboard and time.monotonic() - self._reminded_at > _REMINDER_SECONDS:
+            self._reminded_at = time.monotonic()
+            self._print(f"TensorBoard is at {progress.dashboard}")
+
+    def show_progress(self, progress: Progress) -> None:
+        """Called a few times a second between records."""
+        if not self._has_bar():
+            return
+        if self._bar is None:
+            self._bar = _new_bar(self._stream)
+        bar = self._bar
+        bar.total, bar.n, bar.bar_format = progress.total, progress.iteration, _BAR if progress.total else _COUNTER
+        bar.set_description_str(printable(f"{progress.phase} {_epoch(progress)}"), refresh=False)
+        bar.set_postfix_str(printable("  ".join([*_pace(progress, self._latest), *self._latest])))
+
+    def _print(self, *parts: str) -> None:
+        line = printable("  ".join(filter(None, parts)))
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        line = line.encode(encoding, "backslashreplace").decode(encoding)
+        if self._bar is None:
+            self._stream.write(line + "\n")
+        else:
+            self._bar.write(line, file=self._stream)
+
+    def flush(self) -> None:
+        self._stream.flush()
+
+    def close(self) -> None:
+        bar, self._bar = self._bar, None
+        if bar is not None:
+            bar.close()
+
+
+def _new_bar(stream: TextIO) -> Any:
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[misc]
+        monitor_interval = 0  # No thread that would outlive the logger.
+
+    return Bar(file=stream, dynamic_ncols=stream.isatty(), bar_format=_COUNTER)
+
+
+def _epoch(progress: Progress) -> str:
+    return f"epoch {progress.epoch}" + (f"/{progress.max_epochs}" if progress.max_epochs else "")
+
+
+def _pace(progress: Progress, shown: list[str]) -> list[str]:
+    parts = [f"{number(progress.rate)} it/s"] if progress.rate and not any("/s" in part for part in shown) else []
+    return parts + ([] if progress.eta is None else [f"eta {clock_time(progress.eta)}"])
+
+
+def _describe(record: Record) -> list[str]:
+    """The record's values, shortened for one line. A handler's record shows only those that people watch."""
+    scalars, phase = record.scalars, record.phase
+    texts = [f"{key} {value.text[:_LONGEST_TEXT]!r}" for key, value in record.media.items() if isinstance(value, Text)]
+    if phase is None:
+        return _limit([f"{key} {number(value)}" for key, value in scalars.items()] + texts)
+
+    def section(prefix: str) -> dict[str, float]:
+        return {key.removeprefix(prefix): value for key, value in scalars.items() if key.startswith(prefix)}
+
+    watched = [
+        item for prefix in (f"loss-{phase}/", f"metrics-{phase}/", f"{phase}/") for item in section(prefix).items()
+    ]
+    parts = _limit([f"{key} {number(value)}" for key, value in watched] + texts)
+    if rates := list(dict.fromkeys(map(number, section(f"lr-{phase}/").values()))):
+        parts.append("lr " + "/".join(rates[:3]) + ("/..." if len(rates) > 3 else ""))
+    if record.progress is None or record.progress.phase == phase:
+        timing, throughput = section(f"timing-{phase}/"), section(f"throughput-{phase}/")
+        for label, key in (("step", "secs_per_iter"), ("data", "secs_per_get_batch")):
+            # On a GPU the host's times say only how long it took to queue the work.
+            if (seconds := timing.get(f"device_{key}", timing.get(key))) is not None:
+                parts.append(f"{label} {short_time(seconds)}")
+        for unit in ("samples", "tokens"):
+            if f"{unit}_per_sec" in throughput:
+                parts.append(f"{number(throughput[f'{unit}_per_sec'])} {unit}/s")
+        if "system/gpu_peak_memory_gib" in scalars:
+            parts.append(f"peak {scalars['system/gpu_peak_memory_gib']:.1f} GiB")
+    return parts + (["(partial: a rank is missing)"] if record.partial else [])
+
+
+def _limit(parts: list[str]) -> list[str]:
+    return parts[:_MOST_VALUES] + ([f"and {len(parts) - _MOST_VALUES} more"] if len(parts) > _MOST_VALUES else [])

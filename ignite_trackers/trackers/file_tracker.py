@@ -1,0 +1,63 @@
+"""What the two destinations that write into the run's folder have in common."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from ignite_trackers.trackers.disk import AppendFile
+from ignite_trackers.trackers.folder import new_run_id
+from ignite_trackers.trackers.protocol import RunInfo
+from ignite_trackers.values.record import Record
+
+
+class FileTracker:
+    stores_run = True
+
+    def __init__(
+        self, log_dir: str | os.PathLike[str] | None = None, *, flush_secs: float = 0, keep_open: bool = True
+    ) -> None:
+        if not flush_secs >= 0:
+            raise ValueError(f"flush_secs can't be {flush_secs}")
+        self.log_dir = None if log_dir is None else Path(log_dir).expanduser().resolve()
+        self.flush_secs, self._keep_open = flush_secs, keep_open
+        self._files: list[AppendFile] = []
+        self._begun = False
+
+    @property
+    def unsaved(self) -> int:
+        """How many records were taken but are not yet in a file."""
+        return sum(file.unsaved for file in self._files)
+
+    def open_run(self, run: RunInfo) -> None:
+        self.close()
+        self._run, self._folder = run, run.folder_for(self.log_dir)
+        self._begin()
+        self._begun = True
+
+    def write(self, record: Record) -> None:
+        if not self._begun:
+            if self.log_dir is None:
+                raise ValueError(f"{type(self).__name__} needs a log_dir when it is used without a logger")
+            self.open_run(RunInfo(self.log_dir, self.log_dir, new_run_id()))
+        self._write(record)
+
+    def flush(self) -> None:
+        for file in self._files:
+            file.flush()
+
+    def close(self) -> None:
+        with ExitStack() as each_even_if_one_fails:
+            for file in self._files:
+                each_even_if_one_fails.callback(file.close)
+        self._files, self._begun = [], False
+
+    def _open(self, path: Path, header: Callable[[], bytes]) -> AppendFile:
+        self._files.append(AppendFile(path, header, self._keep_open, self._run.problems))
+        return self._files[-1]
+
+    def _begin(self) -> None:
+        raise NotImplementedError
+
+    def _write(self, record: Record) -> None:
+        raise NotImplementedError

@@ -1,0 +1,30 @@
+"""A destination for tests and notebooks."""
+
+from ignite_trackers.values.record import Record
+
+
+class MemoryTracker:
+    """Keeps every record in `records`. Read it after the logger's `flush` or `close`.
+
+    Example:
+        >>> memory = MemoryTracker()
+        >>> with TrackerLogger("runs/a", [memory]) as logger:
+        ...     logger.log({"loss": 0.5}, step=1)
+        >>> memory.scalars("loss")
+        [(1, 0.5)]
+    """
+
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+
+    def scalars(self, key: str) -> list[tuple[int, float]]:
+        return [(record.step, record.scalars[key]) for record in self.records if key in record.scalars]
+
+    def write(self, record: Record) -> None:
+        self.records.append(record)
+
+    def flush(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

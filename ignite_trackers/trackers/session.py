@@ -1,0 +1,160 @@
+"""One process's writing to one run: the folder, the position of each record, and a lane for each tracker."""
+
+import contextlib
+import operator
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ignite_trackers.trackers.folder import RunFolder, StoredRun
+from ignite_trackers.trackers.lane import Lane
+from ignite_trackers.trackers.protocol import RunInfo, Tracker
+from ignite_trackers.trackers.timeline import Start, Timeline
+from ignite_trackers.values.once import computed_once
+from ignite_trackers.values.parcel import Parcel
+from ignite_trackers.values.problems import Problems
+
+_MOST_HELD = 1000
+_CLOSE_TIMEOUTS = 6  # Closing waits this many timeouts in all for trackers that are slow but at work.
+
+
+class Settings(NamedTuple):
+    name: str | None = None
+    mode: str = "auto"
+    max_queue_bytes: int = 256 * 2**20
+    timeout: float = 20.0
+
+
+def uses_folder(trackers: Sequence[Tracker]) -> bool:
+    return any(hasattr(tracker, "open_run") for tracker in trackers)
+
+
+class _Opening:
+    """Makes the folder ready for a start, once, in the thread of whichever tracker gets there first."""
+
+    def __init__(self, folder: RunFolder, start: Start, name: str | None, problems: Problems) -> None:
+        self._folder, self._start = folder, start
+        self._info = RunInfo(folder.path, folder.requested, start.run.run_id, name, start.resume_after, problems)
+
+    @computed_once
+    def _made_way(self) -> None:
+        if self._start.new and self._folder.stored:
+            self._folder.move_stored_run_aside()
+
+    @computed_once
+    def _named(self) -> None:
+        self._folder.write_manifest(self._start.run)
+
+    def __call__(self, tracker: Tracker) -> None:
+        try:
+            _ = self._made_way, self._named
+        except OSError:
+            if getattr(tracker, "stores_run", False):  # The others need no folder, and go on without it.
+                raise
+        if open_run := getattr(tracker, "open_run", None):
+            open_run(self._info)
+
+
+class Session:
+    """Takes records from any thread of the process that made it.
+
+    Attributes:
+        on_resume: called after a start that hides or moves records which were stored before.
+    """
+
+    def __init__(self, log_dir: Path, trackers: Sequence[Tracker], settings: Settings, problems: Problems) -> None:
+        self.folder = RunFolder(log_dir, uses_folder(trackers), problems)
+        self.timeline = Timeline(self.folder.stored, settings.mode)
+        self.on_resume: Callable[[], object] | None = None
+        self.pid = os.getpid()
+        self._settings, self._problems = settings, problems
+        self._lanes = [Lane(tracker, problems, settings.max_queue_bytes, settings.timeout) for tracker in trackers]
+        self._watching = [lane for lane in self._lanes if hasattr(lane.tracker, "show_progress")]
+        self._held: list[Parcel] = []
+        self._held_steps = False
+        self._lock = threading.RLock()
+
+    @property
+    def wants_progress(self) -> bool:
+        return bool(self._watching)
+
+    def submit(self, parcel: Parcel, has_step: bool = True) -> None:
+        timeline = self.timeline
+        with self._lock:
+            if has_step and (start := timeline.see_step(parcel.head.step, parcel.head.scalars)):
+                self._open(start)
+            if timeline.started:
+                self._deliver(parcel)
+                if run := timeline.learn_keys(parcel.head.scalars.keys()):
+                    self._note(run)
+                return
+            # Whether this is a resume shows only at the first step, and decides where these records go.
+            self._held.append(parcel)
+            self._held_steps |= has_step
+            if len(self._held) >= _MOST_HELD:
+                self._open(timeline.start_without_a_step())
+
+    def begin_iteration(self, iteration: int, window_restored: bool) -> None:
+        with self._lock:
+            if start := self.timeline.begin_iteration(iteration, window_restored):
+                self._open(start, position=iteration - 1)
+
+    def show_progress(self, progress: Any) -> None:
+        for lane in self._watching:
+            if not lane.backlog.slots:
+                lane.put(operator.methodcaller("show_progress", progress))
+
+    def _open(self, start: Start, position: float | None = None) -> None:
+        opening = _Opening(self.folder, start, self._settings.name, self._problems)
+        for lane in self._lanes:
+            lane.put(opening)
+        if position is None:
+            position = self.timeline.position if start.resume_after is None else start.resume_after
+        held, self._held = self._held, []
+        for parcel in held:
+            self._deliver(parcel, position)
+        if self.on_resume and (start.resume_after is not None or (start.new and self.folder.stored)):
+            self.on_resume()
+
+    def _note(self, run: StoredRun) -> None:
+        def write(tracker: Tracker) -> None:
+            with contextlib.suppress(OSError):  # Only a hint, which must not hold up the records behind it.
+                self.folder.write_manifest(run)
+
+        for lane in self._lanes:
+            if getattr(lane.tracker, "stores_run", False):
+                lane.put(write)
+                return
+
+    def _deliver(self, parcel: Parcel, position: float | None = None) -> None:
+        parcel.head.position = self.timeline.position if position is None else position
+        for lane in self._lanes:
+            lane.put(parcel)
+
+    def flush(self, only_stored: bool = False) -> None:
+        """Wait until each tracker, or each that stores the run's folder, has everything or has failed."""
+        with self._lock:
+            # In a used folder, a config alone waits on: writing it now would add it to the earlier run.
+            if self._held and (self._held_steps or self.folder.stored is None):
+                self._open(self.timeline.start_without_a_step())
+        lanes = [lane for lane in self._lanes if not only_stored or getattr(lane.tracker, "stores_run", False)]
+        for wait in [lane.begin_flush() for lane in lanes]:
+            wait()
+
+    def close(self) -> list[tuple[str, int, int]]:
+        """Close every tracker. Gives each one's name, and how many records it missed whole and without media."""
+        with self._lock:
+            if self._held:
+                self._open(self.timeline.start_without_a_step())
+        for lane in self._lanes:
+            lane.begin_close()
+        deadline = time.monotonic() + _CLOSE_TIMEOUTS * self._settings.timeout
+        try:
+            for lane in self._lanes:
+                lane.end_close(deadline)
+        finally:
+            self.folder.release()
+        return [(lane.name, lane.backlog.missed, lane.backlog.trimmed) for lane in self._lanes]

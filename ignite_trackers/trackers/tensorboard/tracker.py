@@ -1,0 +1,100 @@
+"""The TensorBoard destination."""
+
+import dataclasses
+import functools
+import os
+from typing import Any
+
+from ignite_trackers.trackers.disk import AppendFile, safe_name
+from ignite_trackers.trackers.file_tracker import FileTracker
+from ignite_trackers.trackers.layout import event_files, store_file
+from ignite_trackers.trackers.tensorboard.summaries import record_values
+from ignite_trackers.values.files import File, Graph
+from ignite_trackers.values.record import Record
+
+
+class TensorboardTracker(FileTracker):
+    """Writes event files, with one event for each record.
+
+    Args:
+        log_dir: by default the logger's folder.
+        split_phases: give each handler's tag a sub-run, with `loss-train/x` as `loss/x` in `train`, so that the
+            curves of training and validation share a chart.
+        flush_secs: the least time between writes to the file. A kill costs that much more.
+        keep_open: False closes the file after each write, for mounts that show a file's data only then.
+        filename_suffix: added to the names of the event files.
+
+    Example:
+        >>> with TrackerLogger("runs/a", [TensorboardTracker(split_phases=True), "jsonl"]) as logger:
+        ...     logger.log({"loss": 0.5}, step=1)
+    """
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str] | None = None,
+        *,
+        split_phases: bool = False,
+        flush_secs: float = 0,
+        keep_open: bool = True,
+        filename_suffix: str = "",
+    ) -> None:
+        super().__init__(log_dir, flush_secs=flush_secs, keep_open=keep_open)
+        self._split_phases, self._suffix = split_phases, filename_suffix
+
+    def _begin(self) -> None:
+        # Imported here, in the background, because the protobufs take a while.
+        from ignite_trackers.trackers.tensorboard import event_file
+
+        self._format: Any = event_file
+        self._template = functools.lru_cache(maxsize=32)(self._make_template)
+        self._by_phase: dict[str, AppendFile] = {}
+        resume_after = self._run.resume_after
+        self._highest = {} if resume_after is None else event_file.hide_after(self._folder, resume_after)
+        self._used = {path.parent for path in event_files(self._folder)}
+
+    def _file_of(self, phase: str) -> AppendFile:
+        if phase not in self._by_phase:
+            folder = self._folder / safe_name(phase) if phase else self._folder
+            purge_from = self._highest[folder] + 1 if folder in self._highest else None if folder in self._used else 0
+            file = self._open(folder / self._format.new_file_name(self._suffix), lambda: self._format.header(None))
+            file.append(self._format.header(purge_from), is_record=False)
+            self._by_phase[phase] = file
+        return self._by_phase[phase]
+
+    def _write(self, record: Record) -> None:
+        phase = record.phase if self._split_phases and record.phase else ""
+        if phase:
+            record = _without_phase(record, phase)
+        step, now, position = record.step, record.time, record.position
+        marker = b"" if position in (None, step) else self._format.position_marker(position or 0, step, now)
+        if events := self._events(record):
+            self._file_of(phase).append(b"".join([marker + self._format.frame(event) for event in events]))
+
+    def _events(self, record: Record) -> list[Any]:
+        if not record.media and record.config is None:
+            # Setting the numbers of a message that is kept is many times quicker than making one.
+            event, values = self._template(tuple(record.scalars))
+            event.wall_time, event.step = record.time, record.step
+            for value, number in zip(values, record.scalars.values(), strict=True):
+                value.simple_value = number
+            return [event] if values else []
+        contents: list[dict[str, Any]] = []
+        if values := record_values(record, self._run.problems):
+            contents.append({"summary": {"value": values}})
+        for key, media in record.media.items():
+            if isinstance(media, Graph):
+                contents.append({"graph_def": media.data})
+            elif isinstance(media, File):
+                store_file(self._folder, key, media.data)
+        return [self._format.Event(wall_time=record.time, step=record.step, **content) for content in contents]
+
+    def _make_template(self, keys: tuple[str, ...]) -> tuple[Any, list[Any]]:
+        event = self._format.Event(summary={"value": [{"tag": key} for key in keys]})
+        return event, list(event.summary.value)
+
+
+def _without_phase(record: Record, phase: str) -> Record:
+    def rename(values: dict[str, Any]) -> dict[str, Any]:
+        return {key.replace(f"-{phase}/", "/", 1): value for key, value in values.items()}
+
+    return dataclasses.replace(record, scalars=rename(record.scalars), media=rename(record.media))

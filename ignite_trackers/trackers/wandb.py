@@ -1,0 +1,224 @@
+"""The Weights & Biases destination."""
+
+import errno
+import hashlib
+import os
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ignite_trackers.trackers.disk import safe_name
+from ignite_trackers.trackers.folder import new_run_id
+from ignite_trackers.trackers.protocol import RunInfo, report_unshown
+from ignite_trackers.values.audio import Audio
+from ignite_trackers.values.config import plain_config
+from ignite_trackers.values.files import File
+from ignite_trackers.values.histogram import Histogram
+from ignite_trackers.values.image import Picture
+from ignite_trackers.values.media import Media, Text
+from ignite_trackers.values.point_cloud import PointCloud
+from ignite_trackers.values.problems import Problems, describe, import_extra, require_extra
+from ignite_trackers.values.record import Record
+from ignite_trackers.values.video import Video
+
+_AXIS = "global_step"
+_LONGEST_MEDIA_KEY_BYTES = 180
+_LEAST_FREE_BYTES = 2**20
+_OFFLINE_ADVICE = 'Or log with WandbTracker(mode="offline"), or send the run later with `ignite-trackers replay`.'
+
+
+class WandbRows:
+    """Writes records into a W&B run, each key on a step axis of its own choosing, so that no row is dropped.
+
+    W&B has one counter for a run, and silently drops a row whose `step=` is behind it.
+
+    Args:
+        shared: someone else logs to this run with `step=`, so our rows join theirs and leave the counter alone.
+        lead: also move the counter up to our step, as Ignite's own handlers do.
+    """
+
+    def __init__(self, run: Any, problems: Problems, shared: bool = False, lead: bool = False) -> None:
+        self.run = run
+        self._problems, self._shared, self._lead = problems, shared, lead
+        self._axes: dict[str, str] = {}
+        self._open_row: tuple[int, set[str]] = (-1, set())
+
+    def write(self, record: Record) -> None:
+        if record.config is not None:
+            self.run.config.update(record.config, allow_val_change=True)
+        if not record.media:
+            self._log(dict(record.scalars), record)
+            return
+        with tempfile.TemporaryDirectory() as scratch:  # As files, W&B takes our encoding and needs no other library.
+            row: dict[str, Any] = dict(record.scalars)
+            for index, (key, media) in enumerate(record.media.items()):
+                if (value := self._convert(key, media, Path(scratch, str(index)))) is not None:
+                    row[_media_key(key)] = value
+            self._log(row, record)
+
+    def _log(self, row: dict[str, Any], record: Record) -> None:
+        if not row:
+            return
+        axis = f"{_AXIS}/{record.phase}" if record.phase else _AXIS
+        for key in row.keys() - self._axes.keys():
+            self._axes[key] = axis
+            if "*" not in key and key != axis:  # Each by its exact name: overlapping globs resolve at random.
+                self.run.define_metric(key, step_metric=axis)
+        row = {**{self._axes[key]: record.step for key in row}, **row}
+        if not self._shared:
+            self.run.log(row)
+            return
+        counter, (open_at, open_keys) = self.run.step, self._open_row
+        if self._lead and record.step > counter:
+            counter = record.step
+        elif counter == open_at and not open_keys.isdisjoint(row):
+            counter += 1
+        self.run.log(row, step=counter, commit=False)
+        self._open_row = (counter, {*row, *(open_keys if counter == open_at else ())})
+
+    def _convert(self, key: str, media: Media, stem: Path) -> Any:
+        wandb = sys.modules["wandb"]
+
+        def as_file(suffix: str, data: bytes) -> str:
+            stem.with_suffix(suffix).write_bytes(data)
+            return str(stem.with_suffix(suffix))
+
+        if isinstance(media, Picture):
+            return wandb.Image(as_file(".png", media.png.data), caption=media.caption)
+        if isinstance(media, Video):
+            return wandb.Video(as_file(f".{media.format}", media.file), caption=media.caption, format=media.format)
+        if isinstance(media, Audio):
+            return wandb.Audio(as_file(".wav", media.wav), sample_rate=media.sample_rate, caption=media.caption)
+        if isinstance(media, Text):
+            return media.text
+        if isinstance(media, Histogram):
+            return wandb.Histogram(np_histogram=(media.bins.counts, media.bins.edges)) if media.bins.counts else None
+        if isinstance(media, PointCloud):
+            clouds = [wandb.Object3D(points, caption=media.caption) for points in media.points]
+            return clouds[0] if len(clouds) == 1 else clouds
+        if isinstance(media, File):
+            # `run.save` only links to a file, so it gets a copy in its own folder.
+            path = Path(self.run.dir, "attached", safe_name(key))
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(media.data)
+            self.run.save(str(path), base_path=self.run.dir, policy="now")
+        else:
+            report_unshown(self._problems, "W&B", key, media.kind)
+        return None
+
+
+def _media_key(key: str) -> str:
+    """W&B makes a file name of it. It is changed only where this system could not store that."""
+    usable = re.sub(r'[<>:"\\|?*\x00-\x1f]' if os.name == "nt" else r"\x00", "_", key)
+    if len(usable.encode()) <= _LONGEST_MEDIA_KEY_BYTES:
+        return usable
+    return f"{usable.encode()[:160].decode(errors='ignore')}_{hashlib.sha256(key.encode()).hexdigest()[:8]}"
+
+
+class WandbTracker:
+    """Logs to Weights & Biases, with the `wandb` extra.
+
+    It joins `run`, or the run that `wandb.init` has started if it is given no settings, and leaves that run open.
+    Otherwise it starts a run under the logger's run id, which a resume continues, and finishes it at `close`.
+
+    Args:
+        project, entity, group, name, tags, mode, config: as for `wandb.init`, which also gets any other keyword.
+            The name is by default the logger's.
+
+    Example:
+        >>> tracker = WandbTracker(project="digits", tags=["baseline"], mode="offline")
+        >>> with TrackerLogger("runs/a", ["tensorboard", tracker]) as logger:
+        ...     logger.log({"loss": 0.5}, step=1)
+    """
+
+    close_secs = 60.0  # Finishing uploads what is left, in one call.
+
+    def __init__(
+        self,
+        project: str | None = None,
+        *,
+        entity: str | None = None,
+        group: str | None = None,
+        name: str | None = None,
+        tags: list[str] | None = None,
+        mode: str | None = None,
+        config: Any = None,
+        run: Any = None,
+        **init_options: Any,
+    ) -> None:
+        require_extra("wandb", "wandb")
+        if project and re.search(r"[/\\#?%:]", project):
+            raise ValueError(f"A W&B project's name can't hold any of / \\ # ? % :, unlike {project!r}")
+        if mode not in (None, "online", "offline", "disabled", "shared"):
+            raise ValueError(f"mode must be 'online', 'offline', 'disabled' or 'shared', not {mode!r}")
+        tags = [tags] if isinstance(tags, str) else tags
+        given = {"project": project, "entity": entity, "group": group, "name": name, "tags": tags, "mode": mode}
+        self._options = {key: value for key, value in {**given, **init_options}.items() if value is not None}
+        self._config = None if config is None else plain_config(config, Problems())
+        self._joined = run or self._active_run()
+        self._rows: WandbRows | None = None
+
+    @property
+    def run(self) -> Any:
+        """The W&B run, once the first record has reached it."""
+        return self._rows.run if self._rows else self._joined
+
+    def _active_run(self) -> Any:
+        return None if self._options else getattr(sys.modules.get("wandb"), "run", None)
+
+    def open_run(self, run: RunInfo) -> None:
+        if self._rows:
+            return  # W&B can't take rows back.
+        self._joined = self._joined or self._active_run()
+        self._rows = WandbRows(self._joined or self._start(run), run.problems, shared=bool(self._joined))
+        if self._config:
+            self._rows.write(Record(0, config=self._config))
+
+    def _start(self, run: RunInfo) -> Any:
+        wandb = import_extra("wandb", "wandb")
+        options = {"id": run.run_id, "name": run.name, "reinit": "create_new", **self._options}
+        options.setdefault("dir", os.environ.get("WANDB_DIR") or run.folder)
+        given = options.pop("settings", None) or {}
+        # The console stays the user's, and no call outlasts the logger's patience.
+        settings = {"console": "off", "init_timeout": 15, "finish_timeout": self.close_secs - 5}
+        settings.update(given if isinstance(given, dict) else given.model_dump(exclude_unset=True))
+        try:
+            if (options.get("mode") or settings.get("mode") or wandb.setup().settings.mode) in ("online", "shared"):
+                options.setdefault("resume", "allow")
+                _check_key(wandb, settings)
+            return wandb.init(**options, settings=settings)
+        except wandb.errors.CommError as error:
+            # W&B's service would hold the id as "in use", and refuse every later try.
+            if wandb.setup().most_recent_active_run is None:
+                wandb.teardown()
+            raise ConnectionError(
+                f"W&B can't be reached ({describe(error)}). Check the network. {_OFFLINE_ADVICE}"
+            ) from None
+
+    def write(self, record: Record) -> None:
+        if self._rows is None:
+            self.open_run(RunInfo(Path.cwd(), Path.cwd(), new_run_id()))
+        assert self._rows
+        # On a full disk, W&B drops rows without a word.
+        if not self._rows.run.disabled:
+            os.makedirs(self._rows.run.dir, exist_ok=True)
+            if shutil.disk_usage(self._rows.run.dir).free < _LEAST_FREE_BYTES:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self._rows.run.dir)
+        self._rows.write(record)
+
+    def flush(self) -> None:
+        """W&B's own process has each row as soon as it is written."""
+
+    def close(self) -> None:
+        rows, self._rows = self._rows, None
+        if rows and not self._joined:
+            rows.run.finish()
+
+
+def _check_key(wandb: Any, settings: dict[str, Any]) -> None:
+    """`wandb.init` would ask for a key on the terminal, from the background and in the middle of training."""
+    if not (settings.get("api_key") or wandb.run or wandb.login(prompt=False, verify=False)):
+        raise PermissionError(f"W&B has no API key. Run `wandb login`, or set WANDB_API_KEY. {_OFFLINE_ADVICE}")

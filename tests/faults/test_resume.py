@@ -1,0 +1,217 @@
+import copy
+import json
+
+import pytest
+from ignite.engine import Engine, Events
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from ignite_trackers import MetricLoggingHandler, TensorboardLogger, TrackerLogger, read_run, setup_tracking
+from tests.faults import kills
+from tests.support.engines import echo
+from tests.support.events import EventFiles
+from tests.support.tensorboard_server import dashboard
+from tests.support.waiting import eventually
+from tests.support.wandb_runs import offline_runs
+
+FILES = ["tensorboard", "jsonl"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "run"
+
+
+def curve(folder, key):
+    """The same in both files, and for the reader that acts on purge markers."""
+    points = read_run(folder).scalars(key)
+    assert [(event.step, event.value) for event in EventAccumulator(str(folder)).Reload().Scalars(key)] == points
+    return points
+
+
+def flat(value, first, last):
+    return [(step, value) for step in range(first, last + 1)]
+
+
+def loop(logger, value, first, last):
+    for step in range(first, last + 1):
+        logger.log({"a": value}, step)
+
+
+def test_kills_at_random_points_leave_the_curves_of_an_unbroken_run(tmp_path):
+    unbroken, broken = kills.trial(tmp_path, 8, seed=1)
+    for fast in (True, False):
+        with dashboard(tmp_path, fast) as server:
+            for key in kills.KEYS:
+                expected = EventFiles(unbroken).scalars(key)
+                for run in broken:
+                    eventually(
+                        lambda key=key, run=run, expected=expected: same(server.scalars(key, run.name), expected)
+                    )
+
+
+def same(points, expected):
+    return [step for step, _ in points] == [step for step, _ in expected] and dict(points) == pytest.approx(
+        dict(expected)
+    )
+
+
+@pytest.mark.parametrize("with_state", [True, False])
+def test_a_plain_loop_resumed_from_50(folder, with_state):
+    with TrackerLogger(folder, [*FILES, "wandb"], config={"lr": 1}) as logger:
+        logger.log({"parameters": 9}, 0)
+        loop(logger, 1, 1, 50)
+        state = logger.state_dict()
+        loop(logger, 1, 51, 100)
+        logger.log({"by_epoch": 1}, 2)
+    before = (folder / "metrics.jsonl").read_bytes()
+    with TrackerLogger(folder, [*FILES, "wandb"], config={"resumed": True}) as logger:
+        if with_state:
+            logger.load_state_dict(state)
+        loop(logger, 2, 51, 80)
+    assert curve(folder, "a") == flat(1, 1, 50) + flat(2, 51, 80)
+    assert read_run(folder).keys() == ["a", "parameters"]
+    assert "by_epoch" not in EventFiles(folder).values
+    assert read_run(folder).config == json.loads((folder / "config.json").read_text()) == {"lr": 1, "resumed": True}
+    assert (folder / "metrics.jsonl").read_bytes().startswith(before)
+    assert b"by_epoch" in next(folder.glob("replaced/*")).read_bytes()
+    assert {run.info["run_id"] for run in offline_runs(folder)} == {state["run_id"]}
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_server_that_keeps_running_follows_a_resume(folder, fast):
+    with TensorboardLogger(folder) as logger:
+        loop(logger, 1, 1, 100)
+    with dashboard(folder, fast) as server:
+        eventually(lambda: len(server.scalars("a")) == 100)
+        with TensorboardLogger(folder) as logger:
+            loop(logger, 2, 51, 80)
+        eventually(lambda: server.scalars("a") == flat(1, 1, 50) + flat(2, 51, 80))
+
+
+def test_only_the_trainer_was_checkpointed_and_is_loaded_late(folder):
+    for value, resume_at, length in [(1, 0, 100), (2, 50, 80)]:
+        trainer, evaluator = Engine(lambda engine, batch, value=value: value), echo()
+        with setup_tracking(folder, trainer, None, evaluator, 1, trackers=FILES) as logger:
+            logger.log({"parameters": 9}, 0)
+            state = {"iteration": resume_at, "epoch_length": length, "max_epochs": 1}
+            trainer.add_event_handler(Events.STARTED, trainer.load_state_dict, state)
+            trainer.add_event_handler(Events.ITERATION_COMPLETED(every=25), lambda _, e=evaluator, v=value: e.run([v]))
+            trainer.run([0] * length)
+    assert curve(folder, "loss-train/loss") == flat(1, 1, 50) + flat(2, 51, 80)
+    assert curve(folder, "loss-val/loss") == [(25, 1), (50, 1), (75, 2)]
+    assert read_run(folder).scalars("parameters") == [(0, 9)]
+
+
+@pytest.mark.parametrize("saved_at", [Events.ITERATION_COMPLETED(once=7), Events.COMPLETED])
+def test_a_run_that_was_stopped_in_the_middle_of_a_window(folder, saved_at):
+    saved = {}
+    for attempt in range(2):
+        trainer = Engine(lambda engine, batch: engine.state.iteration)
+        with setup_tracking(folder, trainer, log_every_iters=5, trackers=FILES) as logger:
+            parts = {"trainer": trainer, "logger": logger}
+            for name, state in saved.items():
+                parts[name].load_state_dict(state)
+            if attempt == 0:
+                trainer.add_event_handler(saved_at, lambda _, p=parts: saved.update({n: p[n].state_dict() for n in p}))
+                trainer.add_event_handler(Events.ITERATION_COMPLETED(once=7), trainer.terminate)
+            trainer.run([0] * 10)
+    assert curve(folder, "loss-train/loss") == [(5, 3), (10, 8)]
+
+
+def test_a_checkpoint_just_before_the_write_of_its_iteration_has_that_write_on_disk(folder):
+    trainer, seen = echo(), []
+    with setup_tracking(folder, trainer, log_every_iters=2, trackers=FILES) as logger:
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), logger.state_dict)
+        trainer.add_event_handler(
+            Events.ITERATION_COMPLETED(once=2), lambda: seen.extend(curve(folder, "loss-train/loss"))
+        )
+        trainer.run([1, 2, 3, 4])
+    assert seen == [(2, 1.5)]
+    assert curve(folder, "loss-train/loss") == [(2, 1.5), (4, 3.5)]
+
+
+def test_a_rollback_within_one_process(folder):
+    trainer = echo()
+    with TrackerLogger(folder) as logger:
+        logger.attach(trainer, MetricLoggingHandler("t"))
+        trainer.run([1] * 4)
+        trainer.load_state_dict({"iteration": 2, "epoch_length": 3, "max_epochs": 1})
+        trainer.run([2] * 3)
+    assert curve(folder, "loss-t/loss") == [(1, 1), (2, 1), (3, 2)]
+
+
+def test_loading_the_best_checkpoint_for_a_last_test_hides_nothing(folder):
+    trainer, best = echo(), {}
+    with setup_tracking(folder, trainer, log_every_iters=1, trackers=FILES) as logger:
+        trainer.add_event_handler(
+            Events.ITERATION_COMPLETED(once=1), lambda: best.update(copy.deepcopy(logger.state_dict()))
+        )
+        trainer.run([1, 1, 1])
+        logger.load_state_dict(best)
+        logger.log({"test": 1}, 1)
+    with TrackerLogger(folder) as later_script:
+        later_script.log({"other_test": 1}, 2)
+    with setup_tracking(folder, echo(), evaluators=(evaluator := echo()), trackers=FILES):
+        evaluator.run([5])
+    assert curve(folder, "loss-train/loss") == flat(1, 1, 3)
+    assert [curve(folder, key) for key in ("test", "other_test", "loss-val/loss")] == [[(1, 1)], [(2, 1)], [(0, 5)]]
+
+
+def test_a_fresh_start_moves_the_earlier_run_aside_and_leaves_other_files(tmp_path, folder):
+    for attempt in (1, 2, 3):
+        trainer = Engine(lambda engine, batch, attempt=attempt: {f"n{attempt}": attempt, "loss": attempt})
+        with setup_tracking(folder, trainer, log_every_iters=1, config={attempt: 0}, trackers=FILES) as logger:
+            (folder / "model.pt").touch()
+            trainer.run([0] * (5 - attempt))
+            logger.log_file(folder / "model.pt", f"file{attempt}")
+    for attempt, path in enumerate([tmp_path / "run.earlier-1", tmp_path / "run.earlier-2", folder], 1):
+        assert curve(path, "loss-train/loss") == flat(attempt, 1, 5 - attempt)
+        assert EventFiles(path).keys("loss-train/n") == {f"loss-train/n{attempt}"}
+        assert read_run(path).config == {str(attempt): 0}
+        assert [file.name for file in path.glob("files/*")] == [f"file{attempt}"]
+    assert list(tmp_path.glob("*/model.pt")) == [folder / "model.pt"]
+
+
+@pytest.mark.parametrize(
+    ("options", "first", "expected"),
+    [
+        ({}, 1, flat(2, 1, 3)),
+        ({"on_existing": "new"}, 3, flat(2, 3, 3)),
+        ({"on_existing": "append"}, 2, flat(1, 1, 4) + flat(2, 2, 3)),
+        ({"purge_step": 2}, 3, flat(1, 1, 1) + flat(2, 3, 3)),
+    ],
+)
+def test_choices_in_a_used_folder(folder, options, first, expected):
+    with TensorboardLogger(folder) as logger:
+        loop(logger, 1, 1, 4)
+    with TensorboardLogger(folder, **options) as logger:
+        loop(logger, 2, first, 3)
+    assert EventFiles(folder).scalars("a") == expected
+
+
+def test_a_cell_that_was_interrupted_and_is_run_again(folder):
+    trainer = echo()
+    for value in (1, 2):
+        logger = TrackerLogger(folder)
+        logger.attach(trainer, MetricLoggingHandler("t"))
+        trainer.run([value] * 2)
+    logger.close()
+    assert curve(folder, "loss-t/loss") == flat(2, 1, 2)
+    assert not (folder / "job-2").exists()
+
+
+@pytest.mark.parametrize(("cut", "kept"), [(9, 2), (1, 3)], ids=["torn", "no newline"])
+def test_an_unfinished_last_line_does_not_spoil_the_next_run(folder, cut, kept):
+    with TrackerLogger(folder) as logger:
+        loop(logger, 1, 1, 3)
+    path = folder / "metrics.jsonl"
+    path.write_bytes(path.read_bytes()[:-cut])
+    with TrackerLogger(folder) as logger:
+        loop(logger, 2, 4, 5)
+    assert read_run(folder).scalars("a") == flat(1, 1, kept) + flat(2, 4, 5)
+    assert all(json.loads(line) for line in path.read_text().splitlines())
+
+
+def test_a_newer_state_is_refused_by_name(folder):
+    with TrackerLogger(folder) as logger, pytest.raises(ValueError, match="format 1, not 2"):
+        logger.load_state_dict({"format": 2})

@@ -1,0 +1,31 @@
+"""One value of every kind."""
+
+import math
+
+import matplotlib.figure
+import numpy as np
+import torch
+
+from ignite_trackers import Audio, Figure, Histogram, Image, PointCloud, Text, Video
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
+FRAMES = np.stack([np.full((16, 16, 3), shade, np.uint8) for shade in (0, 80, 160, 240)])
+SOUND = (np.sin(np.arange(800) / 5) * 20000).astype(np.int16)
+POINTS = np.random.default_rng(1).random((2, 50, 3)).astype(np.float32)
+TEXT = "a|b __init__ <b> ![x](y)\n# 1. &amp; `c` \\"
+SCALARS = {"acc@1(%)": 0.5, "val/a b": 2.5e-8, "损失": 0.1, "nan": math.nan, "-inf": -math.inf}
+
+
+def every_kind():
+    return {
+        **SCALARS,
+        "../image": Image(PIXELS, "a <caption>"),
+        "figure": Figure(matplotlib.figure.Figure((1, 1), dpi=20, facecolor="red")),
+        "gif": Video(FRAMES),
+        "mp4": Video(FRAMES, format="mp4"),
+        "audio": Audio(SOUND, 8000),
+        "text": Text(TEXT),
+        "histogram": Histogram(torch.arange(100), bins=4),
+        "cloud": PointCloud(POINTS[0], POINTS[1]),
+        "clouds": PointCloud(POINTS),
+    }

@@ -1,0 +1,215 @@
+"""Every kind of value in every destination, read back through that destination's real reader; directly and replayed."""
+
+import enum
+import html
+import io
+import json
+import re
+import wave
+from pathlib import Path
+
+import av
+import numpy as np
+import PIL.Image
+import PIL.ImageSequence
+import pytest
+from omegaconf import OmegaConf
+
+from ignite_trackers import TrackerLogger, read_run
+from ignite_trackers.runs.cli import main
+from tests.support.events import decode
+from tests.support.tensorboard_server import dashboard
+from tests.support.values import FRAMES, PIXELS, POINTS, SCALARS, SOUND, TEXT, every_kind
+from tests.support.waiting import eventually
+from tests.support.wandb_runs import offline_runs
+
+# One worker takes them all, so that each destination is written and served once.
+pytestmark = pytest.mark.xdist_group("matrix")
+
+STRINGS = {"pipe": "a|b", "dunder": "__init__", "tag": "<b>", "link": "![x](y)"}
+PLAIN = {"sizes": [1, 2], "path": "a/b", "none": None, "mode": "FAST", "lr": 0.1, "copy": 0.1, **STRINGS}
+
+
+class Tensorboard:
+    def __init__(self, server):
+        self.server = server
+
+    def _ask(self, path, key):
+        return eventually(lambda: self.server.ask(path, tag=key, run="run"))
+
+    def scalars(self, key):
+        return eventually(lambda: self.server.scalars(key, "run"))
+
+    def image(self, key):
+        return self.server.fetch(f"plugin/images/individualImage?{self._ask('images/images', key)[0]['query']}")[0]
+
+    video = image
+
+    def caption(self, key):
+        return self.text(f"{key}/caption")
+
+    def audio(self, key):
+        data, kind = self.server.fetch(f"plugin/audio/individualAudio?{self._ask('audio/audio', key)[0]['query']}")
+        assert kind == "audio/wav"
+        return data
+
+    def text(self, key):
+        page = self._ask("text/text", key)[0]["text"]
+        return html.unescape(re.sub(r"<br ?/?>", "\n", page.removeprefix("<p>").removesuffix("</p>")))
+
+    def counts(self, key):
+        return [count for _, _, count in self._ask("histograms/histograms", key)[0][2]]
+
+    def points(self, key):
+        parts = []
+        for part in self._ask("mesh/meshes", key):
+            kind = {1: "VERTEX", 3: "COLOR"}[part["content_type"]]
+            path = f"plugin/mesh/data?tag={key}&run=run&step=7&content_type={kind}"
+            data = b"".join(self.server.fetch(f"{path}&sample={n}")[0] for n in range(part["data_shape"][0]))
+            parts.append(np.frombuffer(data, np.float32 if kind == "VERTEX" else np.uint8).reshape(part["data_shape"]))
+        return np.concatenate(sorted(parts, key=lambda part: part.dtype == np.uint8), -1)
+
+    def check_config(self):
+        cells = list(map(html.unescape, re.findall(r"<td>(.*?)</td>", self._ask("text/text", "config")[0]["text"])))
+        assert dict(zip(cells[::2], cells[1::2], strict=True)) == {key: str(value) for key, value in PLAIN.items()}
+        request = json.dumps({"allowedStatuses": ["STATUS_UNKNOWN"], "includeMetrics": True, "sliceSize": 9})
+        (group,) = self.server.ask("hparams/session_groups", request=request)["sessionGroups"]
+        assert group["hparams"].items() >= {"lr": 0.1, "sizes": "[1, 2]", **STRINGS}.items()
+        assert "acc@1(%)" in [metric["name"]["tag"] for metric in group["metricValues"]]
+
+
+class Wandb:
+    def __init__(self, run):
+        self.run, self.scalars, self.text = run, run.curve, run.last
+        self.image = self.video = self.audio = run.file
+
+    def caption(self, key):
+        return self.run.last(f"{key}.caption")
+
+    def counts(self, key):
+        return self.run.last(f"{key}.values")
+
+    def points(self, key):
+        batch = any(f"{key}.objects" in row for row in self.run.rows)
+        paths = [item["path"] for item in self.run.last(f"{key}.objects")] if batch else [self.run.last(f"{key}.path")]
+        return np.array([json.loads((self.run.files / path).read_text()) for path in paths])
+
+    def check_config(self):
+        assert self.run.config == PLAIN
+        assert (self.run.files / "attached" / "notes.txt").read_text() == "as attached"
+
+
+class Jsonl:
+    def __init__(self, run):
+        self.run, self.scalars = run, run.scalars
+
+    def _entry(self, key):
+        ((step, entry),) = self.run.media[key]
+        assert step == 7
+        return entry
+
+    def image(self, key):
+        return self.run.file(self._entry(key)["path"]).read_bytes()
+
+    video = audio = image
+
+    def caption(self, key):
+        return self._entry(key)["caption"]
+
+    def text(self, key):
+        return self._entry(key)["text"]
+
+    def counts(self, key):
+        return self._entry(key)["counts"]
+
+    def points(self, key):
+        return np.load(io.BytesIO(self.image(key)))
+
+    def check_config(self):
+        assert self.run.config == json.loads((self.run.folder / "config.json").read_bytes()) == PLAIN
+        assert (self.run.folder / "files" / "notes.txt").read_text() == "as attached"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, notes = tmp_path_factory.mktemp("runs") / "run", tmp_path_factory.mktemp("notes") / "notes.txt"
+    interpolated = OmegaConf.create({"lr": 0.1, "copy": "${lr}", "sizes": [1, 2]})
+    with TrackerLogger(folder, ["TensorBoard", "WANDB", "jsonl"], strict=True) as logger:
+        mode = enum.Enum("Mode", "FAST").FAST
+        logger.log_config({**interpolated, "path": Path("a/b"), "none": None, "mode": mode, **STRINGS})
+        notes.write_text("as attached")
+        logger.log_file(notes)
+        notes.write_text("changed")
+        logger.log(every_kind(), step=7)
+    return folder
+
+
+@pytest.fixture(scope="module", params=["jsonl", "wandb", "server", "python server", "wandb replay", "server replay"])
+def destination(request, folder, tmp_path_factory):
+    if "replay" in request.param:
+        source, folder = folder, tmp_path_factory.mktemp("replays") / "run"
+        to = "wandb" if "wandb" in request.param else "tensorboard"
+        assert main(["replay", str(source), "--to", to, "--out", str(folder)]) == 0
+    if "server" in request.param:
+        # From above: TensorBoard's hparams table has no metric values for the run that is its own log folder.
+        with dashboard(folder.parent, fast="python" not in request.param) as server:
+            yield Tensorboard(server)
+    else:
+        yield Jsonl(read_run(folder)) if request.param == "jsonl" else Wandb(*offline_runs(folder))
+
+
+def test_scalars(destination):
+    exact = np.float32 if isinstance(destination, Tensorboard) else float
+    for key, value in SCALARS.items():
+        np.testing.assert_equal([(step, exact(got)) for step, got in destination.scalars(key)], [(7, exact(value))])
+
+
+def test_pictures(destination):
+    assert np.array_equal(decode(destination.image("../image")), PIXELS)
+    assert destination.caption("../image") == "a <caption>"
+    assert decode(destination.image("figure"))[10, 10].tolist() == [255, 0, 0, 255]
+
+
+@pytest.mark.parametrize("key", ["gif", "mp4"])
+def test_video(destination, key):
+    file = io.BytesIO(destination.video(key))
+    if key == "gif" or isinstance(destination, Tensorboard):
+        frames = [np.asarray(frame.convert("RGB")) for frame in PIL.ImageSequence.Iterator(PIL.Image.open(file))]
+        assert PIL.Image.open(file).info["duration"] == 250
+    else:
+        frames = [frame.to_ndarray(format="rgb24") for frame in av.open(file).decode(video=0)]
+    np.testing.assert_allclose(np.array(frames, int), FRAMES, atol=0 if key == "gif" else 4)
+
+
+def test_audio(destination):
+    with wave.open(io.BytesIO(destination.audio("audio"))) as clip:
+        assert clip.getframerate() == 8000
+        assert clip.readframes(9999) == SOUND.tobytes()
+
+
+def test_text(destination):
+    assert destination.text("text") == TEXT
+
+
+def test_histogram(destination):
+    assert destination.counts("histogram") == [25] * 4
+
+
+def test_point_clouds(destination):
+    np.testing.assert_allclose(destination.points("cloud"), [np.hstack([POINTS[0], np.rint(POINTS[1] * 255)])])
+    np.testing.assert_allclose(destination.points("clouds"), POINTS)
+
+
+def test_config_and_files(destination):
+    destination.scalars("acc@1(%)")
+    destination.check_config()
+
+
+def test_every_line_is_strict_json_and_every_file_is_inside_the_folder(folder):
+    def refuse(constant):
+        raise AssertionError(constant)
+
+    lines = [json.loads(line, parse_constant=refuse) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    assert {line["format"] for line in lines} == {1}
+    assert (lines[-1]["scalars"]["nan"], lines[-1]["scalars"]["-inf"]) == ("NaN", "-Infinity")
+    assert re.fullmatch(r"media/\w+\.png", lines[-1]["media"]["../image"]["path"])

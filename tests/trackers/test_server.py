@@ -1,0 +1,60 @@
+import os
+import signal
+import socket
+
+import psutil
+import pytest
+
+from ignite_trackers import TrackerLogger, read_run
+from tests.support.engines import our_warnings
+from tests.support.processes import free_port, in_process
+from tests.support.tensorboard_server import Dashboard
+from tests.support.waiting import eventually
+
+
+def servers_of(folder):
+    return [p for p in psutil.process_iter(["cmdline"]) if f"--logdir={folder}" in (p.info["cmdline"] or ())]
+
+
+def test_it_serves_the_new_run_on_loopback_until_close(tmp_path, monkeypatch, capsys):
+    folder, port = tmp_path / "run", free_port()
+    with TrackerLogger(folder) as earlier:
+        earlier.log({"old": 1}, 1)
+    monkeypatch.setenv("TENSORBOARD_PORT", str(port))
+    with TrackerLogger(folder) as logger:
+        server = logger.serve()
+        assert server is logger.serve()
+        assert server.wait() == f"http://127.0.0.1:{port}/"
+        logger.log({"new": 2}, 1)
+        eventually(lambda: Dashboard(server.url).tags() == {".": {"new"}})
+        listening = [c for p in servers_of(folder) for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+        assert all(connection.laddr.ip.endswith(("127.0.0.1", "::1")) for connection in listening)
+    eventually(lambda: not servers_of(folder))
+    assert f"TensorBoard is at http://127.0.0.1:{port}/" in capsys.readouterr().out
+
+
+def serve_then_die(folder):
+    assert TrackerLogger(folder).serve().wait()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_it_does_not_outlive_a_kill(tmp_path):
+    assert in_process(serve_then_die, tmp_path) == -signal.SIGKILL
+    eventually(lambda: not servers_of(tmp_path))
+
+
+def test_a_port_in_use_gives_the_cause_and_logging_goes_on(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken, our_warnings() as warned, TrackerLogger(tmp_path) as logger:
+        assert logger.serve(port=taken.getsockname()[1]).wait() is None
+        logger.log({"a": 1}, 1)
+    (warning,) = warned
+    assert "could not start" in warning
+    assert "in use" in warning
+    assert read_run(tmp_path).scalars("a") == [(1, 1)]
+
+
+@pytest.mark.parametrize("value", ["1", "true"])
+def test_it_can_be_turned_off(tmp_path, monkeypatch, value):
+    monkeypatch.setenv("DISABLE_TENSORBOARD", value)
+    with TrackerLogger(tmp_path) as logger:
+        assert logger.serve() is None

@@ -1,0 +1,105 @@
+import os
+import sys
+
+import ignite.handlers
+import pytest
+import torch
+import wandb
+from ignite.engine import Events
+
+from ignite_trackers import Image, MetricLoggingHandler, TrackerLogger, VisualizationHandler, WandbTracker, read_run
+from tests.support.engines import echo, our_warnings
+from tests.support.events import decode
+from tests.support.processes import free_port, in_process
+from tests.support.wandb_runs import offline_runs
+
+
+def train_by_iteration_and_validate_by_epoch(logger, also=lambda trainer: None):
+    trainer, evaluator = echo(), echo()
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run([10 * trainer.state.epoch]))
+    by_epoch = ignite.handlers.global_step_from_engine(trainer)
+
+    def picture(engine, logger, step, tag):
+        logger.writer.add_image("picture", torch.ones(1, 2, 2), step)
+
+    logger.attach(trainer, MetricLoggingHandler("train", log_timings=False), Events.ITERATION_COMPLETED)
+    logger.attach(evaluator, MetricLoggingHandler("val", global_step_transform=by_epoch), Events.COMPLETED)
+    logger.attach(evaluator, VisualizationHandler("val", picture, by_epoch), Events.COMPLETED)
+    also(trainer)
+    trainer.run([1, 2, 3], max_epochs=2)
+    logger.close()
+
+
+def check_every_row(run):
+    assert run.curve("loss-train/loss") == list(enumerate([1, 2, 3] * 2, 1))
+    assert run.curve("loss-val/loss") == [(1, 10), (2, 20)]
+    assert [row[run.axes["picture"]] for row in run.rows if "picture.path" in row] == [1, 2]
+    assert decode(run.file("picture")).min() == 255
+
+
+def test_settings_and_every_row(tmp_path):
+    tracker = WandbTracker("digits", entity="lab", group="sweep", tags=["a"], mode="offline", config={"x": 1})
+    train_by_iteration_and_validate_by_epoch(TrackerLogger(tmp_path, [tracker], name="first", config={"y": 2}))
+    (run,) = offline_runs(tmp_path)
+    check_every_row(run)
+    expected = {"project": "digits", "entity": "lab", "run_group": "sweep", "tags": ["a"], "display_name": "first"}
+    assert run.info.items() >= expected.items()
+    assert run.config == {"x": 1, "y": 2}
+    assert run.of("exit")
+    assert wandb.run is None
+
+
+def test_ignites_logger_keeps_our_rows_and_its_own(tmp_path):
+    logger = ignite.handlers.WandBLogger(dir=tmp_path, settings={"console": "off"})
+
+    def stock_handler(trainer):
+        logger.attach_output_handler(trainer, Events.ITERATION_COMPLETED, tag="stock", output_transform=float)
+
+    train_by_iteration_and_validate_by_epoch(logger, stock_handler)
+    (run,) = offline_runs(tmp_path)
+    check_every_row(run)
+    assert [row["_step"] for row in run.rows if "stock/output" in row] == [1, 2, 3, 4, 5, 6]
+
+
+def test_it_joins_the_users_run_and_leaves_it_open(tmp_path):
+    with wandb.init(dir=tmp_path, settings={"console": "off"}) as users_run:
+        train_by_iteration_and_validate_by_epoch(TrackerLogger(tmp_path, ["wandb"]))
+        users_run.log({"afterwards": 1})
+    (run,) = offline_runs(tmp_path)
+    check_every_row(run)
+    assert run.last("afterwards") == 1
+
+
+def test_odd_keys_and_kinds_cost_no_row(tmp_path):
+    with our_warnings() as warned, TrackerLogger(tmp_path, ["wandb"]) as logger:
+        for step in (1, 2):
+            logger.log({"a*b": step, "k" * 400: Image(torch.ones(2, 2))}, step)
+            logger.log_graph(torch.nn.ReLU(), torch.ones(1))
+    assert warned == ["W&B can't show a graph, so it leaves out 'graph' and its like."]
+    assert [row["a*b"] for row in offline_runs(tmp_path)[0].rows] == [1, 2]
+
+
+def online_without_a_server(folder, key, advice):
+    # The address is a closed port on loopback.
+    os.environ.update(WANDB_MODE="online", WANDB_BASE_URL=f"http://127.0.0.1:{free_port()}", HOME=str(folder))
+    os.environ.update(WANDB_API_KEY=key) if key else os.environ.pop("WANDB_API_KEY", None)
+    tracker = WandbTracker(settings={"init_timeout": 1})
+    with our_warnings() as warned, TrackerLogger(folder, [tracker, "jsonl"]) as logger:
+        logger.log({"a": 1}, 1)
+    assert advice in warned[0], warned
+    assert "offline" in warned[0]
+    assert warned[1:] == ["WandbTracker missed 1 record."], warned
+
+
+@pytest.mark.parametrize(("key", "advice"), [("", "wandb login"), ("0" * 40, "Check the network")])
+def test_no_key_or_no_connection_is_a_failed_tracker(tmp_path, key, advice):
+    assert in_process(online_without_a_server, tmp_path, key, advice) == 0
+    assert read_run(tmp_path).scalars("a") == [(1, 1)]
+
+
+def test_wrong_arguments_and_a_missing_client(monkeypatch):
+    with pytest.raises(ValueError, match="project"):
+        WandbTracker("a/b")
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(ModuleNotFoundError, match=r"ignite-trackers\[wandb\]"):
+        WandbTracker()
