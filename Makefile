@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints-dev.txt --editable
 
-.PHONY: demo test test-gpu lint format
+.PHONY: bench demo test test-gpu lint format
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/digits.py
@@ -12,6 +12,9 @@ test: lint
 
 test-gpu: .venv/dev.installed
 	$(BIN)/pytest -m gpu
+
+bench: .venv/bench.installed
+	$(BIN)/python -m benchmarks
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -2,12 +2,19 @@
 
 from ignite_trackers.handlers.logger import TrackerLogger
 from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
+from ignite_trackers.handlers.monitors.environment import EnvironmentMonitor
+from ignite_trackers.handlers.monitors.gradients import GradientMonitor
+from ignite_trackers.handlers.monitors.health import HealthMonitor
+from ignite_trackers.handlers.monitors.system import SystemMonitor
+from ignite_trackers.handlers.monitors.throughput import ThroughputMonitor
+from ignite_trackers.handlers.monitors.time_budget import TimeMonitor
 from ignite_trackers.handlers.reducer import DistributedReducer
 from ignite_trackers.handlers.setup import setup_tracking
 from ignite_trackers.handlers.tensorboard_logger import TensorboardLogger
 from ignite_trackers.handlers.timing import TimeHandler, add_time_handlers, timed
 from ignite_trackers.handlers.visualization import VisualizationHandler
 from ignite_trackers.meters.smoothing import MetricLogger, SmoothedValue
+from ignite_trackers.runs.live import NotebookTracker
 from ignite_trackers.runs.run import read_run
 from ignite_trackers.trackers.console import ConsoleTracker
 from ignite_trackers.trackers.jsonl import JsonlTracker
@@ -28,20 +35,27 @@ __all__ = [
     "Audio",
     "ConsoleTracker",
     "DistributedReducer",
+    "EnvironmentMonitor",
     "Figure",
+    "GradientMonitor",
+    "HealthMonitor",
     "Histogram",
     "Image",
     "JsonlTracker",
     "MemoryTracker",
     "MetricLogger",
     "MetricLoggingHandler",
+    "NotebookTracker",
     "PointCloud",
     "Record",
     "SmoothedValue",
+    "SystemMonitor",
     "TensorboardLogger",
     "TensorboardTracker",
     "Text",
+    "ThroughputMonitor",
     "TimeHandler",
+    "TimeMonitor",
     "Tracker",
     "TrackerError",
     "TrackerLogger",

@@ -1,10 +1,14 @@
 import os
 import socket
+import sys
 
+import ignite.handlers
 import pytest
 import torch
 
+from ignite_trackers import TensorboardLogger
 from tests.support.clock import Clock
+from tests.support.events import EventFiles
 
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 
@@ -32,3 +36,27 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def clock(monkeypatch):
     return Clock(monkeypatch)
+
+
+@pytest.fixture(params=["torch", "tensorboardX", "ours"])
+def logger(request, tmp_path, monkeypatch):
+    """Each logger that writes event files."""
+    if request.param == "ours":
+        with TensorboardLogger(tmp_path) as logger:
+            yield logger
+        return
+    if request.param == "torch":
+        monkeypatch.setitem(sys.modules, "tensorboardX", None)  # Ignite prefers it where it can be imported.
+    logger = ignite.handlers.TensorboardLogger(str(tmp_path))
+    assert type(logger.writer).__module__.startswith(request.param)
+    yield logger
+    logger.close()
+
+
+@pytest.fixture
+def written(logger, tmp_path):
+    def close_and_read():
+        logger.close()
+        return EventFiles(tmp_path)
+
+    return close_and_read

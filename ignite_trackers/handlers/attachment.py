@@ -1,5 +1,6 @@
 """Adds handlers to an engine at a fixed place in the order, so that the order of attaching does not matter."""
 
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from enum import IntEnum
@@ -22,8 +23,9 @@ class Order(IntEnum):
     MEASURE = -2
     REDUCE = -1
     AS_ATTACHED = 0
-    LAST_WRITE = 1
-    START_CLOCKS = 2
+    LAST_MEASURE = 1
+    LAST_WRITE = 2
+    START_CLOCKS = 3
 
 
 def each_event(events: AnyEvents) -> list[Any]:
@@ -57,6 +59,12 @@ def attached_handlers(engine: Engine) -> Iterator[tuple[Event, Any, tuple[Any, .
             yield event, getattr(handler, "_action", None) or getattr(handler, "__wrapped__", handler), args
 
 
+def own_cost(engine: Engine) -> list[float]:
+    """One number: the seconds that our handlers have taken on this engine."""
+    cost: list[float] = vars(engine).setdefault("_trackers_cost", [0.0])
+    return cost
+
+
 def step_name(engine: Engine) -> str:
     step = _private(engine, "_process_function")
     return str(getattr(step, "__qualname__", type(step).__qualname__))
@@ -86,9 +94,13 @@ class Attachment(RemovableEventHandle):
         engine = self.engine()
         assert engine is not None
 
+        cost = own_cost(engine)
+
         # A function of its own, so that removing it leaves other uses of the same action alone.
         def handler(engine: Engine, *args: Any, **kwargs: Any) -> None:
+            began = time.perf_counter()
             action(engine, *args, **kwargs)
+            cost[0] += time.perf_counter() - began
 
         vars(handler).update(_order=order, _action=action)
         self._undo.append(engine.add_event_handler(events, handler, *args, **kwargs).remove)
@@ -97,6 +109,9 @@ class Attachment(RemovableEventHandle):
             if not engine.has_event_handler(_restore_order, Events.STARTED):
                 # Handlers that the user adds later would otherwise land behind those that must be last.
                 engine.add_event_handler(Events.STARTED, _restore_order)
+
+    def __bool__(self) -> bool:
+        return bool(self._undo)
 
     def on_remove(self, undo: Callable[[], object]) -> None:
         self._undo.append(undo)

@@ -1,5 +1,6 @@
 """How many samples a batch holds, and whether a loader repeats some."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -13,13 +14,16 @@ _MAX_DEPTH = 8
 
 def count_samples(batch: Any) -> int:
     """The length of the first tensor in the batch, else 1."""
-    length = _first_length(batch, _MAX_DEPTH)
+    try:
+        length = _first_length(batch, _MAX_DEPTH)
+    except Exception:  # A container of the user's own can fail in any way, and then has no first tensor.
+        length = None
     return 1 if length is None else length
 
 
 def _first_length(batch: Any, depth: int) -> int | None:
     if isinstance(batch, (torch.Tensor, np.ndarray)):
-        return batch.shape[0] if batch.ndim else None
+        return (batch.size(0) if isinstance(batch, torch.Tensor) else len(batch)) if batch.ndim else None
     if isinstance(batch, (list, tuple)):
         items: Any = batch
     elif isinstance(batch, Mapping):
@@ -36,7 +40,10 @@ def _first_length(batch: Any, depth: int) -> int | None:
 
 def padding_sampler(loader: Any) -> "DistributedSampler[Any] | None":
     """The loader's sampler, if it repeats samples to give each rank as many."""
-    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None) or getattr(loader, "sampler", None)
-    if isinstance(sampler, DistributedSampler) and sampler.total_size > len(sampler.dataset):  # type: ignore[arg-type]
-        return sampler
+    for owner in (getattr(loader, "batch_sampler", None), loader):
+        sampler: Any = getattr(owner, "sampler", None)
+        # A subclass may have no total, or a dataset with no length.
+        with contextlib.suppress(AttributeError, TypeError, NotImplementedError):
+            if isinstance(sampler, DistributedSampler) and sampler.total_size > len(sampler.dataset):  # type: ignore[arg-type]
+                return sampler
     return None

@@ -1,7 +1,6 @@
-"""Follows the trainer for a logger: where it is, for resumes and the console, and its open window, for checkpoints."""
+"""Follows the trainer for a logger: its position, for resumes, and its progress, for the console."""
 
 import time
-from typing import Any
 
 from ignite.engine import Engine, Events
 
@@ -19,7 +18,6 @@ class Follower:
 
     def __init__(self, engine: Engine, phase: str, sureness: int, outlet: Outlet) -> None:
         self.engine, self.phase, self.sureness = engine, phase, sureness
-        self.saved_window: dict[str, Any] | None = None
         self._outlet = outlet
         self._clock: ProgressClock | None = None
         self._iteration = -1
@@ -34,10 +32,6 @@ class Follower:
         done, server = self.engine.state.iteration - running_step, self._outlet.server
         return self._clock.read(self.engine, self.phase, done, server.url if server else None) if self._clock else None
 
-    def window_state(self) -> dict[str, Any] | None:
-        reducer = observe(self.engine).reducer
-        return self.saved_window or (reducer.state_dict() if reducer else None)
-
     def _begin_run(self, engine: Engine) -> None:
         self._clock = None
 
@@ -47,17 +41,12 @@ class Follower:
             self._clock, self._iteration = ProgressClock(engine.state.iteration), engine.state.iteration
 
     def _begin_iteration(self, engine: Engine) -> None:
-        iteration, restored = engine.state.iteration, False
-        if self.saved_window:
-            saved, self.saved_window = self.saved_window, None
-            if reducer := observe(engine).reducer:
-                reducer.load_state_dict(saved)
-                restored = bool(saved["window"]) and saved["iteration"] == iteration - 1
+        iteration, reducer = engine.state.iteration, observe(engine).reducer
         if self._clock is None or iteration != self._iteration + 1:
             self._clock = ProgressClock(iteration - 1)
         self._iteration = iteration
         if session := self._outlet.session(quietly=True):
-            session.begin_iteration(iteration, restored)
+            session.begin_iteration(iteration, reducer is not None and reducer.reopens_window(engine))
             if session.wants_progress and (now := time.monotonic()) > self._next_bar_update:
                 self._next_bar_update = now + _SECONDS_BETWEEN_BAR_UPDATES
                 session.show_progress(self.progress(running_step=True))

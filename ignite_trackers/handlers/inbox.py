@@ -29,12 +29,15 @@ class Inbox:
 
     Attributes:
         on_iterations: whether the handler is attached to an iteration event, whatever else it is attached to.
-        metrics_written: `state.metrics` as of its last write.
+        notes: what monitors have said apart from any window.
+        metrics_written, last_iteration: `state.metrics` and the iteration at its last write.
     """
 
     def __init__(self) -> None:
         self.on_iterations = False
         self.metrics_written: dict[Any, Any] = {}
+        self.last_iteration: int | None = None
+        self.notes: dict[str, Any] = {}
         self.unread: list[WindowResult] = []
 
     def put(self, result: WindowResult) -> None:
@@ -55,10 +58,12 @@ class Inboxes:
         by_iteration: whether the reducer closes its windows at an iteration event.
         views: the handlers' own output transforms by tag, which the reducer applies too if it has none itself.
         latest: the last window.
+        only_monitors: whether the windows are there for the monitors alone, and the handlers log current values.
     """
 
     def __init__(self, by_iteration: bool, adopt_transforms: bool) -> None:
         self.by_iteration = by_iteration
+        self.only_monitors = False
         self.views: dict[str, OutputTransform] = {}
         self.latest: WindowResult | None = None
         self._adopt_transforms = adopt_transforms
@@ -69,7 +74,7 @@ class Inboxes:
         """Look for handlers on the engine, since a stock logger doesn't tell a handler that it has been attached."""
         self.latest, self.views = None, {}
         for inbox in self._all():
-            inbox.unread, inbox.metrics_written = [], {}
+            inbox.unread, inbox.metrics_written, inbox.last_iteration = [], {}, None
         for event, handler, args in attached_handlers(engine):
             if isinstance(handler, WindowReader) and len(args) > 1:
                 self.of(handler, args[1], event)
@@ -91,6 +96,16 @@ class Inboxes:
         self.latest = result
         for inbox in self._all():
             inbox.put(result)
+
+    def note(self, name: str, content: Any) -> None:
+        for inbox in self._all():
+            inbox.notes[name] = content
+
+    def by_tag(self) -> dict[str, list[Inbox]]:
+        by_tag: dict[str, list[Inbox]] = {}
+        for handler, by_logger in self._inboxes.items():
+            by_tag.setdefault(handler.tag, []).extend(by_logger.values())
+        return by_tag
 
     def _all(self) -> list[Inbox]:
         return [inbox for by_logger in self._inboxes.values() for inbox in by_logger.values()]

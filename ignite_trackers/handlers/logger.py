@@ -192,13 +192,13 @@ class TrackerLogger(Sink, ignite.handlers.TensorboardLogger):
         """For Ignite's `Checkpoint`. It needs no other rank, and waits until the files hold all that was logged."""
         self._wiring.write_closed_windows()
         self._outlet.flush(only_stored=True)
-        return {"format": STATE_FORMAT, **self._outlet.timeline_state(), "window": self._wiring.window_state()}
+        return {"format": STATE_FORMAT, **self._outlet.timeline_state(), "windows": self._wiring.window_states()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue the saved run. What it logged after the checkpoint is hidden once training goes on."""
         if state.get("format") != STATE_FORMAT:
             raise ValueError(f"This release reads a logger's state of format {STATE_FORMAT}, not {state.get('format')}")
-        self._wiring.load_window(state["window"])
+        self._wiring.load_windows(state["windows"])
         if session := self._outlet.session():
             session.timeline.load_state_dict(state)
 

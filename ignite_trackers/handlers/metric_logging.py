@@ -9,6 +9,7 @@ from ignite.engine import Engine, Events
 from ignite_trackers.handlers.attachment import Event
 from ignite_trackers.handlers.checks import as_patterns, check_function, check_name
 from ignite_trackers.handlers.inbox import Inbox, Inboxes, WindowReader, counts_iterations
+from ignite_trackers.handlers.monitors.base import report_monitors
 from ignite_trackers.handlers.observer import known_times, observe
 from ignite_trackers.handlers.outputs import (
     OutputTransform,
@@ -76,11 +77,15 @@ class MetricLoggingHandler(WindowReader):
 
     def __call__(self, engine: Engine, logger: Any, event_name: Event) -> None:
         sink, inboxes = sink_of(logger), observe(engine).inboxes
-        if inboxes is not None:
+        if inboxes is not None and not inboxes.only_monitors:
             self._write_window(engine, sink, inboxes, inboxes.of(self, logger, event_name), event_name)
         elif sink.active:
             draft = self._draft(sink, step_for(engine, event_name, self.global_step_transform))
             self._add_current(draft, engine, sink, reduced=False)
+            if inboxes is not None:
+                inbox = inboxes.of(self, logger, event_name)
+                observe(engine).reducer.close_window(engine)
+                self._add_monitors(draft, engine, inbox, inbox.take())
             sink.submit(draft)
         if self.clear_output:
             engine.state.output = None
@@ -88,8 +93,15 @@ class MetricLoggingHandler(WindowReader):
     def write_unread(self, engine: Engine, logger: Any, event: Event) -> None:
         """Write the windows that have closed since the last `event`, if any, without waiting for the next."""
         inboxes = observe(engine).inboxes
-        if inboxes is not None and (inbox := inboxes.of(self, logger, event)).unread:
-            self._write_window(engine, sink_of(logger), inboxes, inbox, event, with_current=inbox.on_iterations)
+        if inboxes is None:
+            return
+        sink, inbox = sink_of(logger), inboxes.of(self, logger, event)
+        if inbox.unread and not inboxes.only_monitors:
+            self._write_window(engine, sink, inboxes, inbox, event, with_current=inbox.on_iterations)
+        elif inbox.notes and sink.active:
+            draft = self._draft(sink, step_for(engine, event, self.global_step_transform))
+            self._add_monitors(draft, engine, inbox, None)
+            sink.submit(draft)
 
     def _write_window(
         self, engine: Engine, sink: Sink, inboxes: Inboxes, inbox: Inbox, event: Event, with_current: bool = True
@@ -104,15 +116,16 @@ class MetricLoggingHandler(WindowReader):
             at_window = inboxes.by_iteration and self.global_step_transform is None
             own = self._draft(sink, result.iteration) if at_window and result.iteration != draft.head.step else draft
             own.add_later(functools.partial(self._add_window, result, inboxes.view_of(self)), result.nbytes)
+            self._add_monitors(own, engine, inbox, result)
             if own is not draft:
                 sink.submit(own)
-        if result is None and inbox.on_iterations:
+        if inbox.on_iterations and (result is None or engine.state.iteration == inbox.last_iteration):
             written = inbox.metrics_written
             changed = {key: value for key, value in engine.state.metrics.items() if written.get(key) is not value}
             draft.add(f"metrics-{self.tag}/", state_metrics(engine, changed) if self.log_metrics else {})
         elif with_current:
             self._add_current(draft, engine, sink, reduced=True)
-        inbox.metrics_written = dict(engine.state.metrics)
+        inbox.metrics_written, inbox.last_iteration = dict(engine.state.metrics), engine.state.iteration
         sink.submit(draft)
 
     def _draft(self, sink: Sink, step: int) -> Draft:
@@ -132,6 +145,14 @@ class MetricLoggingHandler(WindowReader):
             draft.add(f"timing-{tag}/", sections.get("timing", {}), scalars=not reduced)
             draft.add(f"timing-{tag}/", observer.span_times, scalars=not reduced)
         draft.add(f"lr-{tag}/", learning_rates(self._optimizers))
+
+    def _add_monitors(self, draft: Draft, engine: Engine, inbox: Inbox, result: WindowResult | None) -> None:
+        monitors = list(observe(engine).monitors.values())
+        notes, inbox.notes = inbox.notes, {}
+        for monitor in monitors if result else ():
+            draft.add("", monitor.current(self.tag))
+        if notes or (monitors and result):
+            draft.add_later(functools.partial(report_monitors, monitors, self.tag, notes, result), 0)
 
     def _add_window(self, result: WindowResult, view: str, draft: Draft) -> None:
         """With our loggers this runs in the background, where it may wait for the GPU."""

@@ -25,6 +25,7 @@ class Observer:
         timer_keys: the entries of `state.times` that a `TimeHandler` writes.
         inboxes: the windows for the handlers, from the time that a reducer starts on this engine.
         reducer: that reducer.
+        monitors: the attached monitors, by kind.
         wirings: those of our loggers that have handlers on this engine.
     """
 
@@ -35,6 +36,7 @@ class Observer:
         self.timer_keys: set[str] = set()
         self.inboxes: Inboxes | None = None
         self.reducer: Any = None
+        self.monitors: dict[str, Any] = {}
         self.wirings: list[Any] = []
         self._fresh: dict[Source, dict[str, Any]] = {}
         self._parts: dict[str, Attachment] = {}
@@ -49,6 +51,9 @@ class Observer:
 
     def forget_reducer(self) -> None:
         self.inboxes = self.reducer = None
+
+    def has(self, part: str) -> bool:
+        return bool(self._parts.get(part))
 
     def replace(self, engine: Engine, part: str) -> Attachment:
         """An empty attachment for `part`. What was attached under that name before is removed."""

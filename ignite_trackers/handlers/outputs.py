@@ -31,7 +31,7 @@ def output_sections(
     if not any(name in output for name in SECTIONS):
         if output is engine.state.metrics:
             return {}
-        return {"loss": {key: value for key, value in output.items() if as_scalar(value) is not None}}
+        return {"loss": _scalar_entries(output, vars(engine).setdefault("_trackers_batch_keys", set()))}
     sections = {}
     for name, section in SECTIONS.items():
         values = output.get(name)
@@ -40,6 +40,19 @@ def output_sections(
         elif values is not None:
             problems.report_value(name, f"it must be a mapping, not a {type(values).__name__}")
     return sections
+
+
+def _scalar_entries(output: Mapping[Any, Any], batch_keys: set[Any]) -> dict[Any, Any]:
+    """A key that has held a whole batch is no loss, even when the last batch has one sample."""
+    scalars = {}
+    for key, value in output.items():
+        if key in batch_keys:
+            continue
+        if as_scalar(value) is not None:
+            scalars[key] = value
+        elif hasattr(value, "shape"):
+            batch_keys.add(key)
+    return scalars
 
 
 def state_metrics(engine: Engine, chosen: Mapping[Any, Any]) -> dict[Any, Any]:

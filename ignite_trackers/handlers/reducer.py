@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 from ignite.engine import Engine, Events
 
 from ignite_trackers.handlers.attachment import (
@@ -24,16 +23,16 @@ from ignite_trackers.handlers.observer import observe
 from ignite_trackers.handlers.outputs import OutputTransform
 from ignite_trackers.handlers.readings import Readings
 from ignite_trackers.meters.exchange import Exchange, resolve_group
-from ignite_trackers.meters.memory import peak_gpu_bytes
+from ignite_trackers.meters.gpu import peak_gpu_bytes
 from ignite_trackers.meters.pace import Pace
 from ignite_trackers.meters.reductions import Reductions
 from ignite_trackers.meters.result import WindowResult
-from ignite_trackers.meters.tally import FIELDS, Meter, Tally
-from ignite_trackers.meters.window import Source, Weight, Window, on_host
+from ignite_trackers.meters.saved import SavedWindows
+from ignite_trackers.meters.tally import Tally
+from ignite_trackers.meters.window import Source, Weight, Window
 from ignite_trackers.values.entries import as_scalar
 from ignite_trackers.values.problems import Problems, describe
 
-STATE_FORMAT = 1
 COUNTS = Source("counts", how="sum")
 _PEAKS = Source("system", how="max")
 
@@ -93,7 +92,8 @@ class DistributedReducer:
         self._running = False
         self._fed_until = 0
         self._last_window: list[Tally] = []
-        self._restored: tuple[int, list[Tally]] | None = None
+        self._restored: SavedWindows | None = None
+        self._first_run = 0
 
     @property
     def result(self) -> WindowResult | None:
@@ -108,42 +108,51 @@ class DistributedReducer:
         check_events(engine, event)
         if every_secs is not None:
             check_seconds(every_secs, "every_secs")
-        if self._attachment and self._attachment.engine() not in (engine, None):
+        if self._attachment is not None and self._attachment.engine() not in (engine, None):
             raise ValueError("This reducer already serves another engine. Each engine needs one of its own.")
         events, observer = each_event(event), observe(engine)
         attachment = observer.replace(engine, "reducer")
         self._attachment, self._every_secs = attachment, every_secs
         self._pairing = self._name or ",".join([step_name(engine), *(getattr(e, "name", e) for e in events)])
         self._inboxes = Inboxes(any(map(counts_iterations, events)), self._output_transform is None)
+        self._closes_each_epoch = any(e == Events.EPOCH_COMPLETED and not getattr(e, "filter", None) for e in events)
         observer.reducer = self
         attachment.on(Events.STARTED, self._begin, Order.REDUCE)
         attachment.on(Events.ITERATION_COMPLETED, self._feed, Order.REDUCE)
         attachment.on(RUN_ENDS, self._finish, Order.REDUCE)
         for closing in events:
-            attachment.on(closing, self._close, Order.REDUCE)
+            attachment.on(closing, self.close_window, Order.REDUCE)
         attachment.on_remove(observer.forget_reducer)
         return attachment
 
     def state_dict(self) -> dict[str, Any]:
-        """The open window, as plain lists. It needs no other rank, and so is empty if there are several."""
-        alone = self._exchange is None or len(self._exchange.ranks) == 1
-        # A run that was stopped has written its last window early. If it goes on, that window is still open.
-        open_window = self._window.tallies() if self._running else self._last_window
-        iteration, tallies = self._restored or (self._fed_until, open_window if alone else [])
-        window = [{"meters": list(map(list, t.meters)), "stats": on_host(t).stats.tolist()} for t in tallies]
-        return {"format": STATE_FORMAT, "iteration": iteration, "window": window}
+        """What no handler has written yet. It needs no other rank, and so is empty if there are several."""
+        saved = SavedWindows(self._fed_until, [], {})
+        if self._exchange and len(self._exchange.ranks) == 1:
+            # A run that was stopped has written its last window early. If it goes on, that window is still open.
+            saved.open.extend(self._window.tallies() if self._running else self._last_window)
+            for tag, inboxes in self._inboxes.by_tag().items() if self._running else ():
+                if inboxes and inboxes[0].unread:
+                    unread = WindowResult.of_several(inboxes[0].unread)
+                    saved.unread[tag] = (unread.iteration, unread.tally())
+        return (self._restored or saved).to_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue the saved window, if the engine goes on from the iteration at which it was saved."""
-        if state.get("format") != STATE_FORMAT:
-            raise ValueError(
-                f"This release reads a reducer's state of format {STATE_FORMAT}, not {state.get('format')}"
-            )
-        tallies = [
-            Tally(tuple(Meter(*meter) for meter in part["meters"]), np.array(part["stats"], float).reshape(FIELDS, -1))
-            for part in state["window"]
-        ]
-        self._restored = (state["iteration"], tallies)
+        self._restored = SavedWindows.from_state(state)
+
+    def reopens_window(self, engine: Engine) -> bool:
+        """Whether the iteration that has just begun continues a window from a checkpoint."""
+        saved, state = self._restored, engine.state
+        if not (saved and saved.open and saved.iteration == state.iteration - 1):
+            return False
+        # Ignite doesn't fire EPOCH_COMPLETED again for an epoch whose last iteration was checkpointed.
+        new_epoch = bool(state.epoch_length) and saved.iteration % (state.epoch_length or 1) == 0
+        return not (new_epoch and self._closes_each_epoch)
+
+    def realign_runs(self, trainer: Engine) -> None:
+        """At a point that all ranks pass, so that one run too many on some of them doesn't offset all later ones."""
+        self._first_run += 2**20
 
     def close_alone(self) -> None:
         """End a run that an error has cut short. Other ranks may be anywhere, so its window is this rank's only."""
@@ -155,13 +164,14 @@ class DistributedReducer:
         group = resolve_group(self._group, self._local)
         if self._exchange is None or not self._exchange.serves(group):
             self._exchange = Exchange(self._pairing, group, self._timeout, self._problems)
-        self._exchange.begin_run()
+        self._exchange.begin_run(self._first_run)
         if not 0 < self._fed_until <= engine.state.iteration:
             self._window.close()  # What a failed run left belongs only to a run that goes on from there.
         self._running, self._last_window = True, []
         self._pace = Pace(self._every_secs, engine.state.iteration) if self._every_secs else None
         self._inboxes.begin_run(engine)
-        observe(engine).inboxes = self._inboxes
+        observer = observe(engine)
+        observer.inboxes, self._monitors = self._inboxes, observer.monitors
         self._check_padding(engine)
 
     def _feed(self, engine: Engine) -> None:
@@ -169,7 +179,7 @@ class DistributedReducer:
             self._begin(engine)
         observer, iteration = observe(engine), engine.state.iteration
         if self._restored:
-            self._restore(iteration)
+            self._restore(engine, self._restored)
         weight = self._weigh(engine.state.batch)
         readings = Readings(self._problems)
         readings.add_output(engine, self._output_transform)
@@ -181,13 +191,15 @@ class DistributedReducer:
         self._window.add(readings.host, readings.device, weight, iteration)
         self._fed_until = iteration
 
-    def _restore(self, iteration: int) -> None:
-        assert self._restored
+    def _restore(self, engine: Engine, saved: SavedWindows) -> None:
         assert self._exchange
-        (saved_at, tallies), self._restored = self._restored, None
         self._window.close()
-        if saved_at == iteration - 1 and len(self._exchange.ranks) == 1:
-            self._window.include(tallies)
+        if len(self._exchange.ranks) == 1 and saved.iteration == engine.state.iteration - 1:
+            self._window.include(saved.open if self.reopens_window(engine) else ())
+            for tag, (iteration, tally) in saved.unread.items():
+                for inbox in self._inboxes.by_tag().get(tag, ()):
+                    inbox.unread = list(filter(None, [self._exchange.alone([tally], iteration)]))
+        self._restored = None
 
     def _weigh(self, batch: Any) -> Weight:
         if self._batch_size is not None:
@@ -202,7 +214,8 @@ class DistributedReducer:
             self._problems.report("batch_size", f"The reducer's batch_size {flaw}. It uses the default weight.")
         return count_samples(batch)
 
-    def _close(self, engine: Engine) -> None:
+    def close_window(self, engine: Engine) -> None:
+        """What the reducer does at its event."""
         if not self._running or self._exchange is None:
             return
         iteration = engine.state.iteration
@@ -226,7 +239,10 @@ class DistributedReducer:
         """What was measured since the last step, such as an epoch's time. Alone it would make no window."""
         if self._window:
             readings = Readings(self._problems)
-            readings.add_measurements(observe(engine))
+            observer = observe(engine)
+            for monitor in observer.monitors.values():
+                monitor.before_close(engine)
+            readings.add_measurements(observer)
             if (peak := peak_gpu_bytes()) is not None:
                 readings.add(_PEAKS, {"gpu_peak_memory_gib": peak / 2**30})
             self._window.add(readings.host, readings.device, 1, engine.state.iteration)
@@ -245,7 +261,10 @@ class DistributedReducer:
         assert self._exchange
         if result.lost_in_flight:
             self._exchange.collective_failed(f"no numbers from ranks {result.missing_ranks}")
-        if not self._speaks_for(result.missing_ranks):
+        speaks = self._speaks_for(result.missing_ranks)
+        for monitor in list(self._monitors.values()):
+            monitor.examine(result, speaks)
+        if not speaks:
             return
         for key, iteration, rank in result.nonfinite():
             message = f"{key!r} was NaN or infinite at iteration {iteration} on rank {rank}."

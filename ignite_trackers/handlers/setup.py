@@ -10,6 +10,13 @@ from ignite_trackers.handlers.attachment import Attachment, Order, check_engine
 from ignite_trackers.handlers.checks import as_patterns, check_function, check_name, check_seconds
 from ignite_trackers.handlers.logger import TrackerLogger
 from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
+from ignite_trackers.handlers.monitors.base import Monitor
+from ignite_trackers.handlers.monitors.environment import EnvironmentMonitor
+from ignite_trackers.handlers.monitors.gradients import GradientMonitor
+from ignite_trackers.handlers.monitors.health import HealthMonitor
+from ignite_trackers.handlers.monitors.system import SystemMonitor
+from ignite_trackers.handlers.monitors.throughput import ThroughputMonitor
+from ignite_trackers.handlers.monitors.time_budget import TimeMonitor
 from ignite_trackers.handlers.observer import observe
 from ignite_trackers.handlers.outputs import OutputTransform
 from ignite_trackers.handlers.reducer import DistributedReducer
@@ -34,6 +41,8 @@ def setup_tracking(
     trackers: Trackers = ("tensorboard", "jsonl", "console"),
     config: Any = None,
     name: str | None = None,
+    model: Any = None,
+    monitors: Iterable[Monitor] = (),
     global_step_transform: StepTransform | None = None,
     output_transform: OutputTransform | None = None,
     class_names: Iterable[Any] | None = None,
@@ -61,6 +70,8 @@ def setup_tracking(
             at the trainer's step.
         log_every_iters: the length of a window.
         log_every_secs: the length of a window in seconds, in place of `log_every_iters`.
+        model: also log the norms of its gradients and weights.
+        monitors: configured monitors, each in place of the default one of its kind.
         global_step_transform: the trainer's step, such as `lambda engine, event: engine.state.iteration // 4`.
         output_transform: reshapes the trainer's output, as for `MetricLoggingHandler`.
         class_names, exclude: as for `MetricLoggingHandler`.
@@ -115,7 +126,7 @@ def setup_tracking(
             **naming,
         )
     pictures = {tag: VisualizationHandler(tag, function, trainers_step) for tag, function in visualizers.items()}
-    trackers = make_trackers(trackers)
+    trackers, monitors = make_trackers(trackers), _choose_monitors(monitors, engines, model, optimizers)
 
     replaced = observe(trainer).replace(trainer, "tracking")
     logger = TrackerLogger(
@@ -134,10 +145,25 @@ def setup_tracking(
         if tag in pictures:
             wiring.attach(engine, pictures[tag], Events.EPOCH_COMPLETED if training else closes, Order.LAST_WRITE)
         if not training:
+            wiring.keep(Attachment(trainer)).on(Events.EPOCH_STARTED, reducers[tag].realign_runs, Order.REDUCE)
             wiring.keep(Attachment(engine)).on(Events.STARTED, lambda _: wiring.write_closed_windows())
+    for monitor in monitors:
+        wiring.keep(monitor.attach(trainer))
     if serve:
         logger.serve()
     return logger
+
+
+def _choose_monitors(
+    given: Iterable[Monitor], engines: dict[str, Engine], model: Any, optimizers: Any
+) -> list[Monitor]:
+    evaluators = [engine for tag, engine in engines.items() if tag != _TRAIN]
+    defaults = [TimeMonitor(evaluators), ThroughputMonitor(), SystemMonitor(), EnvironmentMonitor(), HealthMonitor()]
+    gradients = [] if model is None else [GradientMonitor(model, optimizers)]
+    chosen = [*defaults, *gradients, *given]
+    if not all(isinstance(monitor, Monitor) for monitor in chosen):
+        raise TypeError("monitors takes a list of this package's monitors, such as [ThroughputMonitor(tokens=len)]")
+    return list({type(monitor): monitor for monitor in chosen}.values())
 
 
 def _tag_engines(trainer: Engine, evaluators: Engine | Mapping[str, Engine] | None) -> dict[str, Engine]:

@@ -15,14 +15,13 @@ from ignite_trackers.handlers.visualization import VisualizationHandler
 from ignite_trackers.trackers.outlet import Outlet
 from ignite_trackers.values.record import Progress
 
-_SURELY_THE_TRAINER = 3
+_SURELY_THE_TRAINER = 4
 
 
 class _WindowWriter(NamedTuple):
     engine: Engine
     handler: MetricLoggingHandler
     event: Any
-    every_window: bool
 
 
 class Wiring:
@@ -31,7 +30,7 @@ class Wiring:
         self._attachments: list[Attachment] = []
         self._writers: list[_WindowWriter] = []
         self._follower: Follower | None = None
-        self._saved_window: dict[str, Any] | None = None
+        self._saved_windows: dict[str, Any] = {}
 
     def attach(
         self,
@@ -49,8 +48,12 @@ class Wiring:
             if event not in State.event_to_attr:
                 raise ValueError(f"Ignite has no counter for {event!r}, so there is no step to log it at")
         observer = observe(engine)
-        for earlier in [wiring for wiring in observer.wirings if wiring._outlet.displaced]:
+        for earlier in {wiring for wiring in observer.wirings if wiring._outlet.displaced}:
             earlier.detach()
+            if earlier._outlet.timeline_state()["run_id"] is None:
+                self._logger.problems.report(
+                    "replaced", f"This logger replaces another for {self._outlet.log_dir}, whose handlers were removed."
+                )
         attachment = self.keep(Attachment(engine))
         observer.wirings.append(self)
         attachment.on_remove(lambda: observer.wirings.remove(self))
@@ -61,10 +64,10 @@ class Wiring:
                 attachment.on_with(event, handler, order, self._logger, event, *args, **(kwargs or {}))
         if isinstance(handler, MetricLoggingHandler):
             self._write_last_window(engine, handler, events, attachment)
-        if getattr(handler, "optimizer", None) is not None:
-            self.follow(engine, getattr(handler, "tag", None), 2)
-        elif any(map(counts_iterations, events)):
-            self.follow(engine, getattr(handler, "tag", None), 1)
+        by_iteration = any(map(counts_iterations, events))
+        own_axis = by_iteration and isinstance(handler, MetricLoggingHandler) and not handler.global_step_transform
+        if sureness := 3 if getattr(handler, "optimizer", None) is not None else by_iteration + own_axis:
+            self.follow(engine, getattr(handler, "tag", None), sureness)
         return attachment
 
     def keep(self, attachment: Attachment) -> Attachment:
@@ -75,46 +78,58 @@ class Wiring:
     def _write_last_window(self, engine: Engine, handler: Any, events: list[Any], attachment: Attachment) -> None:
         repeating = [event for event in events if counts_iterations(event) or event == Events.EPOCH_COMPLETED]
         if repeating:
-            writer = _WindowWriter(engine, handler, repeating[0], counts_iterations(repeating[0]))
+            writer = _WindowWriter(engine, handler, repeating[0])
             self._writers.append(writer)
             attachment.on_remove(lambda: self._writers.remove(writer))
             write = functools.partial(handler.write_unread, logger=self._logger, event=writer.event)
             attachment.on(RUN_ENDS, write, Order.LAST_WRITE)
+            attachment.on(Events.EPOCH_STARTED, self._hand_windows_over)
 
     def follow(self, engine: Engine, tag: str | None, sureness: int = _SURELY_THE_TRAINER) -> None:
         """Take `engine` for the trainer, unless there is better reason to think that of another."""
-        if self._follower is not None:
-            if self._follower.sureness >= sureness:
-                return
-            self._saved_window = self._follower.saved_window
+        follower = self._follower
+        if follower is None or sureness > follower.sureness:
+            self._switch_to(engine, tag, sureness)
+        elif sureness == follower.sureness and engine is not follower.engine:
+            # Of equals, the first to run is the outer one.
+            for rival, its_tag in ((engine, tag), (follower.engine, follower.phase)):
+                claim = functools.partial(self._claim, tag=its_tag, sureness=sureness)
+                self.keep(Attachment(rival)).on(Events.STARTED, claim)
+
+    def _claim(self, engine: Engine, tag: str | None, sureness: int) -> None:
+        if self._follower and self._follower.sureness == sureness:
+            self._switch_to(engine, tag, _SURELY_THE_TRAINER)
+
+    def _switch_to(self, engine: Engine, tag: str | None, sureness: int) -> None:
+        if self._follower:
             self._follower.attachment.remove()
         self._follower = Follower(engine, tag or "train", sureness, self._outlet)
-        self._follower.saved_window, self._saved_window = self._saved_window, None
         self.keep(self._follower.attachment)
         if session := self._outlet.session(quietly=True):
-            session.timeline.has_trainer = True
+            session.timeline.trainers_iteration = lambda: engine.state.iteration
 
     def progress(self) -> Progress | None:
         return self._follower.progress() if self._follower else None
 
-    def window_state(self) -> dict[str, Any] | None:
-        return self._follower.window_state() if self._follower else self._saved_window
+    def window_states(self) -> dict[str, Any]:
+        """The reducers' states by their handlers' tags."""
+        reducers = {writer.handler.tag: observe(writer.engine).reducer for writer in self._writers}
+        return {**{tag: reducer.state_dict() for tag, reducer in reducers.items() if reducer}, **self._saved_windows}
 
-    def load_window(self, state: dict[str, Any] | None) -> None:
-        if self._follower:
-            self._follower.saved_window = state
-        else:
-            self._saved_window = state
+    def load_windows(self, states: dict[str, Any]) -> None:
+        self._saved_windows = dict(states)
+        self._hand_windows_over()
+
+    def _hand_windows_over(self, _: object = None) -> None:
+        """Tried again at each epoch's start, since handlers and reducers may be attached after the state is loaded."""
+        for engine, handler, *_ in self._writers if self._saved_windows else ():
+            if handler.tag in self._saved_windows and (reducer := observe(engine).reducer):
+                reducer.load_state_dict(self._saved_windows.pop(handler.tag))
 
     def write_closed_windows(self) -> None:
         """For a checkpoint or an evaluation that runs before the handlers of the same iteration."""
-        for engine, handler, event, every_window in self._writers:
-            state = engine.state
-            if (
-                every_window
-                and engine.last_event_name == event
-                and (not event.filter or event.filter(engine, state.iteration))
-            ):
+        for engine, handler, event in self._writers:
+            if counts_iterations(event) and engine.last_event_name == event and _passes_now(event, engine):
                 handler.write_unread(engine, self._logger, event)
 
     def write_open_windows(self) -> None:
@@ -122,13 +137,21 @@ class Wiring:
         if session := self._outlet.session(quietly=True):
             self.write_closed_windows()
             session.timeline.end_run()
-        for engine, handler, event, _ in self._writers:
+        for engine, handler, event in self._writers:
             if reducer := observe(engine).reducer:
                 reducer.close_alone()
                 handler.write_unread(engine, self._logger, event)
 
     def detach(self) -> None:
-        self._saved_window = self.window_state()  # For a checkpoint that is saved after `close`.
+        self._saved_windows = self.window_states()  # For a checkpoint that is saved after `close`.
         while self._attachments:
             self._attachments.pop().remove()
         self._follower = None
+
+
+def _passes_now(event: Any, engine: Engine) -> bool:
+    """Only Ignite's own filters are asked a second time. The user's may count their calls."""
+    check = getattr(event, "filter", None)
+    return check is None or (
+        getattr(check, "__module__", "").startswith("ignite.") and check(engine, engine.state.iteration)
+    )

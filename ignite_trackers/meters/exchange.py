@@ -86,8 +86,8 @@ class Exchange:
     def serves(self, group: Any) -> bool:
         return self._group() is group if self._group else group is None
 
-    def begin_run(self) -> None:
-        self._place = [self._place[0] + 1, 0]
+    def begin_run(self, at_least: int = 0) -> None:
+        self._place = [max(self._place[0] + 1, at_least), 0]
 
     def close(
         self, window: Window, iteration: int, plan: Plan | None = None
@@ -116,7 +116,7 @@ class Exchange:
     ) -> tuple[WindowResult | None, Verdict | None]:
         self._place = [self._place[0], self._place[1] + 1]
         group = self._group and not self._lost and self._group()
-        verdict, is_member = self._attend(group, window, ended, plan) if group else (None, False)
+        verdict, is_member = self._attend(group, window, iteration, ended, plan) if group else (None, False)
         if verdict is None or not is_member:
             if plan and verdict and verdict.place[0] == self._place[0]:
                 self._place = verdict.place  # By the clock there is no telling which rounds it missed.
@@ -124,6 +124,7 @@ class Exchange:
         if not verdict.exchange:
             return None, verdict
         tallies, absent = window.close(), set(verdict.absent)
+        iteration = verdict.iteration  # That of the rank with the most batches.
         members = [member for member in range(len(self.ranks)) if member not in absent]
         if len(members) > 1:
             meters = self._roll_call.meters
@@ -138,14 +139,19 @@ class Exchange:
         """The link is then dead on every rank. The next round makes a new one, and names the rank if it is gone."""
         if self._group and self._group():
             self._shared.link_name = _NO_LINK
+            self._distrust_link()
         self._report("collective", f"A rank died or stalled in the middle of combining a window ({how}).")
 
-    def _attend(self, group: Any, window: Window, ended: bool, plan: Plan | None) -> tuple[Verdict | None, bool]:
+    def _attend(
+        self, group: Any, window: Window, iteration: int, ended: bool, plan: Plan | None
+    ) -> tuple[Verdict | None, bool]:
         tallies, agreed = window.tallies(), self._roll_call.meters
         mine = [meter for tally in tallies if tally.meters != agreed for meter in tally.meters]
         known = set(agreed) if mine else ()
         new_meters = [meter for meter in mine if meter not in known]
-        answer = Answer(self._member, self._place, ended, bool(tallies), self._shared.link_name, new_meters, plan)
+        answer = Answer(
+            self._member, self._place, iteration, ended, bool(tallies), self._shared.link_name, new_meters, plan
+        )
         patience = self.timeout - min(self.timeout / 5, 1.0)  # The rest is for reaching the verdict.
         try:
             store = _store_of(group, self._name)
@@ -156,7 +162,11 @@ class Exchange:
             self._report("store", f"The process that hosts the job's store, usually rank 0, {state} ({_brief(error)}).")
             return None, False
         if not is_member:
-            self._report("late", f"This rank, rank {self.rank}, came after the others had stopped waiting for it.")
+            self._report(
+                "late",
+                f"This rank, rank {self.rank}, came after the others had stopped waiting for it, "
+                "or has run this engine less often than they have.",
+            )
         elif verdict.absent:
             self._report_absent(verdict)
         return verdict, is_member
@@ -164,6 +174,7 @@ class Exchange:
     def _link(self, group: Any, verdict: Verdict, members: list[int]) -> Link:
         shared = self._shared
         if shared.link_name[0] != verdict.link:
+            self._distrust_link()
             shared.link = None
             store, device = _store_of(group, f"link/{verdict.link}"), buffer_device(group)
             position = members.index(self._member)
@@ -172,7 +183,12 @@ class Exchange:
         link: Link = shared.link
         return link
 
+    def _distrust_link(self) -> None:
+        if self._shared.link:
+            self._shared.link.distrust()
+
     def _report_absent(self, verdict: Verdict) -> None:
+        self._distrust_link()
         ranks = [str(self.ranks[member]) for member in verdict.absent]
         more = f" and {len(ranks) - _MOST_RANKS_NAMED} more" if len(ranks) > _MOST_RANKS_NAMED else ""
         who = ", ".join(f"rank {rank}" for rank in ranks[:_MOST_RANKS_NAMED]) + more

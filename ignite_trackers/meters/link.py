@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ignite_trackers.meters.gpu import training_gpu
 from ignite_trackers.meters.tally import Tally, arrange, combine, nothing
 from ignite_trackers.meters.window import on_host
 from ignite_trackers.values.device import HostCopy, stream_module, to_device
@@ -19,9 +20,10 @@ _NOT_ARRIVED = -1.0
 
 
 def buffer_device(group: Any) -> torch.device:
-    """The current GPU if the group uses NCCL, else the CPU."""
+    """The training's GPU if the group uses NCCL, else the CPU."""
     if "nccl" in str(dist.get_backend_config(group)) and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
+        bound: torch.device | None = getattr(group, "bound_device_id", None)
+        return bound or torch.device("cuda", training_gpu() or torch.cuda.current_device())
     return _HOST
 
 
@@ -32,10 +34,15 @@ class Link:
         self._position, self._size, self._device = position, size, device
         self._backends = [_connect(store, position, size, device, timedelta(seconds=timeout))]
         # Also at exit: a backend that outlives the interpreter can abort the process from its own threads.
-        weakref.finalize(self, _disconnect, self._backends, os.getpid())
+        self._doubts: list[bool] = []
+        weakref.finalize(self, _disconnect, self._backends, self._doubts, os.getpid())
         streams = stream_module(device)
         # A stream of its own keeps the wait for the slowest rank out of the training's queue.
         self._stream = streams and streams.Stream(device)
+
+    def distrust(self) -> None:
+        """A member may be gone, so that an orderly shutdown could wait for it without end."""
+        self._doubts[:] = [True]
 
     def all_gather(self, tallies: list[Tally], meters: Any, timeout: float) -> HostCopy:
         """Every member's statistics, as (members, FIELDS, meters), in one collective."""
@@ -95,11 +102,12 @@ def _connect(store: Any, position: int, size: int, device: torch.device, timeout
     return backend
 
 
-def _disconnect(backends: list[Any], owner: int) -> None:
+def _disconnect(backends: list[Any], doubts: list[bool], owner: int) -> None:
     if os.getpid() == owner:  # A forked worker has none of the threads that the backend would wait for.
         backend = backends.pop()
-        if shutdown := getattr(backend, "shutdown", None) or getattr(backend, "_shutdown", None):
-            shutdown()
+        names = ("abort", "_shutdown") if doubts else ("shutdown", "_shutdown")  # The second in older releases.
+        if end := getattr(backend, names[0], None) or getattr(backend, names[1], None):
+            end()
 
 
 @contextlib.contextmanager

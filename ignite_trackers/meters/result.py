@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,6 +50,7 @@ class WindowResult:
     def __init__(self, arrivals: Sequence[Arrival], ranks: Sequence[int], iteration: int) -> None:
         self.ranks, self.iteration = ranks, iteration
         self.on_read: Callable[[WindowResult], None] | None = None
+        self.findings: list[dict[str, Any]] = []
         self.lost_in_flight = False
         # Several times the statistics, for the keys and floats that are made from them.
         self.nbytes = 8 * sum(arrival.stats.nbytes for arrival in arrivals)
@@ -71,10 +72,14 @@ class WindowResult:
 
     def read(self) -> "WindowResult":
         """Wait for the numbers, and let go of the parts that they came in."""
-        _ = self._by_rank
-        if on_read := vars(self).pop("on_read", None):  # Atomic, so one of several reading threads gets it.
-            on_read(self)
+        _ = self._by_rank, self._seen
         return self
+
+    @computed_once
+    def _seen(self) -> None:
+        on_read, self.on_read = self.on_read, None
+        if on_read:
+            on_read(self)
 
     @computed_once
     def _by_rank(self) -> tuple[Tally, frozenset[int]]:
@@ -89,8 +94,13 @@ class WindowResult:
                 everyone[:, present], stats = stats[:, came], everyone
                 missing |= set(range(len(self.ranks))) - set(present.tolist())
             tallies.append(Tally(meters, stats))
+        self.findings += [finding for result in self._earlier for finding in result.findings]
         self._arrivals = self._earlier = ()
         return combine(tallies), frozenset(missing)
+
+    def tally(self) -> Tally:
+        """All ranks' statistics as one."""
+        return Tally(self.meters, self.stats)
 
     @property
     def meters(self) -> tuple[Meter, ...]:
@@ -146,10 +156,18 @@ class WindowResult:
 
     def by_rank(self, section: str, key: str) -> dict[int, float]:
         """Each rank's own value, for the ranks that have one. `section` is "loss", "metrics" or "timing"."""
-        for column, meter in enumerate(self.meters):
-            if meter[:2] == (section, key):
-                return self._values_by_rank(column)
-        return {}
+        column = self._columns.get((section, key))
+        return {} if column is None else self._values_by_rank(column)
+
+    def stats_by_rank(self, section: str, key: str) -> Array:
+        """One meter's statistics as (FIELDS, ranks); those of no values if there is no such meter."""
+        column = self._columns.get((section, key))
+        return np.asarray(nothing(len(self.ranks)) if column is None else self._by_rank[0].stats[:, :, column])
+
+    @computed_once
+    def _columns(self) -> dict[tuple[str, str], int]:
+        counted = reversed(np.flatnonzero(self.stats[fields.COUNT]).tolist())
+        return {self.meters[column][:2]: column for column in counted}
 
     def _values_by_rank(self, column: int) -> dict[int, float]:
         by_rank = zip(self.ranks, self._by_rank[0].stats[:, :, column].T.tolist(), strict=True)

@@ -29,6 +29,7 @@ class Answer(NamedTuple):
     Attributes:
         member: its position in the group.
         place: the number of its run and of the round within that run.
+        iteration: its engine's iteration.
         ended: whether its run is over.
         has_values: whether its window holds anything.
         link: the name of the process group that it holds, and of that group's members.
@@ -38,6 +39,7 @@ class Answer(NamedTuple):
 
     member: int
     place: list[int]
+    iteration: int
     ended: bool
     has_values: bool
     link: list[str]
@@ -56,6 +58,7 @@ class Verdict(NamedTuple):
     link: str = ""
     meter_lines: int = 0
     plan: tuple[bool, int] | None = None
+    iteration: int = 0
 
 
 _BEFORE_THE_FIRST = json.dumps(Verdict(0, [0, 0], []))
@@ -73,7 +76,7 @@ class RollCall:
         self._name, self._member, self._size = name, member, size
         self.meters: tuple[Meter, ...] = ()
         self._meter_lines = 0
-        self._announced = 0
+        self._announced = self._runs_missed = 0
 
     def attend(self, store: Any, answer: Answer, patience: float) -> tuple[Verdict, bool]:
         """The latest verdict, and whether this rank is a member of its round."""
@@ -86,12 +89,16 @@ class RollCall:
             complete = store.add(f"count/{number}", 1) >= self._size - len(verdict.absent)
             verdict = self._await_verdict(store, text, verdict, 0 if complete else deadline)
             if verdict.number == number and self._member not in verdict.absent:
+                self._runs_missed = 0
                 self._learn_meters(store, verdict)
                 if verdict.ended and not verdict.exchange and 0 not in verdict.absent:
                     self._leave(store, verdict, deadline)
                 return verdict, True
             self._forget(store, number)  # Coming late made its keys again.
-        self._announce(store, verdict)
+        # A rank that is a whole run behind every time counts its runs differently, and is not worth waiting for.
+        self._runs_missed += answer.ended and verdict.ended
+        if self._runs_missed < 2:
+            self._announce(store, verdict)
         return verdict, False
 
     def _latest(self, store: Any) -> tuple[str, Verdict]:
@@ -138,7 +145,9 @@ class RollCall:
         running = [answer for answer in present if not answer.ended]
         plan = running[0].plan if running else None
         exchange = any(answer.has_values for answer in present) and (plan is None or plan[0])
-        return Verdict(number, place, absent, not running, exchange, link[0], lines, plan)
+        return Verdict(
+            number, place, absent, not running, exchange, link[0], lines, plan, max(a.iteration for a in present)
+        )
 
     def _learn_meters(self, store: Any, verdict: Verdict) -> None:
         if verdict.meter_lines != self._meter_lines:

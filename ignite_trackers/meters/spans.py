@@ -15,6 +15,11 @@ class Spans:
     def __bool__(self) -> bool:
         return bool(self._watches)
 
+    @property
+    def names(self) -> list[str]:
+        """In the order in which they first ran."""
+        return list(self._watches)
+
     @contextmanager
     def span(self, name: str) -> Iterator[None]:
         watch = self._watches.get(name) or self._watches.setdefault(name, Stopwatch())

@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 
+from ignite_trackers.meters.gpu import training_gpu
+
 # A host that runs further ahead of its GPU than this many laps forgets the oldest.
 _MAX_UNFINISHED_LAPS = 1024
 
 
-def _mark_device() -> Any:
-    """An event at this point of the GPU's queue, or None if this process uses no GPU."""
-    # An event that is captured into a CUDA graph can't be timed.
-    if not torch.cuda.is_initialized() or torch.cuda.is_current_stream_capturing():
+def _mark(gpu: int) -> Any:
+    """An event at this point of the GPU's queue. None while a CUDA graph is captured, whose events can't be timed."""
+    if torch.cuda.is_current_stream_capturing():
         return None
     event = torch.cuda.Event(enable_timing=True)
-    event.record()
+    event.record(torch.cuda.current_stream(gpu))
     return event
 
 
@@ -25,6 +26,7 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self._started: float | None = None
+        self._gpu = 0
         self._start_mark: Any = None
         self._seconds: float | None = None
         self._marks: list[tuple[Any, Any]] = []
@@ -35,7 +37,8 @@ class Stopwatch:
         return self._started is not None
 
     def start(self) -> None:
-        self._start_mark = _mark_device()
+        gpu = training_gpu()
+        self._gpu, self._start_mark = gpu or 0, None if gpu is None else _mark(gpu)
         self._started = time.perf_counter()
 
     def stop(self) -> None:
@@ -43,7 +46,7 @@ class Stopwatch:
             return
         self._seconds = (self._seconds or 0.0) + time.perf_counter() - self._started
         self._started = None
-        if self._start_mark is not None and (end := _mark_device()) is not None:
+        if self._start_mark is not None and (end := _mark(self._gpu)) is not None:
             self._marks.append((self._start_mark, end))
 
     def lap(self) -> tuple[float | None, float | None]:

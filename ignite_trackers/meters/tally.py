@@ -13,8 +13,9 @@ import torch
 from ignite_trackers.values.device import to_device
 
 # The first axis of all statistics. Those that end in _AT are iterations; BAD_AT is the first NaN or infinity.
-TOTAL, WEIGHT, COUNT, MIN, MAX, MAX_AT, LAST, LAST_AT, BAD_AT = range(9)
-_NOTHING = np.array([0, 0, 0, math.inf, -math.inf, math.inf, 0, -math.inf, math.inf])
+# PRIOR is the highest value before MAX_AT, which tells a spike from a loss that is merely falling.
+TOTAL, WEIGHT, COUNT, MIN, MAX, MAX_AT, LAST, LAST_AT, BAD_AT, PRIOR = range(10)
+_NOTHING = np.array([0, 0, 0, math.inf, -math.inf, math.inf, 0, -math.inf, math.inf, -math.inf])
 FIELDS = len(_NOTHING)
 
 
@@ -64,11 +65,14 @@ def merge(stats: Any) -> Any:
     highest = xp.amax(stats[MAX], 0)
     with np.errstate(all="ignore"):
         fields = [stats[TOTAL].sum(0), stats[WEIGHT].sum(0), stats[COUNT].sum(0), xp.amin(stats[MIN], 0), highest]
+    highest_at = xp.amin(xp.where(stats[MAX] == highest, stats[MAX_AT], math.inf), 0)
+    prior = xp.where(stats[MAX_AT] == highest_at, stats[PRIOR], -math.inf)
     fields += [
-        xp.amin(xp.where(stats[MAX] == highest, stats[MAX_AT], math.inf), 0),
+        highest_at,
         take(stats[LAST], stats[LAST_AT].argmax(0)[None], 0)[0],
         xp.amax(stats[LAST_AT], 0),
         xp.amin(stats[BAD_AT], 0),
+        xp.amax(xp.where(stats[MAX_AT] < highest_at, stats[MAX], prior), 0),
     ]
     return xp.stack(fields)
 
@@ -83,7 +87,7 @@ def tally_rows(meters: tuple[Meter, ...], rows: Any, weights: Any, iterations: A
     with np.errstate(all="ignore"):
         total = xp.where(inverted, 1 / rows, rows * weight)  # A rate is averaged as the time that it stands for.
     bad_at = xp.where(xp.isfinite(rows), math.inf, at)
-    return Tally(meters, merge([total, weight, ones, rows, rows, at, rows, at, bad_at]))
+    return Tally(meters, merge([total, weight, ones, rows, rows, at, rows, at, bad_at, -math.inf * ones]))
 
 
 def arrange(tally: Tally, meters: tuple[Meter, ...]) -> Any:

@@ -8,7 +8,9 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+from ignite_trackers.runs.page import render
 from ignite_trackers.runs.replay import replay
+from ignite_trackers.runs.report import as_json, as_text
 from ignite_trackers.runs.run import read_run
 from ignite_trackers.trackers.tensorboard.tracker import TensorboardTracker
 from ignite_trackers.trackers.wandb import WandbTracker
@@ -28,7 +30,22 @@ def _parser() -> argparse.ArgumentParser:
     for option in ("project", "entity", "group", "name", "mode"):
         sender.add_argument(f"--{option}", help=f"W&B's {option}")
     sender.add_argument("--id", help="W&B's run id (default: a new one, so that no row is there twice)")
+
+    reporter = commands.add_parser("report", help="print the findings, last and best values and time budget of runs")
+    reporter.set_defaults(command=_report)
+    reporter.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder")
+    reporter.add_argument("--html", type=Path, metavar="FILE", help="also write one self-contained page")
+    reporter.add_argument("--json", action="store_true", help="print JSON in place of text")
     return parser
+
+
+def _report(args: argparse.Namespace) -> None:
+    runs = [read_run(folder) for folder in args.runs]
+    if args.html:
+        page = render(runs, whole_page=True)
+        args.html.parent.mkdir(parents=True, exist_ok=True)
+        args.html.write_text(page, encoding="utf-8", errors="backslashreplace")
+    print(as_json(runs) if args.json else as_text(runs))
 
 
 def _replay(args: argparse.Namespace) -> None:

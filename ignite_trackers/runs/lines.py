@@ -19,6 +19,7 @@ _TYPES: dict[str, Any] = {
     "scalars": dict,
     "media": dict,
     "config": dict,
+    "notes": dict,
 }
 
 
@@ -84,4 +85,15 @@ def parse(text: str) -> dict[str, Any]:
         line["scalars"] = {key: float(value) for key, value in line["scalars"].items()}
     if "media" in line and not all(isinstance(entry, dict) and "kind" in entry for entry in line["media"].values()):
         raise ValueError
+    if "notes" in line:
+        _check_notes(line["notes"])
     return line
+
+
+def _check_notes(notes: dict[str, Any]) -> None:
+    if not isinstance(notes.get("environment", {}), dict) or not isinstance(notes.get("seconds", {}), dict):
+        raise ValueError
+    if not all(isinstance(seconds, (int, float)) for seconds in notes.get("seconds", {}).values()):
+        raise ValueError
+    if not all(isinstance(found, dict) and {"kind", "message"} <= found.keys() for found in notes.get("findings", ())):
+        raise ValueError

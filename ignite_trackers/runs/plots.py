@@ -11,9 +11,10 @@ import numpy as np
 from ignite_trackers.runs.run import Run
 from ignite_trackers.values.device import Array
 from ignite_trackers.values.problems import import_extra
+from ignite_trackers.values.wording import printable
 
 _BUCKETS = 500
-_MOST_CHARTS = 60
+MOST_CHARTS = 60
 _PHASED = re.compile(r"(loss|metrics|lr|timing|throughput|grad|health)-([^/]+)/(.*)", re.DOTALL)
 
 
@@ -34,8 +35,7 @@ def charts(runs: Sequence[Run], patterns: str | Iterable[str] | None) -> dict[st
     patterns = patterns if patterns is None or isinstance(patterns, str) else list(patterns)
     found: dict[str, list[tuple[Run, str, str]]] = {}
     for run in runs:
-        usual = (key for key in run.keys() if not re.match(r"(range|timing|throughput|grad|health)-|system/", key))  # noqa: SIM118
-        for key in usual if patterns is None else run.select(patterns):
+        for key in run.main_keys() if patterns is None else run.select(patterns):
             match = _PHASED.fullmatch(key)
             found.setdefault(f"{match[1]}/{match[3]}" if match else key, []).append(
                 (run, key, match[2] if match else "")
@@ -57,9 +57,11 @@ def draw(axes: Any, title: str, curves: Sequence[tuple[Run, str, str]], names: d
         lines.append(line)
         labels.append(" ".join(filter(None, [names.get(run), phase])))
     # Users' keys are text, not TeX.
-    axes.set_title(title, fontsize=10, loc="left", parse_math=False)
+    axes.set_title(printable(title), fontsize=10, loc="left", parse_math=False)
     if any(labels):
-        for text in axes.legend(lines, [f" {label}" for label in labels], fontsize=8, frameon=False).get_texts():
+        for text in axes.legend(
+            lines, [f" {printable(label)}" for label in labels], fontsize=8, frameon=False
+        ).get_texts():
             text.set_parse_math(False)
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(labelsize=8)
@@ -84,7 +86,7 @@ def new_figure(width: float, height: float) -> Any:
 
 
 def plot_runs(runs: Sequence[Run], patterns: str | Iterable[str] | None) -> Any:
-    found = list(charts(runs, patterns).items())[:_MOST_CHARTS]
+    found = list(charts(runs, patterns).items())[:MOST_CHARTS]
     if patterns is not None and not found:
         raise KeyError(f"No key matches {patterns!r}")
     columns = max(1, min(len(found), 3))

@@ -22,6 +22,7 @@ def stored_records(run: Run, problems: Problems) -> Iterator[Record]:
         scalars = {key: value for key, value in line.get("scalars", {}).items() if run.shows(key, number)}
         record = Record(line["step"], scalars, phase=line.get("phase"), partial=bool(line.get("partial")))
         record.time, record.position = line.get("time", record.time), line.get("position", record.step)
+        record.notes = line.get("notes")
         for key, entry in line.get("media", {}).items():
             try:
                 if run.shows(key, number):

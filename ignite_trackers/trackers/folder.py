@@ -16,7 +16,7 @@ _LOCK = ".ignite_trackers.lock"
 
 
 class StoredRun(NamedTuple):
-    """What `run.json` says. The first step and some keys tell a resume from a fresh start, if no engine can."""
+    """The folder's manifest. The first step and some keys tell a resume from a fresh start, if no engine can."""
 
     run_id: str
     first_step: int = 1
@@ -78,7 +78,7 @@ class RunFolder:
         if self._needed:
             write_whole(self.path / MANIFEST, json.dumps({"format": 1, **run._asdict()}).encode() + b"\n")
 
-    def move_stored_run_aside(self) -> None:
+    def move_stored_run_aside(self) -> Path:
         """To `NAME.earlier-N` beside the folder, where TensorBoard doesn't look; inside it if that is impossible."""
         beside = os.access(self.path.parent, os.W_OK) and not os.path.ismount(self.path)
         stem = f"{self.path}.earlier" if beside else f"{self.path / 'earlier'}"
@@ -87,3 +87,4 @@ class RunFolder:
             target = aside / path.relative_to(self.path)
             target.parent.mkdir(parents=True, exist_ok=True)
             path.rename(target)
+        return aside

@@ -19,6 +19,7 @@ _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.05, 5.0
 _RETRY_SECONDS_AT_CLOSE = 2.0
 _TRIES_BEFORE_PASSING = 6
 _MOST_PASSED = 64
+_REFUSALS = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, AssertionError, NotImplementedError)
 
 
 class Lane:
@@ -158,8 +159,9 @@ class Lane:
         slot, error = self._attempt(0)
         if error is None:
             return True
-        # A full disk or a dead network is no fault of the record, so nothing may overtake it.
-        if isinstance(error, OSError) or not (self._picky or self._failures >= _TRIES_BEFORE_PASSING):
+        # In an outage nothing may overtake the record. Only at the end is any error worth a try with the next one.
+        about_the_record = isinstance(error, _REFUSALS) or (self._last_try_at and not isinstance(error, OSError))
+        if not about_the_record or not (self._picky or self._failures >= _TRIES_BEFORE_PASSING):
             return False
         return type(slot.item) is Parcel and self._pass_refused_records()  # type: ignore[union-attr]
 

@@ -6,11 +6,13 @@ from pathlib import Path, PurePosixPath
 from ignite_trackers.trackers.disk import REPLACED, safe_name, write_whole
 
 METRICS = "metrics.jsonl"
-CONFIG = "config.json"
-MANIFEST = "run.json"
+# Not config.json or run.json, which other libraries write into the same folder.
+CONFIG = "config.run.json"
+MANIFEST = ".ignite_trackers.json"
 MEDIA = "media"
-FILES = "files"
+FILES = "attached"
 EVENT_MARK = "ignite_trackers"
+_DIGEST_LENGTH = 12
 _EVENT_FILES = f"events.out.tfevents.*.{EVENT_MARK}*"
 
 
@@ -24,12 +26,12 @@ def stored_paths(folder: Path) -> list[Path]:
     """Everything that a run stored. Checkpoints and other files of the user's are not among them."""
     events = event_files(folder)
     paths = [*events, *{path.parent / REPLACED for path in events} | {folder / REPLACED}]
-    paths += [*(folder / MEDIA).glob("*"), *(folder / FILES).glob("*")]
+    paths += [*(folder / MEDIA).glob(f"*_{'[0-9a-f]' * _DIGEST_LENGTH}.*"), *(folder / FILES).glob("*")]
     return [path for path in [*paths, folder / CONFIG, folder / METRICS, folder / MANIFEST] if path.exists()]
 
 
 def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:12]
+    return hashlib.sha256(data).hexdigest()[:_DIGEST_LENGTH]
 
 
 def store_media(folder: Path, key: str, step: int, suffix: str, data: bytes) -> str:

@@ -40,14 +40,13 @@ class Outlet:
         if self._writes:
             # As when a notebook cell is run again after it was interrupted.
             for other in at_exit.open_owners():
-                if isinstance(other, Outlet) and other.log_dir == self._requested and self._stores and other._stores:
+                if isinstance(other, Outlet) and other.log_dir == self._requested and self._kinds() & other._kinds():
                     other.close()
                     other.displaced = True
             self._open()
 
-    @property
-    def _stores(self) -> bool:
-        return uses_folder(self._trackers)
+    def _kinds(self) -> set[type]:
+        return {type(tracker) for tracker in self._trackers if uses_folder([tracker])}
 
     def _open(self) -> None:
         self._session = Session(self._requested, self._trackers, self._settings, self._problems)

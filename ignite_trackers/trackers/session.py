@@ -15,7 +15,7 @@ from ignite_trackers.trackers.protocol import RunInfo, Tracker
 from ignite_trackers.trackers.timeline import Start, Timeline
 from ignite_trackers.values.once import computed_once
 from ignite_trackers.values.parcel import Parcel
-from ignite_trackers.values.problems import Problems
+from ignite_trackers.values.problems import Problems, announce
 
 _MOST_HELD = 1000
 _CLOSE_TIMEOUTS = 6  # Closing waits this many timeouts in all for trackers that are slow but at work.
@@ -42,20 +42,19 @@ class _Opening:
     @computed_once
     def _made_way(self) -> None:
         if self._start.new and self._folder.stored:
-            self._folder.move_stored_run_aside()
+            announce(f"The earlier run in {self._folder.path} is now in {self._folder.move_stored_run_aside()}.")
 
     @computed_once
     def _named(self) -> None:
         self._folder.write_manifest(self._start.run)
 
-    def __call__(self, tracker: Tracker) -> None:
+    def __call__(self, tracker: Any) -> None:
         try:
             _ = self._made_way, self._named
         except OSError:
             if getattr(tracker, "stores_run", False):  # The others need no folder, and go on without it.
                 raise
-        if open_run := getattr(tracker, "open_run", None):
-            open_run(self._info)
+        tracker.open_run(self._info)
 
 
 class Session:
@@ -73,6 +72,7 @@ class Session:
         self._settings, self._problems = settings, problems
         self._lanes = [Lane(tracker, problems, settings.max_queue_bytes, settings.timeout) for tracker in trackers]
         self._watching = [lane for lane in self._lanes if hasattr(lane.tracker, "show_progress")]
+        self._runless = [lane for lane in self._lanes if not uses_folder([lane.tracker])]
         self._held: list[Parcel] = []
         self._held_steps = False
         self._lock = threading.RLock()
@@ -84,18 +84,19 @@ class Session:
     def submit(self, parcel: Parcel, has_step: bool = True) -> None:
         timeline = self.timeline
         with self._lock:
-            if has_step and (start := timeline.see_step(parcel.head.step, parcel.head.scalars)):
+            if has_step and (start := timeline.see(parcel.head)):
                 self._open(start)
-            if timeline.started:
-                self._deliver(parcel)
-                if run := timeline.learn_keys(parcel.head.scalars.keys()):
-                    self._note(run)
-                return
-            # Whether this is a resume shows only at the first step, and decides where these records go.
-            self._held.append(parcel)
-            self._held_steps |= has_step
-            if len(self._held) >= _MOST_HELD:
-                self._open(timeline.start_without_a_step())
+            parcel.head.position = timeline.position
+            for lane in self._lanes if timeline.started else self._runless:
+                lane.put(parcel)
+            if not timeline.started:
+                # Whether this is a resume shows only at the first step, and decides which run these belong to.
+                self._held.append(parcel)
+                self._held_steps |= has_step
+                if len(self._held) >= _MOST_HELD:
+                    self._open(timeline.start_now(continues=False))
+            elif run := timeline.learn_keys(parcel.head):
+                self._note(run)
 
     def begin_iteration(self, iteration: int, window_restored: bool) -> None:
         with self._lock:
@@ -109,13 +110,14 @@ class Session:
 
     def _open(self, start: Start, position: float | None = None) -> None:
         opening = _Opening(self.folder, start, self._settings.name, self._problems)
-        for lane in self._lanes:
-            lane.put(opening)
-        if position is None:
-            position = self.timeline.position if start.resume_after is None else start.resume_after
         held, self._held = self._held, []
         for parcel in held:
-            self._deliver(parcel, position)
+            parcel.head.position = self.timeline.position if position is None else position
+        for lane in self._lanes:
+            if lane not in self._runless:
+                lane.put(opening)
+                for parcel in held:
+                    lane.put(parcel)
         if self.on_resume and (start.resume_after is not None or (start.new and self.folder.stored)):
             self.on_resume()
 
@@ -129,17 +131,12 @@ class Session:
                 lane.put(write)
                 return
 
-    def _deliver(self, parcel: Parcel, position: float | None = None) -> None:
-        parcel.head.position = self.timeline.position if position is None else position
-        for lane in self._lanes:
-            lane.put(parcel)
-
     def flush(self, only_stored: bool = False) -> None:
         """Wait until each tracker, or each that stores the run's folder, has everything or has failed."""
         with self._lock:
-            # In a used folder, a config alone waits on: writing it now would add it to the earlier run.
-            if self._held and (self._held_steps or self.folder.stored is None):
-                self._open(self.timeline.start_without_a_step())
+            # In a used folder, a config alone waits on, since it gives no sign of a fresh start.
+            if self._held and ((self._held_steps and not only_stored) or self.folder.stored is None):
+                self._open(self.timeline.start_now(continues=False))
         lanes = [lane for lane in self._lanes if not only_stored or getattr(lane.tracker, "stores_run", False)]
         for wait in [lane.begin_flush() for lane in lanes]:
             wait()
@@ -147,8 +144,8 @@ class Session:
     def close(self) -> list[tuple[str, int, int]]:
         """Close every tracker. Gives each one's name, and how many records it missed whole and without media."""
         with self._lock:
-            if self._held:
-                self._open(self.timeline.start_without_a_step())
+            if self._held:  # The trainer never ran, as in a job that failed early or only evaluates.
+                self._open(self.timeline.start_now(continues=True))
         for lane in self._lanes:
             lane.begin_close()
         deadline = time.monotonic() + _CLOSE_TIMEOUTS * self._settings.timeout

@@ -49,6 +49,8 @@ class WandbRows:
     def write(self, record: Record) -> None:
         if record.config is not None:
             self.run.config.update(record.config, allow_val_change=True)
+        for finding in (record.notes or {}).get("findings", ()):
+            self.run.summary[f"findings/{finding['kind']}"] = finding["message"]
         if not record.media:
             self._log(dict(record.scalars), record)
             return

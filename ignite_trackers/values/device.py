@@ -113,6 +113,7 @@ def to_device(array: Array, device: torch.device) -> torch.Tensor:
     return tensor.to(device, non_blocking=stream_module(device) is not None)
 
 
+@torch.no_grad()
 def gather(scalars: Mapping[Key, torch.Tensor]) -> list[tuple[tuple[Key, ...], torch.Tensor]]:
     """Copy 0-d tensors into one wide vector for each device, with a number of kernels that depends on dtypes only."""
     groups: dict[torch.device, dict[torch.dtype, dict[Key, torch.Tensor]]] = {}

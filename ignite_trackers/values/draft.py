@@ -60,7 +60,7 @@ class Draft:
         self._later_bytes = 0
 
     def __bool__(self) -> bool:
-        return bool(self.head.scalars or self.head.media or self._later or self.head.config)
+        return bool(self.head.scalars or self.head.media or self._later or self.head.config or self.head.notes)
 
     def add(self, prefix: str, values: Mapping[Any, Any], scalars: bool = True) -> None:
         """Take every value that can be logged, and report the others. A reducer has the `scalars` if not we."""
@@ -105,7 +105,7 @@ class Draft:
                 scalars[name] = number
 
     def add_later(self, fill: Callable[["Draft"], None], nbytes: int) -> None:
-        """Call `fill` when the record is read, off the training thread. It may wait, and adds only numbers."""
+        """Call `fill` when the record is read, in the background. It may wait, and adds only numbers and notes."""
         self._later.append(fill)
         self._later_bytes += nbytes
 

@@ -14,6 +14,7 @@ from ignite_trackers.values.device import is_dtensor, real_array
 
 MAX_DEPTH = 32
 MAX_KEYS = 100_000
+PLAIN_TENSORS = {torch.Tensor, torch.nn.Parameter}
 DUPLICATE = "it is a second value for that key in one write, and the first was kept"
 
 
@@ -87,25 +88,25 @@ class Entries:
 
     def _take_plain(self, values: Mapping[Any, Any]) -> bool:
         """The usual mapping, string keys to floats and 0-d tensors, in one tight loop. False for any other."""
-        host, device, tensor = {}, {}, torch.Tensor
+        host, device = {}, {}
         for key, value in values.items():
             if type(key) is not str:
                 return False
-            if type(value) is tensor and not value.ndim:
+            if type(value) in PLAIN_TENSORS and not value.ndim:
                 if value.is_cpu:
                     try:
                         value = value.tolist()  # Quicker than item(), and it refuses sparse tensors.
                     except RuntimeError:
                         return False
-                elif (scalar := as_scalar(value)) is not None:
-                    device[key] = scalar
+                elif not (value.is_complex() or value.is_sparse or value.is_meta or value.is_quantized):
+                    device[key] = value
                     continue
             if type(value) is not float:
                 if type(value) is not int or value.bit_length() > 64:
                     return False
                 value = float(value)
             host[key] = value
-        self.host, self.device = host, device  # type: ignore[assignment]
+        self.host, self.device = host, device
         return True
 
     def _take_one(self, key: str, value: Any, parents: tuple[int, ...]) -> None:

@@ -62,7 +62,8 @@ class Histogram(Media):
     def bins(self) -> Bins:
         packed = self._copy.read()
         if not self._binned and self._size:
-            packed = _count(_as_tensor(packed), self._bin_count, _HOST_CHUNK).numpy()
+            packed = _count_on_host(packed.ravel(order="K"), self._bin_count)
+        del self._copy  # So that the next copy can have the same memory, which is several times quicker than new.
         if not self._size or not packed[4:].sum():
             return Bins([], [], 0.0, 0.0, 0.0, 0.0, self._size)
         low, high, total, squares = packed[:4].tolist()
@@ -75,8 +76,20 @@ class Histogram(Media):
         return Bins(edges, counts, low, high, total, squares, self._size - sum(counts))
 
 
-def _as_tensor(values: Array) -> torch.Tensor:
-    return torch.from_numpy(values if values.dtype == np.float32 else values.astype(np.float64))
+def _count_on_host(values: Array, bins: int) -> Array:
+    """As `_count`, in a fraction of its passes over the usual values: finite ones that differ."""
+    low, high = float(values.min()), float(values.max())
+    if not 1e-300 < high - low < 1e150:
+        return _count(torch.from_numpy(values.astype(np.float64)), bins, _HOST_CHUNK).numpy()
+    counts, total, squares = np.zeros(bins + 1), 0.0, 0.0
+    for start in range(0, len(values), _HOST_CHUNK):
+        piece = values[start : start + _HOST_CHUNK].astype(np.float64)
+        total, squares = total + piece.sum(), squares + np.einsum("i,i", piece, piece)
+        piece -= low
+        piece *= bins / (high - low)
+        counts += np.bincount(piece.astype(np.intp), minlength=bins + 1)
+    counts[bins - 1] += counts[bins]  # The highest value.
+    return np.concatenate([[low, high, total, squares], counts[:bins]])
 
 
 def _count(values: torch.Tensor, bins: int, chunk: int) -> torch.Tensor:

@@ -32,7 +32,7 @@ class Parcel:
 
     def without_media(self) -> "Parcel | None":
         """None if nothing else is in it."""
-        if not (self.head.scalars or self._finish or self.head.config):
+        if not (self.head.scalars or self._finish or self.head.config or self.head.notes):
             return None
         return Parcel(self.head, {}, self._head_bytes, self._problems, self._finish)
 

@@ -2,11 +2,12 @@
 
 import importlib
 import importlib.util
+import logging
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 # Keys that change on every step would otherwise warn, and be remembered, without end.
@@ -84,6 +85,13 @@ class Problems:
             yield
         finally:
             self._holding = False
+
+
+def announce(message: str) -> None:
+    """Tell the user something that is no fault of logging. Without a logging set-up, it goes to standard error."""
+    tqdm = sys.modules.get("tqdm")
+    with tqdm.tqdm.external_write_mode(sys.stderr) if tqdm else nullcontext():  # Above a progress bar, not in it.
+        logging.getLogger("ignite_trackers").warning(message)
 
 
 def describe(error: BaseException) -> str:

@@ -32,6 +32,7 @@ class Record:
         phase: the tag of the handler that made it, such as "train".
         partial: whether a rank is missing from its means.
         config: the whole config as plain data, in the record that `log_config` makes.
+        notes: what the monitors say beside numbers: "findings", "environment" and "seconds".
         position: how far training was when it was logged. A resume hides records by this, whatever their step.
         progress: the trainer's epoch and ETA, if a tracker asks for them.
 
@@ -47,5 +48,6 @@ class Record:
     phase: str | None = None
     partial: bool = False
     config: dict[str, Any] | None = None
+    notes: dict[str, Any] | None = None
     position: float | None = None
     progress: Progress | None = None

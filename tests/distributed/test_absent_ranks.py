@@ -5,10 +5,11 @@ import time
 
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
 from ignite.engine import Events
 
-from ignite_trackers import TrackerError
+from ignite_trackers import TrackerError, read_run, setup_tracking
 from ignite_trackers.meters import link
 from tests.distributed.training import ddp_engine, summary
 from tests.support.engines import echo, reduced
@@ -147,6 +148,40 @@ def test_a_frozen_host_of_the_store_hangs_nobody():
         assert threads == 1
         for iteration, losses, missing in windows:
             assert losses == {"loss": iteration + (1000 * rank if missing else 500)}
+
+
+def one_evaluation_too_many(rank, folder):
+    trainer, evaluator, by_hand = ddp_engine(), echo(), echo()
+    windows = reduced(by_hand, Events.COMPLETED, timeout=TIMEOUT)
+
+    @trainer.on(Events.EPOCH_COMPLETED | (Events.STARTED if rank == 0 else Events.INTERRUPT))
+    def evaluate():
+        evaluator.run([rank])
+        dist.barrier() if trainer.state.epoch else None
+        by_hand.run([1000 * rank + trainer.state.epoch])
+
+    with setup_tracking(folder, trainer, None, evaluator, trackers=["jsonl"], timeout=TIMEOUT):
+        trainer.run([0], max_epochs=40)
+    return [window.losses["loss"] for window in windows]
+
+
+def test_an_extra_run_on_one_rank_never_mixes_runs_and_costs_few_timeouts(tmp_path):
+    assert run_ranks(one_evaluation_too_many, 2, tmp_path)[0].value == list(range(41))
+    # The other rank is waited for again once it has shown itself, which it does in the first epoch.
+    assert read_run(tmp_path).scalars("loss-val/loss")[2:] == [(step, 0.5) for step in range(2, 41)]
+
+
+def uneven(rank, folder):
+    trainer = echo()
+    with setup_tracking(folder, trainer, torch.optim.SGD([torch.ones(1)], 1), None, 10, trackers=["jsonl"]):
+        trainer.run([rank] * (20, 35)[rank])
+
+
+def test_the_batches_that_only_another_rank_has_get_a_step_of_their_own(tmp_path):
+    run_ranks(uneven, 2, tmp_path)
+    run = read_run(tmp_path)
+    assert run.scalars("loss-train/loss") == [(10, 0.5), (20, 0.5), (35, 1)]
+    assert run.scalars("lr-train/0") == [(10, 1), (20, 1)]
 
 
 def strict(rank):

@@ -1,5 +1,6 @@
 """Trackers that fail, hang or are slow."""
 
+import itertools
 import threading
 import time
 import tracemalloc
@@ -48,6 +49,21 @@ def test_a_failing_tracker_warns_once_and_catches_up_in_order(tmp_path, error):
     assert steps(failing) == steps(healthy)
     assert len(warned) == 1
     assert warned[0].startswith(f"Troubled failed: {type(error).__name__}: no route")
+
+
+def test_a_long_outage_of_any_kind_keeps_the_order(tmp_path):
+    calls = itertools.count()
+
+    def unavailable(record):
+        if next(calls) < 12:
+            raise RuntimeError("503")
+
+    failing = Troubled(unavailable)
+    with our_warnings(), TrackerLogger(tmp_path, [failing]) as logger:
+        for step in range(15):
+            logger.log({"a": step}, step)
+            logger.flush()
+    assert steps(failing) == list(range(15))
 
 
 def test_a_record_that_is_always_refused_does_not_block_the_rest(tmp_path):

@@ -9,7 +9,15 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from ignite_trackers import Image, JsonlTracker, TensorboardTracker, TrackerLogger, read_run, setup_tracking
+from ignite_trackers import (
+    Image,
+    JsonlTracker,
+    MetricLoggingHandler,
+    TensorboardTracker,
+    TrackerLogger,
+    read_run,
+    setup_tracking,
+)
 from tests.support.engines import echo, our_warnings
 from tests.support.events import EventFiles
 from tests.support.processes import context, in_process
@@ -145,6 +153,17 @@ def test_two_jobs_in_one_folder(tmp_path):
         process.join(60)
     curves = [read_run(folder).scalars("pid") for folder in (tmp_path, tmp_path / "job-2")]
     assert sorted(curves) == sorted([(step, process.pid) for step in range(200)] for process in jobs)
+
+
+def test_a_second_logger_with_other_trackers_does_not_silence_the_first(tmp_path):
+    trainer = echo()
+    with our_warnings() as warned, TrackerLogger(tmp_path, ["tensorboard"]) as first:
+        first.attach(trainer, MetricLoggingHandler("t"))
+        with TrackerLogger(tmp_path, ["jsonl"]) as second:
+            second.attach(trainer, MetricLoggingHandler("t"))
+            trainer.run([1])
+    assert EventFiles(tmp_path).scalars("loss-t/loss") == read_run(second.log_dir).scalars("loss-t/loss") == points(1)
+    assert len(warned) == 1
 
 
 def test_two_open_loggers_of_one_process_lose_nothing(tmp_path):

@@ -5,7 +5,14 @@ import pytest
 from ignite.engine import Engine, Events
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ignite_trackers import MetricLoggingHandler, TensorboardLogger, TrackerLogger, read_run, setup_tracking
+from ignite_trackers import (
+    DistributedReducer,
+    MetricLoggingHandler,
+    TensorboardLogger,
+    TrackerLogger,
+    read_run,
+    setup_tracking,
+)
 from tests.faults import kills
 from tests.support.engines import echo
 from tests.support.events import EventFiles
@@ -71,7 +78,7 @@ def test_a_plain_loop_resumed_from_50(folder, with_state):
     assert curve(folder, "a") == flat(1, 1, 50) + flat(2, 51, 80)
     assert read_run(folder).keys() == ["a", "parameters"]
     assert "by_epoch" not in EventFiles(folder).values
-    assert read_run(folder).config == json.loads((folder / "config.json").read_text()) == {"lr": 1, "resumed": True}
+    assert read_run(folder).config == json.loads((folder / "config.run.json").read_text()) == {"lr": 1, "resumed": True}
     assert (folder / "metrics.jsonl").read_bytes().startswith(before)
     assert b"by_epoch" in next(folder.glob("replaced/*")).read_bytes()
     assert {run.info["run_id"] for run in offline_runs(folder)} == {state["run_id"]}
@@ -168,7 +175,7 @@ def test_a_fresh_start_moves_the_earlier_run_aside_and_leaves_other_files(tmp_pa
         assert curve(path, "loss-train/loss") == flat(attempt, 1, 5 - attempt)
         assert EventFiles(path).keys("loss-train/n") == {f"loss-train/n{attempt}"}
         assert read_run(path).config == {str(attempt): 0}
-        assert [file.name for file in path.glob("files/*")] == [f"file{attempt}"]
+        assert [file.name for file in path.glob("attached/*")] == [f"file{attempt}"]
     assert list(tmp_path.glob("*/model.pt")) == [folder / "model.pt"]
 
 
@@ -210,6 +217,113 @@ def test_an_unfinished_last_line_does_not_spoil_the_next_run(folder, cut, kept):
         loop(logger, 2, 4, 5)
     assert read_run(folder).scalars("a") == flat(1, 1, kept) + flat(2, 4, 5)
     assert all(json.loads(line) for line in path.read_text().splitlines())
+
+
+def train_in(folder, length, resume_at=0, prepare=lambda logger, evaluator: None):
+    trainer, evaluator = Engine(lambda engine, batch: length), echo()
+    with setup_tracking(folder, trainer, None, evaluator, 1, trackers=FILES, config={"a": 1}) as logger:
+        trainer.load_state_dict({"iteration": resume_at, "epoch_length": length, "max_epochs": 1})
+        prepare(logger, evaluator)
+        trainer.run([0] * length)
+
+
+def test_a_start_that_failed_does_not_shield_the_tail(folder):
+    train_in(folder, 10)
+    with pytest.raises(ZeroDivisionError):
+        train_in(folder, 9, prepare=lambda *_: 1 / 0)
+    train_in(folder, 8, resume_at=5)
+    assert curve(folder, "loss-train/loss") == flat(10, 1, 5) + flat(8, 6, 8)
+
+
+@pytest.mark.parametrize("resume_at", [0, 5])
+def test_validating_and_flushing_before_the_first_iteration(folder, resume_at):
+    def validate(logger, evaluator):
+        evaluator.run([7])
+        logger.flush()
+        assert read_run(folder).scalars("loss-val/loss") == [(resume_at, 7)]
+
+    train_in(folder, 10)
+    train_in(folder, 8, resume_at, validate)
+    assert curve(folder, "loss-train/loss") == flat(10, 1, resume_at) + flat(8, resume_at + 1, 8)
+    assert curve(folder, "loss-val/loss") == [(resume_at, 7)]
+
+
+@pytest.mark.parametrize("saved_at", [20, 25])
+@pytest.mark.parametrize(
+    ("closes", "writes", "expected"),
+    [
+        (Events.EPOCH_COMPLETED, Events.EPOCH_COMPLETED, [(1, 10.5), (2, 30.5)]),
+        (Events.ITERATION_COMPLETED(every=10), Events.ITERATION_COMPLETED(every=30), [(30, 15.5), (40, 35.5)]),
+    ],
+)
+def test_other_cadences_resume_exactly(folder, saved_at, closes, writes, expected):
+    saved = {}
+
+    def attempt():
+        trainer = Engine(lambda engine, batch: engine.state.iteration)
+        with TrackerLogger(folder) as logger:
+            parts = {"trainer": trainer, "logger": logger}
+            for name, state in saved.items():
+                parts[name].load_state_dict(state)
+            logger.attach(trainer, MetricLoggingHandler("t"), writes)
+            DistributedReducer().attach(trainer, closes)
+            at = Events.ITERATION_COMPLETED(once=saved_at)
+            trainer.add_event_handler(at, lambda: saved.update({name: parts[name].state_dict() for name in parts}))
+            trainer.run([0] * 20, max_epochs=2)
+
+    attempt()
+    attempt()
+    assert curve(folder, "loss-t/loss") == expected
+
+
+def test_the_trainer_is_the_outer_engine_whichever_is_attached_first(folder):
+    def attempt(length, resume_at):
+        trainer, evaluator = Engine(lambda engine, batch: length), echo()
+        trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: evaluator.run([None]))
+        trainer.load_state_dict({"iteration": resume_at, "epoch_length": length, "max_epochs": 1})
+        with TrackerLogger(folder) as logger:
+            logger.attach(evaluator, MetricLoggingHandler("val"))
+            logger.attach(trainer, MetricLoggingHandler("train"))
+            trainer.run([0] * length)
+
+    attempt(10, 0)
+    attempt(8, 5)
+    assert curve(folder, "loss-train/loss") == flat(10, 1, 5) + flat(8, 6, 8)
+
+
+def test_a_plain_loop_that_resumes_with_a_curve_by_epoch(folder):
+    for value, first, last in [(1, 1, 100), (2, 51, 80)]:
+        with TrackerLogger(folder) as logger:
+            for step in range(first, last + 1):
+                if step % 10 == 1 and step > 1:
+                    logger.log({"by_epoch": value}, step // 10)
+                logger.log({"a": value}, step)
+    assert curve(folder, "a") == flat(1, 1, 50) + flat(2, 51, 80)
+    assert read_run(folder).scalars("by_epoch") == flat(1, 1, 4) + flat(2, 5, 7)
+
+
+def test_a_test_script_and_the_users_own_files_leave_the_run_alone(folder):
+    (folder / "media").mkdir(parents=True)
+    own = [folder / "config.json", folder / "run.json", folder / "media" / "logo.png"]
+    for path in own:
+        path.write_text("{}")
+    train_in(folder, 3)
+    train_in(folder, 2)
+    with TrackerLogger(folder) as logger:
+        logger.attach(evaluator := echo(), MetricLoggingHandler("test"), Events.COMPLETED)
+        evaluator.run([1])
+    assert (curve(folder, "loss-train/loss"), curve(folder, "loss-test/loss")) == (flat(2, 1, 2), [(1, 1)])
+    assert [path.read_text() for path in own] == ["{}"] * 3
+
+
+def test_a_checkpoint_does_not_call_the_users_filter(folder):
+    trainer, calls = echo(), []
+    DistributedReducer().attach(trainer, Events.ITERATION_COMPLETED)
+    with TrackerLogger(folder) as logger:
+        trainer.add_event_handler(Events.ITERATION_COMPLETED, logger.state_dict)
+        logger.attach(trainer, MetricLoggingHandler("t"), Events.ITERATION_COMPLETED(lambda engine, n: calls.append(n)))
+        trainer.run([1, 2])
+    assert calls == [1, 2]
 
 
 def test_a_newer_state_is_refused_by_name(folder):

@@ -125,7 +125,7 @@ def test_two_files_of_one_name_are_both_kept(tmp_path):
         for text in ("one", "two"):
             source.write_text(text)
             logger.log_file(source, "../../notes.txt")
-    assert sorted(path.read_text() for path in tmp_path.glob("run/files/*")) == ["one", "two"]
+    assert sorted(path.read_text() for path in tmp_path.glob("run/attached/*")) == ["one", "two"]
 
 
 class Counting(torch.nn.Module):

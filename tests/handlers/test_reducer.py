@@ -153,6 +153,29 @@ def test_the_default_weight(data, count):
     assert count_samples(data) == count
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_loaders_and_batches_that_plain_ignite_takes():
+    class Endless(torch.utils.data.Sampler):
+        def __iter__(self):
+            return itertools.repeat(0)
+
+        def __len__(self):
+            raise TypeError
+
+    nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])
+    engine = Engine(lambda engine, batch: 1.0)
+    windows = reduced(engine, Events.COMPLETED)
+    engine.run(torch.utils.data.DataLoader([0], sampler=Endless(), collate_fn=lambda _: nested), epoch_length=2)
+    assert windows[0].section("counts") == {"samples": 4}
+
+
+def test_labels_are_no_loss_when_the_last_batch_has_one_sample():
+    engine = echo()
+    windows = reduced(engine, Events.COMPLETED)
+    engine.run([{"loss": 1, "y": torch.ones(size)} for size in (4, 1)])
+    assert windows[0].losses == {"loss": 1}
+
+
 def test_batch_size_and_its_failure():
     engine = echo()
     windows = reduced(engine, Events.COMPLETED, batch_size=lambda batch: batch["metrics_dict"]["n"])

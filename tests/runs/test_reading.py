@@ -93,9 +93,9 @@ def test_a_damaged_line_is_named_and_the_rest_is_read(folder, line):
 
 
 def test_a_torn_last_line_is_skipped_with_a_notice(folder):
-    edit(folder, lambda text: text[:-10])
+    edit(folder, lambda text: text + b'{"format":1,"step":8,"scalars":{"loss-train/loss":1')
     with pytest.warns(TrackerWarning, match="incomplete"):
-        assert read_run(folder).scalars("loss-train/loss") == LOSS[:-1]
+        assert read_run(folder).scalars("loss-train/loss") == LOSS
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """TensorBoard's real server, asked over HTTP as its page would."""
 
+import http.client
 import json
 import re
 import subprocess
@@ -26,7 +27,7 @@ class Dashboard:
         """None for what the server has not loaded yet."""
         try:
             return json.loads(self.fetch(f"plugin/{path}?{urllib.parse.urlencode(query)}")[0])
-        except OSError:
+        except (OSError, http.client.HTTPException):
             return None
 
     def scalars(self, tag, run="."):

@@ -126,8 +126,8 @@ class Jsonl:
         return np.load(io.BytesIO(self.image(key)))
 
     def check_config(self):
-        assert self.run.config == json.loads((self.run.folder / "config.json").read_bytes()) == PLAIN
-        assert (self.run.folder / "files" / "notes.txt").read_text() == "as attached"
+        assert self.run.config == json.loads((self.run.folder / "config.run.json").read_bytes()) == PLAIN
+        assert (self.run.folder / "attached" / "notes.txt").read_text() == "as attached"
 
 
 @pytest.fixture(scope="module")

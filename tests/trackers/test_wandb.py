@@ -83,6 +83,7 @@ def online_without_a_server(folder, key, advice):
     # The address is a closed port on loopback.
     os.environ.update(WANDB_MODE="online", WANDB_BASE_URL=f"http://127.0.0.1:{free_port()}", HOME=str(folder))
     os.environ.update(WANDB_API_KEY=key) if key else os.environ.pop("WANDB_API_KEY", None)
+    os.environ.pop("WANDB_SERVICE", None)  # That of another test.
     tracker = WandbTracker(settings={"init_timeout": 1})
     with our_warnings() as warned, TrackerLogger(folder, [tracker, "jsonl"]) as logger:
         logger.log({"a": 1}, 1)

@@ -51,26 +51,23 @@ def position_marker(position: float, step: int, wall_time: float) -> bytes:
 
 
 def hide_after(folder: Path, position: float) -> dict[Path, int]:
-    """Move the events after `position` out of the run's files. Gives the highest step left in each sub-run.
+    """Move the events after `position` off the end of each file. Gives the highest step left in each sub-run.
 
     TensorBoard's three readers treat its own purge marker in three ways, and the default one ignores it. They all
     agree about events that are not there.
     """
     highest: dict[Path, int] = {}
-    done: set[Path] = set()
-    for path in reversed(event_files(folder)):
-        cut, steps, tail_steps, kept_any = None, [-1], [], False
+    for path in event_files(folder):
+        cut, kept_step, any_step = None, -1, -1
         for offset, step, at in _positions(path):
-            if at > position and path.parent not in done:
-                cut = offset if cut is None else cut
-                tail_steps.append(step)
-            else:
-                steps, cut, tail_steps, kept_any = [max(*steps, step, *tail_steps)], None, [], True
+            any_step = max(any_step, step)
+            if at <= position:
+                cut, kept_step = None, any_step
+            elif cut is None:
+                cut = offset
         if cut is not None:
             set_tail_aside(path, cut)
-        if kept_any:
-            done.add(path.parent)
-        highest[path.parent] = max(highest.get(path.parent, -1), *steps)
+        highest[path.parent] = max(highest.get(path.parent, -1), kept_step)
     return highest
 
 

@@ -42,6 +42,11 @@ def record_values(record: Record, problems: Problems) -> list[Value]:
             problems.report(("TensorBoard", key), f"TensorBoard can't show {key!r}: {describe(error)}")
     if record.config is not None:
         values += _config(record.config)
+    notes = record.notes or {}
+    if "environment" in notes:
+        values.append(_table("environment", dict(config_rows(notes["environment"]))))
+    if "findings" in notes:
+        values.append(_text("findings", "\n\n".join(literal(finding["message"]) for finding in notes["findings"])))
     return values
 
 
@@ -112,12 +117,16 @@ def _mesh(key: str, cloud: PointCloud) -> Iterator[Value]:
         yield {"tag": metadata.get_instance_name(key, part), "metadata": _as_dict(about), "tensor": tensor}
 
 
+def _table(tag: str, rows: dict[str, Any]) -> Value:
+    lines = [f"| {literal(key)} | {literal(str(value))} |" for key, value in rows.items()]
+    return _text(tag, "\n".join(["| setting | value |", "|---|---|", *lines]))
+
+
 def _config(config: dict[str, Any]) -> Iterator[Value]:
     from tensorboard.plugins.hparams import summary_v2
 
     rows = dict(config_rows(config))
-    lines = [f"| {literal(key)} | {literal(str(value))} |" for key, value in rows.items()]
-    yield _text("config", "\n".join(["| setting | value |", "|---|---|", *lines]))
+    yield _table("config", rows)
     # Hparams are float64, which would round a 64-bit seed.
     hparams = {key: value if _fits_hparams(value) else str(value) for key, value in rows.items()}
     # No "experiment" summary: one in any run would replace the columns of the whole log folder.

@@ -71,7 +71,7 @@ class TensorboardTracker(FileTracker):
             self._file_of(phase).append(b"".join([marker + self._format.frame(event) for event in events]))
 
     def _events(self, record: Record) -> list[Any]:
-        if not record.media and record.config is None:
+        if not record.media and record.config is None and (not record.notes or record.notes.keys() == {"seconds"}):
             # Setting the numbers of a message that is kept is many times quicker than making one.
             event, values = self._template(tuple(record.scalars))
             event.wall_time, event.step = record.time, record.step

@@ -1,0 +1,53 @@
+"""100 meters reduced over gloo ranks on loopback."""
+
+import os
+import socket
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.harness import added_seconds, medians, show
+from benchmarks.scalars import EVERY
+from ignite_trackers import DistributedReducer
+from tests.support.processes import run_ranks
+
+
+def ours(engine):
+    reducer = DistributedReducer(strict=True)
+    reducer.attach(engine, EVERY)
+    return lambda: reducer.result.losses
+
+
+def per_meter(engine):
+    def reduce(value):
+        sums = torch.tensor([value, 1], dtype=torch.float64)
+        dist.all_reduce(sums)
+        total, count = sums.tolist()
+        return total / count
+
+    return lambda: {key: reduce(value) for key, value in engine.state.output["loss_dict"].items()}
+
+
+def cost(attach_reduction, iterations, folder):
+    losses, means = {f"loss_{index}": float(dist.get_rank()) for index in range(100)}, []
+
+    def attach(engine):
+        read = attach_reduction(engine)
+        engine.add_event_handler(EVERY, lambda: means.append(read()))
+        dist.barrier()
+
+    seconds = added_seconds({"loss_dict": losses}, iterations, attach)
+    assert means == [dict.fromkeys(losses, (dist.get_world_size() - 1) / 2)] * iterations
+    return seconds
+
+
+def compare(rank):
+    torch.set_num_threads(1)
+    return medians({"our reducer": partial(cost, ours, 200), "an all-reduce per meter": partial(cost, per_meter, 4)}, 5)
+
+
+def main():
+    os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    for world in (2, 4, 8):
+        show(f"{__doc__} {world} ranks:", run_ranks(compare, world, deadline=300)[0].value, "our reducer")

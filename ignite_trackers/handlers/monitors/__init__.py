@@ -1,0 +1,1 @@
+"""Small parts that watch a trainer. What they measure goes through its reducer and its `MetricLoggingHandler`."""

@@ -1,0 +1,60 @@
+"""What all monitors have in common."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ignite.engine import Engine, Events
+
+from ignite_trackers.handlers.attachment import Attachment, check_engine
+from ignite_trackers.handlers.observer import observe
+from ignite_trackers.handlers.reducer import DistributedReducer
+from ignite_trackers.meters.result import WindowResult
+from ignite_trackers.values.draft import Draft
+
+
+class Monitor:
+    """Feeds meters while a window is open, and turns them into keys when a handler writes it."""
+
+    def attach(self, engine: Engine) -> Attachment:
+        """Watch `engine`, in place of an earlier monitor of this kind. Its `MetricLoggingHandler` writes the keys.
+
+        With a reducer, attach the monitor on every rank. Without one, it covers this process.
+        """
+        check_engine(engine)
+        observer, kind = observe(engine), type(self).__name__
+        if observer.reducer is None:
+            reducer = DistributedReducer(local=True)
+            reducer.attach(engine, Events.COMPLETED)
+            reducer._inboxes.only_monitors = True
+        attachment = observer.replace(engine, kind)
+        observer.monitors[kind] = self
+        attachment.on_remove(lambda: observer.monitors.pop(kind))
+        self._connect(engine, attachment)
+        return attachment
+
+    def _connect(self, engine: Engine, attachment: Attachment) -> None:
+        """Add the handlers that it needs."""
+
+    def before_close(self, engine: Engine) -> None:
+        """The last chance to measure something for the window."""
+
+    def examine(self, result: WindowResult, speaks: bool) -> None:
+        """Called once for each window, on any thread. One rank `speaks` for all."""
+
+    def current(self, tag: str) -> Mapping[str, Any]:
+        """Values that come from this process at the time of the write."""
+        return {}
+
+    def report(self, result: WindowResult, tag: str, draft: Draft, notes: dict[str, Any]) -> None:
+        """Add its keys for a window. With our loggers this runs in the background."""
+
+
+def report_monitors(
+    monitors: Sequence[Monitor], tag: str, notes: dict[str, Any], result: WindowResult | None, draft: Draft
+) -> None:
+    """A note may be a function, so that making it keeps only the background waiting."""
+    notes = {name: note() if callable(note) else note for name, note in notes.items()}
+    if result is not None:
+        for monitor in monitors:
+            monitor.report(result.read(), tag, draft, notes)
+    draft.head.notes = notes or None

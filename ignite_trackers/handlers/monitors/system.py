@@ -1,0 +1,99 @@
+"""Memory and load."""
+
+import contextlib
+import threading
+import weakref
+from typing import Any
+
+import psutil
+import torch
+from ignite.engine import Engine, Events
+
+from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order
+from ignite_trackers.handlers.monitors.base import Monitor
+from ignite_trackers.handlers.observer import observe
+from ignite_trackers.meters.gpu import used_gpus
+from ignite_trackers.meters.window import Source
+from ignite_trackers.values.problems import BackgroundThread
+
+_HIGHEST, _MEAN = Source("system", how="max"), Source("system", how="each")
+_SHORTEST_GAP, _LONGEST_GAP = 0.05, 5.0
+_GIB = 2**30
+
+
+class SystemMonitor(Monitor):
+    """Samples in a thread of its own, after each window and at least every five seconds.
+
+    Keys, as the highest over the ranks: `system/process_memory_gib` (without mapped files and loader workers),
+    `system/host_memory_percent`, `system/gpu_memory_gib` and `system/gpu_reserved_gib`. As their mean:
+    `system/cpu_percent` (of the process; 100 is one core) and, if torch finds NVML, `system/gpu_load_percent`.
+
+    Example:
+        >>> handle = SystemMonitor().attach(trainer)
+    """
+
+    def __init__(self) -> None:
+        self._sampler: _Sampler | None = None
+
+    def _connect(self, engine: Engine, attachment: Attachment) -> None:
+        attachment.on(Events.STARTED, self._start)
+        attachment.on(RUN_ENDS, self._stop, Order.LAST_MEASURE)
+        attachment.on_remove(self._stop)
+
+    def _start(self, engine: Engine) -> None:
+        self._stop()
+        self._sampler = _Sampler()
+        weakref.finalize(self, self._sampler.stop)
+
+    def _stop(self, engine: Engine | None = None) -> None:
+        if self._sampler:
+            self._sampler.stop()
+
+    def before_close(self, engine: Engine) -> None:
+        if self._sampler:
+            for source, values in self._sampler.take().items():
+                observe(engine).measured(source, values)
+
+
+class _Sampler:
+    def __init__(self) -> None:
+        self._latest: dict[Any, dict[str, float]] = {}
+        self._wanted, self._stopped, self._sampled = threading.Event(), threading.Event(), threading.Event()
+        self._thread = BackgroundThread(self._work, "system monitor")
+        self._thread.start()
+        self._sampled.wait(_SHORTEST_GAP)  # So that even the first window of a short run has a sample.
+
+    def take(self) -> dict[Any, dict[str, float]]:
+        self._wanted.set()
+        return self._latest
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._wanted.set()
+        if self._thread is not threading.current_thread():
+            self._thread.join(1)
+
+    def _work(self) -> None:
+        process = psutil.Process()
+        while True:
+            with contextlib.suppress(psutil.Error, OSError):  # A sandbox may hide these.
+                self._latest = _sample(process)
+            self._sampled.set()
+            self._stopped.wait(_SHORTEST_GAP)
+            self._wanted.wait(_LONGEST_GAP)
+            self._wanted.clear()
+            if self._stopped.is_set():
+                return
+
+
+def _sample(process: Any) -> dict[Any, dict[str, float]]:
+    memory = process.memory_info()
+    own = memory.rss - getattr(memory, "shared", 0)  # A mapped data set would look like a leak.
+    highest = {"process_memory_gib": own / _GIB, "host_memory_percent": psutil.virtual_memory().percent}
+    mean = {"cpu_percent": process.cpu_percent()}
+    for gpu in used_gpus():
+        highest["gpu_memory_gib"] = torch.cuda.memory_allocated(gpu) / _GIB
+        highest["gpu_reserved_gib"] = torch.cuda.memory_reserved(gpu) / _GIB
+        with contextlib.suppress(Exception):  # NVML is optional, and has errors of its own kinds.
+            mean["gpu_load_percent"] = torch.cuda.utilization(gpu)
+    return {_HIGHEST: highest, _MEAN: mean}

@@ -1,0 +1,84 @@
+"""How much training gets done in a second."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ignite.engine import Engine, Events
+
+from ignite_trackers.handlers.attachment import Attachment, Order
+from ignite_trackers.handlers.checks import check_function
+from ignite_trackers.handlers.monitors.base import Monitor
+from ignite_trackers.handlers.monitors.wall_clock import WallClock
+from ignite_trackers.handlers.observer import observe
+from ignite_trackers.handlers.reducer import COUNTS
+from ignite_trackers.meters.budget import clock_by_rank, iterations_by_rank
+from ignite_trackers.meters.result import WindowResult
+from ignite_trackers.values.draft import Draft
+from ignite_trackers.values.entries import as_scalar
+from ignite_trackers.values.problems import Problems, describe
+
+
+class ThroughputMonitor(Monitor):
+    """Rates over all ranks, with data loading and handlers counted and a `TimeMonitor`'s evaluators left out.
+
+    Keys: `throughput-{tag}/` and `iters_per_sec`, `samples_per_sec`, `tokens_per_sec` or `mfu`. A window that lacks
+    a rank has only the first, since the others would seem to drop.
+
+    Args:
+        tokens: `batch -> count`, which may be a tensor on the GPU.
+        flops_per_sample, flops_per_token: the model's work, forward and backward. One of them gives `mfu`.
+        peak_flops: what one device can do in a second, which `mfu` needs too.
+
+    Example:
+        >>> monitor = ThroughputMonitor(tokens=lambda batch: batch.numel(), flops_per_token=6e9, peak_flops=989e12)
+        >>> logger = setup_tracking("runs/a", trainer, monitors=[monitor])
+    """
+
+    def __init__(
+        self,
+        *,
+        tokens: Callable[[Any], Any] | None = None,
+        flops_per_sample: float | None = None,
+        flops_per_token: float | None = None,
+        peak_flops: float | None = None,
+    ) -> None:
+        check_function(tokens, "tokens")
+        flops = {"samples": flops_per_sample, "tokens": flops_per_token}
+        self._flops = {unit: count for unit, count in flops.items() if count is not None}
+        if len(self._flops) != (peak_flops is not None) or (flops_per_token is not None and tokens is None):
+            raise ValueError("mfu needs peak_flops, and either flops_per_sample or both flops_per_token and tokens")
+        if not all(
+            0 < figure < math.inf for figure in (*self._flops.values(), 1 if peak_flops is None else peak_flops)
+        ):
+            raise ValueError("flops must be positive numbers")
+        self._tokens, self._peak_flops = tokens, peak_flops or 0.0
+        self._problems = Problems()
+
+    def _connect(self, engine: Engine, attachment: Attachment) -> None:
+        WallClock.of(engine, attachment)
+        if self._tokens:
+            attachment.on(Events.ITERATION_COMPLETED, self._count_tokens, Order.MEASURE)
+
+    def _count_tokens(self, engine: Engine) -> None:
+        assert self._tokens
+        try:
+            if (count := as_scalar(self._tokens(engine.state.batch))) is None:
+                raise TypeError("the result is not one number")
+        except Exception as error:
+            self._problems.report("tokens", f"ThroughputMonitor's tokens function failed: {describe(error)}")
+        else:
+            observe(engine).measured(COUNTS, {"tokens": count})
+
+    def report(self, result: WindowResult, tag: str, draft: Draft, notes: dict[str, Any]) -> None:
+        wall = clock_by_rank(result, "wall")
+        present = wall > 0
+        seconds = float((wall - clock_by_rank(result, "evaluation"))[present].mean()) if present.any() else 0
+        if seconds <= 0:
+            return
+        rates = {"iters_per_sec": float(iterations_by_rank(result)[present].mean()) / seconds}
+        for unit, count in () if result.partial else result.section(COUNTS.section).items():
+            rates[f"{unit}_per_sec"] = count / seconds
+            if unit in self._flops:
+                rates["mfu"] = count / seconds * self._flops[unit] / (self._peak_flops * len(result.ranks))
+        draft.add_numbers(f"throughput-{tag}/", rates)

@@ -1,0 +1,68 @@
+"""The report as one page that needs no network and runs no script."""
+
+import base64
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ignite_trackers.runs import report
+from ignite_trackers.runs.plots import MOST_CHARTS, charts, draw, new_figure
+from ignite_trackers.runs.run import Run
+from ignite_trackers.values.config import config_rows
+from ignite_trackers.values.problems import import_extra
+from ignite_trackers.values.wording import number, short_time
+
+_MOST_IMAGES, _LARGEST_IMAGE = 24, (720, 720)
+_ALSO_DRAWN = ("throughput-*/samples_per_sec", "throughput-*/tokens_per_sec", "grad-*/norm", "system/*_memory_gib")
+
+
+def render(runs: Sequence[Run], whole_page: bool) -> str:
+    import jinja2
+
+    loader = jinja2.PackageLoader("ignite_trackers.runs", ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters.update(number=number, short_time=short_time, rows=config_rows)
+    names = report.run_names(runs)
+    found = {**charts(runs, None), **charts(runs, _ALSO_DRAWN)}
+    labels = names if len(runs) > 1 else {}
+    return environment.get_template("report.html.jinja").render(
+        whole_page=whole_page,
+        names=names,
+        values={run: report.values_of(run) for run in runs},
+        budgets={run: report.time_budget(run) for run in runs},
+        images={run: list(_latest_images(run)) for run in runs},
+        charts={title: _chart(title, found[title], labels) for title in list(found)[:MOST_CHARTS]},
+        charts_left_out=max(0, len(found) - MOST_CHARTS),
+        config=report.config_table(runs),
+    )
+
+
+def _data_url(kind: str, data: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+
+
+def _chart(title: str, curves: Any, names: dict[Run, str]) -> str:
+    """As a picture and not as inline SVG, so that nothing in it can act on the page."""
+    figure, file = new_figure(4.6, 2.9), io.BytesIO()
+    draw(figure.add_subplot(), title, curves, names)
+    # The browser draws the text, with fonts for scripts that Matplotlib's lack.
+    with import_extra("matplotlib", "plot").rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        figure.savefig(file, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    return _data_url("svg+xml", file.getvalue())
+
+
+def _latest_images(run: Run) -> Iterator[dict[str, Any]]:
+    import PIL.Image
+
+    latest = {key: points[-1] for key, points in run.media.items() if points[-1][1]["kind"] == "image"}
+    for key, (step, entry) in list(latest.items())[:_MOST_IMAGES]:
+        url = None
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # The page then says that it is missing.
+            picture, file = PIL.Image.open(run.file(entry["path"]), formats=["PNG"]), io.BytesIO()
+            picture.thumbnail(_LARGEST_IMAGE)
+            picture.save(file, "PNG")
+            url = _data_url("png", file.getvalue())
+        yield {"key": key, "step": step, "caption": entry.get("caption"), "url": url}

@@ -1,0 +1,129 @@
+"""What a run comes to: its findings, last and best values and time budget, as text and as JSON."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ignite_trackers.runs.run import Run
+from ignite_trackers.trackers.run_format import spell
+from ignite_trackers.values.config import config_rows
+from ignite_trackers.values.wording import number, printable, short_time
+
+_LOWER_IS_BETTER = re.compile(
+    r"loss|err|entropy|perplexity|dist|(?<![a-z])(r?mse|ma[ep]e?|nll|ppl|[wc]er|fid|ce)(?![a-z])", re.I
+)
+_NO_BEST = re.compile(r"lr(-|/|$)")
+_PARTS = {
+    "data": "waiting for data",
+    "step": "the step",
+    "evaluation": "evaluation",
+    "handlers": "other handlers",
+    "logging": "logging",
+}
+
+
+class Value(NamedTuple):
+    """`best` is the lowest if the key's name sounds like a loss or an error, and else the highest."""
+
+    key: str
+    last: float
+    last_step: int
+    best: float | None
+    best_step: int | None
+    best_is: str | None
+
+
+class Share(NamedTuple):
+    label: str
+    seconds: float
+    share: float
+    within_step: bool
+
+
+def values_of(run: Run) -> list[Value]:
+    found = []
+    for key in sorted(run.main_keys(), key=lambda key: [not key.startswith(first) for first in ("loss", "metrics")]):
+        steps, values = map(np.asarray, run.curve(key))
+        finite, lower = np.isfinite(values), _LOWER_IS_BETTER.search(key)
+        best: tuple[Any, Any, Any] = (None, None, None)
+        if finite.any() and not _NO_BEST.match(key):
+            index = np.where(finite, values if lower else -values, np.inf).argmin()
+            best = (float(values[index]), int(steps[index]), "lowest" if lower else "highest")
+        found.append(Value(key, float(values[-1]), int(steps[-1]), *best))
+    return found
+
+
+def time_budget(run: Run) -> list[Share]:
+    seconds = run.seconds
+    if not seconds.get("wall"):
+        return []
+    shares = []
+    for part, label in _PARTS.items():
+        within = {key.removeprefix("step/"): value for key, value in seconds.items() if key.startswith(f"{part}/")}
+        for name, value, nested in [
+            (label, seconds.get(part, 0.0), False),
+            *((*item, True) for item in within.items()),
+        ]:
+            shares.append(Share(name, value, value / seconds["wall"], nested))
+    return shares
+
+
+def run_names(runs: Sequence[Run]) -> dict[Run, str]:
+    names = [str(run.name or run.folder.resolve().name) for run in runs]
+    return {run: name if names.count(name) == 1 else str(run.folder) for run, name in zip(runs, names, strict=True)}
+
+
+def config_table(runs: Sequence[Run]) -> dict[str, list[str]]:
+    """One run's settings; of several, those that differ."""
+    configs = [dict(config_rows(run.config)) for run in runs]
+    keys = dict.fromkeys(key for config in configs for key in config)
+    rows = {key: [config.get(key, "(not set)") for config in configs] for key in keys}
+    return {key: list(map(str, row)) for key, row in rows.items() if len(runs) == 1 or len(set(map(repr, row))) > 1}
+
+
+def as_json(runs: Sequence[Run]) -> str:
+    """`findings` holds those of all runs, and `runs` each run's own."""
+    described = [
+        {
+            "name": name,
+            "folder": str(run.folder),
+            "findings": run.findings,
+            "values": [{**value._asdict(), "last": spell(value.last)} for value in values_of(run)],
+            "seconds": run.seconds,
+            "config": run.config,
+            "environment": run.environment,
+        }
+        for run, name in run_names(runs).items()
+    ]
+    return json.dumps({"findings": [finding for run in runs for finding in run.findings], "runs": described}, indent=2)
+
+
+def as_text(runs: Sequence[Run]) -> str:
+    names, lines = run_names(runs), []
+    for run in runs:
+        lines += [f"Run {names[run]}", "", "Findings" if run.findings else "No findings."]
+        lines += [f"  {finding['kind']}: {finding['message']}" for finding in run.findings]
+        rows = [
+            [value.key, number(value.last), f"at {value.last_step}"]
+            + ([] if value.best is None else [f"{value.best_is} {number(value.best)}", f"at {value.best_step}"])
+            for value in values_of(run)
+        ]
+        lines += _section("Last and best values", rows)
+        budget = [["  " * s.within_step + s.label, short_time(s.seconds), f"{s.share:.1%}"] for s in time_budget(run)]
+        lines += [*_section(f"Time: {short_time(run.seconds.get('wall', 0))}", budget), ""]
+    if len(runs) > 1 and (differences := config_table(runs)):
+        lines += _section(
+            "Config differences", [["", *names.values()], *([k, *row] for k, row in differences.items())]
+        )[1:]
+    return "\n".join(map(printable, lines)).rstrip()
+
+
+def _section(title: str, rows: list[list[str]]) -> list[str]:
+    widths = [
+        max(len(row[column]) for row in rows if column < len(row)) for column in range(max(map(len, rows), default=0))
+    ]
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return ["", title, *lines] if rows else []
