@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks.harness import in_turn
 from ignite_trackers import read_run, setup_tracking
 
-BLOCK, BLOCKS = 10, 200
+BLOCK, WARM_UP, BLOCKS = 10, 20, 120
 
 
 def digits_training():
@@ -42,17 +42,18 @@ def slowdown(folder, step, optimizer, loader, attach):
     """
     bare, logged, seconds = Engine(step), Engine(step), {}
     logger = attach(folder, logged, optimizer)
-    background = time.process_time() - time.thread_time()
     for engine in (bare, logged):
         engine.add_event_handler(Events.ITERATION_COMPLETED(every=BLOCK), engine.interrupt)
-    for turn in range(BLOCKS + 1):
+    for turn in range(WARM_UP + BLOCKS + 1):
+        if turn == WARM_UP:  # By now the one-off work is done, such as opening files and asking git.
+            seconds, background = {}, time.process_time() - time.thread_time()
         for engine in (bare, logged)[:: 1 if turn % 2 else -1]:
             began = time.thread_time()
-            engine.run(loader, max_epochs=1, epoch_length=BLOCK * BLOCKS)
+            engine.run(loader, max_epochs=1, epoch_length=BLOCK * (WARM_UP + BLOCKS))
             seconds[engine] = seconds.get(engine, 0) + time.thread_time() - began
     if logger:
         logger.close()
-        assert len(read_run(folder).scalars("loss-train/cross_entropy")) == BLOCK * BLOCKS // 100
+        assert len(read_run(folder).scalars("loss-train/cross_entropy")) == BLOCK * (WARM_UP + BLOCKS) // 100
     background = time.process_time() - time.thread_time() - background
     return (seconds[logged] + background) / seconds[bare] - 1, seconds[bare] / (BLOCK * BLOCKS)
 

@@ -1,12 +1,13 @@
 """Adds handlers to an engine at a fixed place in the order, so that the order of attaching does not matter."""
 
+import functools
 import time
 import weakref
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import Any
 
-from ignite.engine import CallableEventWithFilter, Engine, Events, EventsList
+from ignite.engine import CallableEventWithFilter, Engine, Events, EventsList, State
 from ignite.engine.events import RemovableEventHandle
 
 Event = str | CallableEventWithFilter
@@ -45,6 +46,8 @@ def check_events(engine: Engine, events: AnyEvents) -> None:
             raise ValueError("Events.EXCEPTION_RAISED can't be used: a handler on it would swallow errors and Ctrl-C")
         if event not in _private(engine, "_allowed_events"):
             raise ValueError(f"{event!r} is not an event of this engine")
+        if getattr(event, "filter", None) and event not in State.event_to_attr:
+            raise ValueError(f"Ignite has no counter for {event!r}, so it can't be filtered")
 
 
 def _private(engine: Engine, name: str) -> Any:
@@ -53,10 +56,13 @@ def _private(engine: Engine, name: str) -> Any:
 
 
 def attached_handlers(engine: Engine) -> Iterator[tuple[Event, Any, tuple[Any, ...]]]:
-    """Each handler on the engine, without the wrapper of its filter, with its event and arguments."""
+    """Each handler on the engine, without the wrapper of its filter, with its event and further arguments."""
     for event, entries in _private(engine, "_event_handlers").items():
         for handler, args, _ in entries:
-            yield event, getattr(handler, "_action", None) or getattr(handler, "__wrapped__", handler), args
+            if hasattr(handler, "_action"):
+                yield event, handler._action, handler._args
+            else:
+                yield event, getattr(handler, "__wrapped__", handler), args[1:]
 
 
 def own_cost(engine: Engine) -> list[float]:
@@ -77,6 +83,23 @@ def _restore_order(engine: Engine) -> None:
         handlers[event] = sorted(entries, key=lambda entry: getattr(entry[0], "_order", Order.AS_ATTACHED))
 
 
+def _make_handler(event: Any, action: Any, args: tuple[Any, ...], cost: list[float]) -> Callable[[Engine], None]:
+    """A function of its own, so that removing it leaves other uses of the action alone.
+
+    It applies the event's filter itself, in a tenth of the time that Ignite's wrapper takes.
+    """
+    passes = getattr(event, "filter", None)
+    counter = State.event_to_attr[event] if passes else ""
+
+    def handler(engine: Engine) -> None:
+        if passes is None or passes(engine, getattr(engine.state, counter)):
+            began = time.perf_counter()
+            action(engine, *args)
+            cost[0] += time.perf_counter() - began
+
+    return handler
+
+
 class Attachment(RemovableEventHandle):
     """A set of handlers on one engine that is removed together."""
 
@@ -84,26 +107,26 @@ class Attachment(RemovableEventHandle):
         self.engine = weakref.ref(engine)
         self._undo: list[Callable[[], object]] = []
 
-    def on(self, events: AnyEvents, action: Callable[[Engine], object], order: Order = Order.AS_ATTACHED) -> None:
-        self.on_with(events, action, order)
-
-    def on_with(
-        self, events: AnyEvents, action: Callable[..., object], order: Order, *args: Any, **kwargs: Any
+    def on(
+        self,
+        events: AnyEvents,
+        action: Callable[..., object],
+        order: Order = Order.AS_ATTACHED,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> None:
-        """Call `action(engine, *args, **kwargs)`."""
+        """Call `action(engine, *args, **kwargs)`, and count its time as our own cost."""
         engine = self.engine()
         assert engine is not None
-
-        cost = own_cost(engine)
-
-        # A function of its own, so that removing it leaves other uses of the same action alone.
-        def handler(engine: Engine, *args: Any, **kwargs: Any) -> None:
-            began = time.perf_counter()
-            action(engine, *args, **kwargs)
-            cost[0] += time.perf_counter() - began
-
-        vars(handler).update(_order=order, _action=action)
-        self._undo.append(engine.add_event_handler(events, handler, *args, **kwargs).remove)
+        for event in each_event(events):
+            handler = _make_handler(
+                event, functools.partial(action, **kwargs) if kwargs else action, args, own_cost(engine)
+            )
+            vars(handler).update(_order=order, _action=action, _args=args)
+            unfiltered = (
+                CallableEventWithFilter(event.value, None, event.name) if getattr(event, "filter", None) else event
+            )
+            self._undo.append(engine.add_event_handler(unfiltered, handler).remove)
         if order != Order.AS_ATTACHED:
             _restore_order(engine)
             if not engine.has_event_handler(_restore_order, Events.STARTED):

@@ -15,6 +15,8 @@ _MAX_DEPTH = 8
 def count_samples(batch: Any) -> int:
     """The length of the first tensor in the batch, else 1."""
     try:
+        if type(batch) is list and batch and type(batch[0]) is torch.Tensor and batch[0].ndim:  # From a DataLoader.
+            return batch[0].size(0)
         length = _first_length(batch, _MAX_DEPTH)
     except Exception:  # A container of the user's own can fail in any way, and then has no first tensor.
         length = None
@@ -22,10 +24,14 @@ def count_samples(batch: Any) -> int:
 
 
 def _first_length(batch: Any, depth: int) -> int | None:
-    if isinstance(batch, (torch.Tensor, np.ndarray)):
-        return (batch.size(0) if isinstance(batch, torch.Tensor) else len(batch)) if batch.ndim else None
     if isinstance(batch, (list, tuple)):
         items: Any = batch
+    elif isinstance(batch, torch.Tensor):
+        return batch.size(0) if batch.ndim else None
+    elif isinstance(batch, np.ndarray):
+        return len(batch) if batch.ndim else None
+    elif isinstance(batch, (int, float, str)):
+        return None
     elif isinstance(batch, Mapping):
         items = batch.values()
     elif is_dataclass(batch):

@@ -8,6 +8,7 @@ from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order
 from ignite_trackers.handlers.observer import observe
 from ignite_trackers.handlers.progress import ProgressClock
 from ignite_trackers.trackers.outlet import Outlet
+from ignite_trackers.trackers.timeline import Timeline
 from ignite_trackers.values.record import Progress
 
 _SECONDS_BETWEEN_BAR_UPDATES = 0.25
@@ -21,7 +22,8 @@ class Follower:
         self._outlet = outlet
         self._clock: ProgressClock | None = None
         self._iteration = -1
-        self._next_bar_update = 0.0
+        self._next_look = 0.0
+        self._steady: Timeline | None = None  # While iterations just follow each other, only its position moves.
         self.attachment = Attachment(engine)
         self.attachment.on(Events.STARTED, self._begin_run, Order.STOP_CLOCKS)
         self.attachment.on(Events.EPOCH_STARTED, self._begin_epoch, Order.START_CLOCKS)
@@ -33,7 +35,7 @@ class Follower:
         return self._clock.read(self.engine, self.phase, done, server.url if server else None) if self._clock else None
 
     def _begin_run(self, engine: Engine) -> None:
-        self._clock = None
+        self._clock = self._steady = None
 
     def _begin_epoch(self, engine: Engine) -> None:
         """Not at the run's start, where another handler may still load a checkpoint."""
@@ -41,14 +43,18 @@ class Follower:
             self._clock, self._iteration = ProgressClock(engine.state.iteration), engine.state.iteration
 
     def _begin_iteration(self, engine: Engine) -> None:
-        iteration, reducer = engine.state.iteration, observe(engine).reducer
+        iteration = engine.state.iteration
+        if self._steady and iteration == self._iteration + 1 and time.monotonic() < self._next_look:
+            self._iteration = self._steady.position = iteration
+            return
         if self._clock is None or iteration != self._iteration + 1:
             self._clock = ProgressClock(iteration - 1)
-        self._iteration = iteration
+        self._iteration, self._next_look = iteration, time.monotonic() + _SECONDS_BETWEEN_BAR_UPDATES
         if session := self._outlet.session(quietly=True):
+            reducer = observe(engine).reducer
             session.begin_iteration(iteration, reducer is not None and reducer.reopens_window(engine))
-            if session.wants_progress and (now := time.monotonic()) > self._next_bar_update:
-                self._next_bar_update = now + _SECONDS_BETWEEN_BAR_UPDATES
+            self._steady = session.timeline
+            if session.wants_progress:
                 session.show_progress(self.progress(running_step=True))
 
     def _end_run(self, engine: Engine) -> None:

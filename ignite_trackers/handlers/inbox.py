@@ -76,8 +76,8 @@ class Inboxes:
         for inbox in self._all():
             inbox.unread, inbox.metrics_written, inbox.last_iteration = [], {}, None
         for event, handler, args in attached_handlers(engine):
-            if isinstance(handler, WindowReader) and len(args) > 1:
-                self.of(handler, args[1], event)
+            if isinstance(handler, WindowReader) and args:
+                self.of(handler, args[0], event)
 
     def of(self, handler: WindowReader, logger: Any, event: Event) -> Inbox:
         by_logger = self._inboxes.setdefault(handler, weakref.WeakKeyDictionary())

@@ -135,16 +135,20 @@ class MetricLoggingHandler(WindowReader):
         """What this process has right now, but for the numbers that come in a window if they are `reduced`."""
         tag, observer = self.tag, observe(engine)
         sections = output_sections(engine, self.output_transform, sink.problems)
-        if self.log_loss:
-            draft.add(f"loss-{tag}/", sections.get("loss", {}), scalars=not reduced)
-        if self.log_metrics:
+        if self.log_loss and "loss" in sections:
+            draft.add(f"loss-{tag}/", sections["loss"], not reduced)
+        if self.log_metrics and engine.state.metrics:
             draft.add(f"metrics-{tag}/", state_metrics(engine, engine.state.metrics))
-            draft.add(f"metrics-{tag}/", sections.get("metrics", {}), scalars=not reduced)
-        if self.log_timings:
-            draft.add(f"timing-{tag}/", known_times(engine, only_ignites=reduced))
-            draft.add(f"timing-{tag}/", sections.get("timing", {}), scalars=not reduced)
-            draft.add(f"timing-{tag}/", observer.span_times, scalars=not reduced)
-        draft.add(f"lr-{tag}/", learning_rates(self._optimizers))
+        if self.log_metrics and "metrics" in sections:
+            draft.add(f"metrics-{tag}/", sections["metrics"], not reduced)
+        if self.log_timings and (times := known_times(engine, reduced)):
+            draft.add(f"timing-{tag}/", times)
+        if self.log_timings and "timing" in sections:
+            draft.add(f"timing-{tag}/", sections["timing"], not reduced)
+        if self.log_timings and observer.span_times:
+            draft.add(f"timing-{tag}/", observer.span_times, not reduced)
+        if self._optimizers:
+            draft.add(f"lr-{tag}/", learning_rates(self._optimizers))
 
     def _add_monitors(self, draft: Draft, engine: Engine, inbox: Inbox, result: WindowResult | None) -> None:
         monitors = list(observe(engine).monitors.values())

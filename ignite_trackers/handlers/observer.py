@@ -19,10 +19,12 @@ class Observer:
     """Kept on the engine itself, so that it lives exactly as long.
 
     Attributes:
-        watches: the stopwatch of each `TimeHandler`, by name.
+        timers, watches: the state of each `TimeHandler`, and its stopwatch by name.
+        fresh_times, fresh: what timers and monitors have measured since the reducer last took it, so that it counts
+            each time once, however long that stays in `state.times`.
         spans: the `timed` parts of the step that is running.
         span_times: those of the last finished step.
-        timer_keys: the entries of `state.times` that a `TimeHandler` writes.
+        timer_keys: the entries of `state.times` that Ignite or a `TimeHandler` writes.
         inboxes: the windows for the handlers, from the time that a reducer starts on this engine.
         reducer: that reducer.
         monitors: the attached monitors, by kind.
@@ -33,21 +35,18 @@ class Observer:
         self.watches: dict[str, Stopwatch] = {}
         self.spans = Spans()
         self.span_times: dict[str, float] = {}
-        self.timer_keys: set[str] = set()
+        self.timer_keys = {_NEVER_LOGGED, _EPOCH}
         self.inboxes: Inboxes | None = None
         self.reducer: Any = None
         self.monitors: dict[str, Any] = {}
         self.wirings: list[Any] = []
-        self._fresh: dict[Source, dict[str, Any]] = {}
+        self.timers: dict[Any, Any] = {}
+        self.fresh_times: dict[str, float] = {}
+        self.fresh: dict[Source, dict[str, Any]] = {}
         self._parts: dict[str, Attachment] = {}
 
     def measured(self, source: Source, values: Mapping[str, Any]) -> None:
-        """Offer measurements to the reducer, which counts each once however long it stays in `state.times`."""
-        self._fresh.setdefault(source, {}).update(values)
-
-    def take_fresh(self) -> dict[Source, dict[str, Any]]:
-        fresh, self._fresh = self._fresh, {}
-        return fresh
+        self.fresh.setdefault(source, {}).update(values)
 
     def forget_reducer(self) -> None:
         self.inboxes = self.reducer = None
@@ -64,7 +63,7 @@ class Observer:
 
 
 def observe(engine: Engine) -> Observer:
-    observer: Observer = vars(engine).get("_trackers") or vars(engine).setdefault("_trackers", Observer())
+    observer: Observer = engine.__dict__.get("_trackers") or engine.__dict__.setdefault("_trackers", Observer())
     return observer
 
 

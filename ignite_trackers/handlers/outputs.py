@@ -26,20 +26,19 @@ def output_sections(
         except Exception as error:
             problems.report(("transform", transform), f"output_transform failed: {describe(error)}")
             return {}
-    if not isinstance(output, Mapping):
+    if type(output) is not dict and not isinstance(output, Mapping):
         return {} if as_scalar(output) is None else {"loss": {"loss": output}}
-    if not any(name in output for name in SECTIONS):
-        if output is engine.state.metrics:
-            return {}
-        return {"loss": _scalar_entries(output, vars(engine).setdefault("_trackers_batch_keys", set()))}
-    sections = {}
+    sections, sectioned = {}, False
     for name, section in SECTIONS.items():
-        values = output.get(name)
-        if isinstance(values, Mapping):
-            sections[section] = values
-        elif values is not None:
-            problems.report_value(name, f"it must be a mapping, not a {type(values).__name__}")
-    return sections
+        if name in output:
+            values, sectioned = output[name], True
+            if type(values) is dict or isinstance(values, Mapping):
+                sections[section] = values
+            elif values is not None:
+                problems.report_value(name, f"it must be a mapping, not a {type(values).__name__}")
+    if sectioned or output is engine.state.metrics:
+        return sections
+    return {"loss": _scalar_entries(output, vars(engine).setdefault("_trackers_batch_keys", set()))}
 
 
 def _scalar_entries(output: Mapping[Any, Any], batch_keys: set[Any]) -> dict[Any, Any]:

@@ -1,18 +1,54 @@
 """Collects one iteration's numbers from an engine, for the reducer's window."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from ignite.engine import Engine, Events
+from ignite.engine import Engine
 
 from ignite_trackers.handlers.observer import Observer
-from ignite_trackers.handlers.outputs import OutputTransform, output_sections
-from ignite_trackers.meters.window import Source
-from ignite_trackers.values.entries import Entries
+from ignite_trackers.handlers.outputs import SECTIONS, OutputTransform, output_sections
+from ignite_trackers.meters.window import Names, Source
+from ignite_trackers.values.entries import Entries, plain_numbers, plain_row
 from ignite_trackers.values.problems import Problems, describe
 
-_IGNITES_OWN_TIMES = {Events.EPOCH_COMPLETED.name, Events.COMPLETED.name}
+_TIMING = Source("timing")
+_source = functools.cache(Source)
+_SOURCES = [(name, Source(section)) for name, section in SECTIONS.items()]
+COUNTS = Source("counts", how="sum")
+_SAMPLES = (COUNTS, ("samples",))
+
+
+def quick_row(engine: Engine, observer: Observer, samples: float) -> tuple[Names, list[float]] | None:
+    """All of an iteration's numbers, if they are plain floats on the host in the usual dicts. Otherwise None.
+
+    It does what `Readings` does in one short function, since right after a step each further call misses the cache.
+    """
+    output: Any = engine.state.output
+    times = observer.fresh_times
+    if type(output) is not dict or observer.fresh or not observer.timer_keys.issuperset(engine.state.times):
+        return None
+    names: Any = ()
+    row: list[float] = []
+    for name, source in _SOURCES:
+        if name in output:
+            if (numbers := plain_row(output[name])) is None or not _are_strings(keys := tuple(output[name])):
+                return None
+            names += ((source, keys),)
+            row += numbers
+    if not names:
+        return None
+    names += ((_TIMING, tuple(times)), _SAMPLES)
+    row += times.values()
+    row.append(samples)
+    times.clear()
+    return names, row
+
+
+@functools.lru_cache(maxsize=64)
+def _are_strings(keys: tuple[Any, ...]) -> bool:
+    return all(type(key) is str for key in keys)
 
 
 class Readings:
@@ -25,19 +61,25 @@ class Readings:
 
     def add_output(self, engine: Engine, transform: OutputTransform | None, view: str = "") -> None:
         for section, values in output_sections(engine, transform, self._problems).items():
-            self.add(Source(section, view), values)
+            self.add(_source(section, view), values)
 
     def add_measurements(self, observer: Observer) -> None:
         """What timers and monitors have measured since this was last called."""
-        for source, values in observer.take_fresh().items():
-            self.add(source, values)
+        if observer.fresh_times:
+            self.host.append((_TIMING, observer.fresh_times.copy()))
+            observer.fresh_times.clear()
+        while observer.fresh:
+            self.add(*observer.fresh.popitem())
 
     def add_users_times(self, engine: Engine, observer: Observer) -> None:
         times = engine.state.times
-        if keys := times.keys() - _IGNITES_OWN_TIMES - observer.timer_keys:
-            self.add(Source("timing"), {key: times[key] for key in times if key in keys})
+        if not observer.timer_keys.issuperset(times):
+            self.add(_TIMING, {key: seconds for key, seconds in times.items() if key not in observer.timer_keys})
 
     def add(self, source: Source, values: Mapping[Any, Any]) -> None:
+        if plain := plain_numbers(values):
+            self._take(source, *plain)
+            return
         try:
             entries = Entries(values)
         except Exception as error:  # A mapping of the user's own can fail in any way.
@@ -47,9 +89,12 @@ class Readings:
             numbers: dict[str, Any] = entries.host if key in entries.host else entries.device
             share = {key: numbers.pop(key) * self._scale(key, dtensor)}
             (self.host if numbers is entries.host else self.device).append((source._replace(share=True), share))
-        self.host.append((source, entries.host))
-        if entries.device:
-            self.device.append((source, entries.device))
+        self._take(source, entries.host, entries.device)
+
+    def _take(self, source: Source, host: Mapping[str, Any], device: Mapping[str, Any]) -> None:
+        self.host.append((source, host))
+        if device:
+            self.device.append((source, device))
 
     def _scale(self, key: str, dtensor: Any) -> int:
         """What makes the mean of the ranks' shares the whole, with no collective of the DTensor's own."""

@@ -21,7 +21,7 @@ from ignite_trackers.handlers.checks import check_function, check_name, check_se
 from ignite_trackers.handlers.inbox import Inboxes, counts_iterations
 from ignite_trackers.handlers.observer import observe
 from ignite_trackers.handlers.outputs import OutputTransform
-from ignite_trackers.handlers.readings import Readings
+from ignite_trackers.handlers.readings import COUNTS, Readings, quick_row
 from ignite_trackers.meters.exchange import Exchange, resolve_group
 from ignite_trackers.meters.gpu import peak_gpu_bytes
 from ignite_trackers.meters.pace import Pace
@@ -33,7 +33,6 @@ from ignite_trackers.meters.window import Source, Weight, Window
 from ignite_trackers.values.entries import as_scalar
 from ignite_trackers.values.problems import Problems, describe
 
-COUNTS = Source("counts", how="sum")
 _PEAKS = Source("system", how="max")
 
 
@@ -180,7 +179,12 @@ class DistributedReducer:
         observer, iteration = observe(engine), engine.state.iteration
         if self._restored:
             self._restore(engine, self._restored)
-        weight = self._weigh(engine.state.batch)
+        weight = self._weigh(engine.state.batch) if self._batch_size else count_samples(engine.state.batch)
+        self._fed_until = iteration
+        untransformed = self._output_transform is None and not self._inboxes.views
+        if untransformed and isinstance(weight, (int, float)) and (quick := quick_row(engine, observer, weight)):
+            self._window.add_row(*quick, weight, iteration)
+            return
         readings = Readings(self._problems)
         readings.add_output(engine, self._output_transform)
         for view, transform in self._inboxes.views.items():
@@ -189,7 +193,6 @@ class DistributedReducer:
         readings.add_users_times(engine, observer)
         (readings.host if isinstance(weight, (int, float)) else readings.device).append((COUNTS, {"samples": weight}))
         self._window.add(readings.host, readings.device, weight, iteration)
-        self._fed_until = iteration
 
     def _restore(self, engine: Engine, saved: SavedWindows) -> None:
         assert self._exchange

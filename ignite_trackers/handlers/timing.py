@@ -7,12 +7,10 @@ from ignite.engine import Engine, Events
 
 from ignite_trackers.handlers.attachment import AnyEvents, Attachment, Order, check_engine, check_events
 from ignite_trackers.handlers.checks import check_name
-from ignite_trackers.handlers.observer import observe
+from ignite_trackers.handlers.observer import Observer, observe
 from ignite_trackers.meters.stopwatch import Stopwatch
-from ignite_trackers.meters.window import Source
 from ignite_trackers.values.problems import TrackerWarning
 
-TIMING = Source("timing")
 _SHORTEST_SPAN = 1e-9  # A coarse clock can show no time at all, which has no inverse.
 
 
@@ -39,35 +37,47 @@ class TimeHandler:
         self.name, self.freq, self.period = name, freq, period
 
     def start_timing(self, engine: Engine) -> None:
-        watches = observe(engine).watches
-        (watches.get(self.name) or watches.setdefault(self.name, Stopwatch())).start()
+        self._timer(engine).start(engine)
 
     def end_timing(self, engine: Engine) -> None:
-        observer = observe(engine)
-        watch = observer.watches.get(self.name)
-        if watch is None:
-            return
-        watch.stop()
-        seconds, device_seconds = watch.lap()
-        times = {}
-        if seconds is not None and self.period:
-            times[f"secs_per_{self.name}"] = seconds
-        if seconds is not None and self.freq:
-            times[f"num_{self.name}_per_sec"] = 1 / max(seconds, _SHORTEST_SPAN)
-        if device_seconds is not None and times:
-            times[f"device_secs_per_{self.name}"] = device_seconds
-        engine.state.times.update(times)
-        observer.timer_keys.update(times)
-        observer.measured(TIMING, times)
+        self._timer(engine).end(engine)
+
+    def _timer(self, engine: Engine) -> "_Timer":
+        timers = observe(engine).timers
+        key = (self.name, self.freq, self.period)
+        timer: _Timer = timers.get(key) or timers.setdefault(key, _Timer(observe(engine), *key))
+        return timer
 
     def attach(self, engine: Engine, start: AnyEvents, end: AnyEvents) -> Attachment:
         """Time from after the other handlers of `start` to before those of `end`. Replaces a timer of this name."""
         check_events(engine, start)
         check_events(engine, end)
         attachment = observe(engine).replace(engine, f"timer {self.name}")
-        attachment.on(start, self.start_timing, Order.START_CLOCKS)
-        attachment.on(end, self.end_timing, Order.STOP_CLOCKS)
+        attachment.on(start, self._timer(engine).start, Order.START_CLOCKS)
+        attachment.on(end, self._timer(engine).end, Order.STOP_CLOCKS)
         return attachment
+
+
+class _Timer:
+    """One `TimeHandler` on one engine, with all that can be worked out ahead, since it runs at every iteration."""
+
+    def __init__(self, observer: Observer, name: str, freq: bool, period: bool) -> None:
+        self._watch, self._fresh = Stopwatch(), observer.fresh_times
+        self._period_key = f"secs_per_{name}" if period else ""
+        self._freq_key = f"num_{name}_per_sec" if freq else ""
+        self._device_key = f"device_secs_per_{name}" if period or freq else ""
+        observer.timer_keys.update([self._period_key, self._freq_key, self._device_key])
+        observer.watches[name] = self._watch
+        self.start = self._watch.start
+
+    def end(self, engine: Engine) -> None:
+        (seconds, device_seconds), times = self._watch.stop_and_lap(), engine.state.times
+        if seconds is not None and self._period_key:
+            times[self._period_key] = self._fresh[self._period_key] = seconds
+        if seconds is not None and self._freq_key:
+            times[self._freq_key] = self._fresh[self._freq_key] = 1 / (seconds or _SHORTEST_SPAN)
+        if device_seconds is not None and self._device_key:
+            times[self._device_key] = self._fresh[self._device_key] = device_seconds
 
 
 def add_time_handlers(engine: Engine) -> Attachment:
@@ -105,4 +115,4 @@ def timed(engine: Engine, name: str) -> AbstractContextManager[None]:
 def _finish_spans(engine: Engine) -> None:
     observer = observe(engine)
     observer.span_times = observer.spans.take()
-    observer.measured(TIMING, observer.span_times)
+    observer.fresh_times.update(observer.span_times)

@@ -61,7 +61,7 @@ class Wiring:
         # Ignite's handlers read weights from the device before the writer could tell them not to bother.
         if ours or self._outlet.session(quietly=True) or not type(handler).__module__.startswith("ignite."):
             for event in events:
-                attachment.on_with(event, handler, order, self._logger, event, *args, **(kwargs or {}))
+                attachment.on(event, handler, order, (self._logger, event, *args), kwargs)
         if isinstance(handler, MetricLoggingHandler):
             self._write_last_window(engine, handler, events, attachment)
         by_iteration = any(map(counts_iterations, events))

@@ -1,5 +1,6 @@
 """Where a window's time went, worked out from its meters."""
 
+import functools
 from collections.abc import Iterable
 
 import numpy as np
@@ -27,12 +28,15 @@ def timer_by_rank(result: WindowResult, key: str) -> tuple[Array, Array]:
     """
     host = result.stats_by_rank("timing", key)
     device = result.stats_by_rank("timing", f"device_secs_per_{key.removeprefix('secs_per_')}")
+    if not device[fields.COUNT].any():
+        return host[fields.TOTAL], np.maximum(host[fields.MAX], 0)
     on_device = device[fields.COUNT] > 0
     device_total = device[fields.TOTAL] / np.maximum(device[fields.COUNT], 1) * host[fields.COUNT]
     longest = np.where(on_device, device[fields.MAX], host[fields.MAX])
     return np.where(on_device, device_total, host[fields.TOTAL]), np.maximum(longest, 0)
 
 
+@functools.lru_cache(maxsize=2)  # Both the findings and the time monitor ask.
 def budget_by_rank(result: WindowResult) -> dict[str, Array]:
     """Each rank's `wall` seconds, and the `PARTS` that add up to them."""
     wall = clock_by_rank(result, "wall")
@@ -49,7 +53,7 @@ def budget_by_rank(result: WindowResult) -> dict[str, Array]:
 
 
 def mean_budget(result: WindowResult, timed_parts: Iterable[str]) -> dict[str, float]:
-    by_rank = budget_by_rank(result)
+    by_rank = dict(budget_by_rank(result))
     by_rank.update({f"step/{name}": timer_by_rank(result, name)[0] for name in timed_parts})
     present = by_rank["wall"] > 0
     return {part: float(seconds[present].mean()) for part, seconds in by_rank.items()} if present.any() else {}

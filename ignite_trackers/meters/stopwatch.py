@@ -36,9 +36,9 @@ class Stopwatch:
     def running(self) -> bool:
         return self._started is not None
 
-    def start(self) -> None:
-        gpu = training_gpu()
-        self._gpu, self._start_mark = gpu or 0, None if gpu is None else _mark(gpu)
+    def start(self, _: object = None) -> None:
+        if torch.cuda.is_initialized() and (gpu := training_gpu()) is not None:
+            self._gpu, self._start_mark = gpu, _mark(gpu)
         self._started = time.perf_counter()
 
     def stop(self) -> None:
@@ -48,6 +48,13 @@ class Stopwatch:
         self._started = None
         if self._start_mark is not None and (end := _mark(self._gpu)) is not None:
             self._marks.append((self._start_mark, end))
+
+    def stop_and_lap(self) -> tuple[float | None, float | None]:
+        if self._start_mark is None and self._started is not None and not self._unfinished:  # No GPU, so no more to do.
+            seconds, self._started = time.perf_counter() - self._started, None
+            return seconds, None
+        self.stop()
+        return self.lap()
 
     def lap(self) -> tuple[float | None, float | None]:
         """Host seconds since the last lap, and device seconds per lap that the GPU has finished since then.

@@ -3,6 +3,7 @@
 The same code runs on NumPy arrays, for numbers on the host, and on tensors, for numbers that stay on a device.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -61,6 +62,8 @@ def nothing(*shape: int) -> Any:
 def merge(stats: Any) -> Any:
     """Combine the axis after the fields, (FIELDS, n, ...) to (FIELDS, ...). NaN wins everywhere but in LAST."""
     xp = library_of(stats[TOTAL])
+    if len(stats[TOTAL]) == 1:
+        return xp.concatenate(list(stats))
     take = np.take_along_axis if xp is np else torch.take_along_dim
     highest = xp.amax(stats[MAX], 0)
     with np.errstate(all="ignore"):
@@ -77,17 +80,27 @@ def merge(stats: Any) -> Any:
     return xp.stack(fields)
 
 
+@functools.lru_cache(maxsize=64)
+def _kinds(meters: tuple[Meter, ...]) -> Any:
+    return np.array([[meter.how == how for meter in meters] for how in ("mean", "rate")], float)
+
+
 def tally_rows(meters: tuple[Meter, ...], rows: Any, weights: Any, iterations: Any) -> Tally:
     """The statistics of `rows` (iterations, meters), given each iteration's weight and number, all on one device."""
     xp = library_of(rows)
-    weighted, inverted = beside(rows, np.array([(m.how == "mean", m.how == "rate") for m in meters], float).T) > 0
+    weighted, inverted = beside(rows, _kinds(meters)) > 0
     ones = xp.ones_like(rows)
     at = ones * iterations[:, None]
     weight = xp.where(weighted, weights[:, None], ones)
     with np.errstate(all="ignore"):
         total = xp.where(inverted, 1 / rows, rows * weight)  # A rate is averaged as the time that it stands for.
     bad_at = xp.where(xp.isfinite(rows), math.inf, at)
-    return Tally(meters, merge([total, weight, ones, rows, rows, at, rows, at, bad_at, -math.inf * ones]))
+    stats = merge([total, weight, ones, rows, rows, at, rows, at, bad_at, -math.inf * ones])
+    if len(set(meters)) == len(meters):
+        return Tally(meters, stats)
+    # A step's timings_dict may use the name of a timer. The first value stays, as it does without a reducer.
+    first = tuple(dict.fromkeys(meters))
+    return Tally(first, arrange(Tally(meters[::-1], xp.flip(stats, (-1,))), first))
 
 
 def arrange(tally: Tally, meters: tuple[Meter, ...]) -> Any:
@@ -105,5 +118,7 @@ def combine(tallies: Sequence[Tally]) -> Tally:
     if len(tallies) == 1:
         return tallies[0]
     meters = tuple(dict.fromkeys(meter for tally in tallies for meter in tally.meters))
+    if len(meters) == sum(len(tally.meters) for tally in tallies):  # No meter is in two of them.
+        return Tally(meters, library_of(tallies[0].stats).concatenate([tally.stats for tally in tallies], -1))
     arranged = [arrange(tally, meters) for tally in tallies]
     return Tally(meters, merge(library_of(arranged[0]).stack(arranged, 1)))

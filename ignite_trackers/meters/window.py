@@ -27,6 +27,8 @@ class Source(NamedTuple):
 
 Readings = Iterable[tuple[Source, Mapping[str, Any]]]
 
+Names = tuple[tuple[Source, tuple[str, ...]], ...]
+
 
 class _Rows:
     """Iterations that gave the same meters on the same device."""
@@ -38,8 +40,9 @@ class _Rows:
 
     def tally(self, meters: tuple[Meter, ...]) -> Tally:
         on_host = not isinstance(self.values[0], torch.Tensor)
-        rows: Any = np.array(self.values).reshape(-1, len(meters)) if on_host else torch.stack(self.values)
-        held = [weight for weight in self.weights if isinstance(weight, torch.Tensor)]
+        rows: Any = np.fromiter(self.values, float, len(self.values)) if on_host else torch.stack(self.values)
+        rows = rows.reshape(-1, len(meters))
+        held = [weight for weight in self.weights if not isinstance(weight, (int, float))]
         if not held:
             weights = beside(rows, np.array(self.weights, float))
         else:
@@ -70,7 +73,7 @@ class Window:
 
     def add(self, host: Readings, device: Readings, weight: Weight, iteration: int) -> None:
         """Feed one iteration: floats in `host`, and 0-d tensors in `device`, which are copied at once."""
-        if isinstance(weight, torch.Tensor):
+        if not isinstance(weight, (int, float)):
             weight = gather({0: weight})[0][1][0]
         names, row = [], []  # type: ignore[var-annotated]
         for source, numbers in host:
@@ -78,20 +81,22 @@ class Window:
                 names.append((source, tuple(numbers)))
                 row += numbers.values()
         if row:
-            self._append((None, tuple(names)), row, weight, iteration)
+            self.add_row(tuple(names), row, weight, iteration)
         if device:
             tensors = {(source, (key,)): tensor for source, numbers in device for key, tensor in numbers.items()}
             for keys, vector in gather(tensors):
-                self._append((vector.device, keys), [vector], weight, iteration)
-        if self._row_count >= _ROWS_PER_FOLD:
-            self.tallies()
+                self.add_row(keys, [vector], weight, iteration, vector.device)
 
-    def _append(self, signature: tuple[Any, ...], values: list[Any], weight: Weight, iteration: int) -> None:
+    def add_row(self, names: Names, values: list[Any], weight: Weight, iteration: int, device: Any = None) -> None:
+        """Feed floats in the order of `names`, or one vector of them that is on `device`. Neither is copied."""
+        signature = (device, names)
         rows = self._rows.get(signature) or self._rows.setdefault(signature, _Rows())
         rows.values += values
         rows.weights.append(weight)
         rows.iterations.append(iteration)
         self._row_count += 1
+        if self._row_count >= _ROWS_PER_FOLD:
+            self.tallies()
 
     def tallies(self) -> list[Tally]:
         """The statistics so far, one tally for each device that holds some. Later feeding doesn't change them."""
@@ -112,9 +117,7 @@ class Window:
         return tallies
 
 
-def _name_meters(
-    how: Callable[[str, str], str], names: tuple[tuple[Source, tuple[str, ...]], ...]
-) -> tuple[Meter, ...]:
+def _name_meters(how: Callable[[str, str], str], names: Names) -> tuple[Meter, ...]:
     return tuple(
         Meter(source.section, key, source.how or how(source.section, key), source.view, source.share)
         for source, keys in names

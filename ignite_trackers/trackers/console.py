@@ -41,7 +41,8 @@ class ConsoleTracker:
     def _stream(self) -> TextIO:
         return self._own_stream or sys.stdout
 
-    def _has_bar(self) -> bool:
+    @property
+    def has_bar(self) -> bool:
         if self._use_bar is None:
             self._use_bar = self._stream.isatty() or type(self._stream).__module__.startswith("ipykernel")
         return self._use_bar
@@ -49,7 +50,7 @@ class ConsoleTracker:
     def write(self, record: Record) -> None:
         progress, parts = record.progress, _describe(record)
         training = progress is not None and progress.phase == record.phase and record.scalars
-        if progress and training and self._has_bar():
+        if progress and training and self.has_bar:
             self._latest = parts
             self.show_progress(progress)
         elif progress and training:
@@ -67,7 +68,7 @@ class ConsoleTracker:
 
     def show_progress(self, progress: Progress) -> None:
         """Called a few times a second between records."""
-        if not self._has_bar():
+        if not self.has_bar:
             return
         if self._bar is None:
             self._bar = _new_bar(self._stream)

@@ -105,7 +105,7 @@ class Session:
 
     def show_progress(self, progress: Any) -> None:
         for lane in self._watching:
-            if not lane.backlog.slots:
+            if not lane.backlog.slots and getattr(lane.tracker, "has_bar", True):
                 lane.put(operator.methodcaller("show_progress", progress))
 
     def _open(self, start: Start, position: float | None = None) -> None:

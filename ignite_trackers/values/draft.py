@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 
 from ignite_trackers.values.device import HostCopy, gather, real_array
-from ignite_trackers.values.entries import DUPLICATE, MAX_KEYS, Entries, as_scalar
+from ignite_trackers.values.entries import DUPLICATE, MAX_KEYS, Entries, as_scalar, plain_row
 from ignite_trackers.values.heat_map import HeatMap
 from ignite_trackers.values.histogram import Histogram
 from ignite_trackers.values.image import Figure, Image, is_figure
@@ -26,12 +26,13 @@ _BYTES_PER_RECORD = 1000
 
 
 @functools.lru_cache(maxsize=256)
-def _full_keys(prefix: str, keys: tuple[str, ...], exclude: tuple[str, ...]) -> tuple[tuple[str, ...], bool]:
-    """The name of each key in the record, "" if it is excluded; and whether all can be written without a check."""
-    names = tuple(_full_key(prefix, key, exclude) for key in keys)
-    return names, all(0 < len(name) <= MAX_KEY_LENGTH for name in names)
+def _full_keys(prefix: str, keys: tuple[Any, ...], exclude: tuple[str, ...]) -> tuple[str, ...] | None:
+    """The names of the keys in the record, or None if one is no string, is excluded or is too long."""
+    names = tuple(_full_key(prefix, key, exclude) if type(key) is str else "" for key in keys)
+    return names if all(0 < len(name) <= MAX_KEY_LENGTH for name in names) else None
 
 
+@functools.lru_cache(maxsize=4096)
 def _full_key(prefix: str, key: str, exclude: tuple[str, ...]) -> str:
     if any(fnmatchcase(prefix + key, pattern) or fnmatchcase(key, pattern) for pattern in exclude):
         return ""
@@ -66,6 +67,8 @@ class Draft:
         """Take every value that can be logged, and report the others. A reducer has the `scalars` if not we."""
         if not values:
             return
+        if scalars and (row := plain_row(values)) and self._add_row(prefix, tuple(values), row):
+            return
         try:
             entries = Entries(values)
         except Exception as error:  # A mapping of the user's own can fail in any way.
@@ -93,16 +96,18 @@ class Draft:
                 )
 
     def add_numbers(self, prefix: str, numbers: Mapping[str, float]) -> None:
-        if not numbers:
-            return
-        scalars = self.head.scalars
-        names, plain = _full_keys(prefix, tuple(numbers), self._exclude)
-        if plain and not self.head.media and (not scalars or scalars.keys().isdisjoint(names)):
-            scalars.update(zip(names, numbers.values(), strict=True))
-            return
-        for name, number in zip(names, numbers.values(), strict=True):
-            if name and self._is_free(name):
-                scalars[name] = number
+        if numbers and not self._add_row(prefix, tuple(numbers), numbers.values()):
+            for key, number in numbers.items():
+                if name := self._claim(prefix, key):
+                    self.head.scalars[name] = number
+
+    def _add_row(self, prefix: str, keys: tuple[Any, ...], numbers: Iterable[float]) -> bool:
+        """Add all at once, unless some key needs a closer look."""
+        scalars, names = self.head.scalars, _full_keys(prefix, keys, self._exclude)
+        if names is None or self.head.media or (scalars and not scalars.keys().isdisjoint(names)):
+            return False
+        scalars.update(zip(names, numbers, strict=True))
+        return True
 
     def add_later(self, fill: Callable[["Draft"], None], nbytes: int) -> None:
         """Call `fill` when the record is read, in the background. It may wait, and adds only numbers and notes."""

@@ -14,6 +14,7 @@ from ignite_trackers.values.device import is_dtensor, real_array
 
 MAX_DEPTH = 32
 MAX_KEYS = 100_000
+_is_cpu, _FLOAT = operator.attrgetter("is_cpu"), {float}
 PLAIN_TENSORS = {torch.Tensor, torch.nn.Parameter}
 DUPLICATE = "it is a second value for that key in one write, and the first was kept"
 
@@ -50,6 +51,50 @@ def key_text(key: object) -> str:
     return key.name if isinstance(key, Enum) and not isinstance(key, str) else str(getattr(key, "_value_", key))
 
 
+def plain_row(values: Any) -> list[float] | None:
+    """The values of a dict of floats, or of one-element tensors on the CPU, with no Python run for each. Else None."""
+    if type(values) is not dict or len(values) > MAX_KEYS:
+        return None
+    row = list(values.values())
+    if row and type(row[0]) in PLAIN_TENSORS:
+        if not (PLAIN_TENSORS.issuperset(map(type, row)) and all(map(_is_cpu, row))):
+            return None
+        try:
+            row = list(map(torch.Tensor.item, row))
+        except RuntimeError:  # One of them has several elements.
+            return None
+    return row if _FLOAT.issuperset(map(type, row)) else None
+
+
+def plain_numbers(values: Mapping[Any, Any]) -> tuple[dict[str, float], dict[str, torch.Tensor]] | None:
+    """The host and the device numbers of the usual dict, strings to floats and 0-d tensors. None for any other.
+
+    It runs at every iteration for what `plain_row` leaves, which is why it is apart from `Entries`.
+    """
+    if type(values) is not dict or len(values) > MAX_KEYS:
+        return None
+    host: dict[str, float] = {}
+    device: dict[str, torch.Tensor] = {}
+    for key, value in values.items():
+        if type(key) is not str:
+            return None
+        if type(value) in PLAIN_TENSORS and not value.ndim:
+            if value.is_cpu:
+                try:
+                    value = value.tolist()  # Unlike item(), it refuses sparse tensors.
+                except RuntimeError:
+                    return None
+            elif not (value.is_complex() or value.is_sparse or value.is_meta or value.is_quantized):
+                device[key] = value
+                continue
+        if type(value) is not float:
+            if type(value) is not int or value.bit_length() > 64:
+                return None
+            value = float(value)
+        host[key] = value
+    return host, device
+
+
 class Entries:
     """The leaves of a nested mapping, under keys joined with `/`.
 
@@ -70,7 +115,10 @@ class Entries:
         self.other: dict[str, Any] = {}
         self.refused: dict[str, str] = {}
         self._visited = 0
-        self._take("", values, ())
+        if plain := plain_numbers(values):
+            self.host, self.device = plain
+        else:
+            self._take("", values, ())
 
     def _take(self, prefix: str, values: Mapping[Any, Any], parents: tuple[int, ...]) -> None:
         self._visited += len(values)
@@ -80,34 +128,11 @@ class Entries:
             self.refused[prefix[:-1]] = f"it is nested more than {MAX_DEPTH} levels deep"
         elif self._visited > MAX_KEYS:
             self.refused[prefix[:-1]] = f"one record takes at most {MAX_KEYS:,} keys"
-        elif parents or not self._take_plain(values):
+        else:
             for key, value in values.items():
                 if self._visited > MAX_KEYS and isinstance(value, Mapping):
                     continue  # Said once already.
                 self._take_one(prefix + key_text(key), value, (*parents, id(values)))
-
-    def _take_plain(self, values: Mapping[Any, Any]) -> bool:
-        """The usual mapping, string keys to floats and 0-d tensors, in one tight loop. False for any other."""
-        host, device = {}, {}
-        for key, value in values.items():
-            if type(key) is not str:
-                return False
-            if type(value) in PLAIN_TENSORS and not value.ndim:
-                if value.is_cpu:
-                    try:
-                        value = value.tolist()  # Quicker than item(), and it refuses sparse tensors.
-                    except RuntimeError:
-                        return False
-                elif not (value.is_complex() or value.is_sparse or value.is_meta or value.is_quantized):
-                    device[key] = value
-                    continue
-            if type(value) is not float:
-                if type(value) is not int or value.bit_length() > 64:
-                    return False
-                value = float(value)
-            host[key] = value
-        self.host, self.device = host, device
-        return True
 
     def _take_one(self, key: str, value: Any, parents: tuple[int, ...]) -> None:
         if value is None:

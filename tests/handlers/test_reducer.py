@@ -121,6 +121,14 @@ def test_no_reduction_hides_a_nan(how):
     assert math.isnan(windows[0].losses["loss"])
 
 
+def test_a_timing_that_has_the_name_of_a_timer():
+    engine = echo()
+    add_time_handlers(engine)
+    windows = reduced(engine, Events.COMPLETED)
+    engine.run([{"timings_dict": {"secs_per_iter": seconds}} for seconds in (2.0, 4.0)])
+    assert windows[0].timings["secs_per_iter"] == 3
+
+
 def test_a_thousand_bfloat16_ones():
     engine = echo()
     windows = reduced(engine, Events.COMPLETED, reductions={"*": "sum"})

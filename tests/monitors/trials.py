@@ -47,11 +47,11 @@ def made_up(seed, fault=None):
 
     def step(engine, iteration):
         trend = floor + start * math.exp(-iteration / pace) + (floor * (1 - iteration % cycle / cycle) if cycle else 0)
-        planted = {"spike": 100 * trend, "nonfinite": rng.choice([math.nan, math.inf])}
+        planted = {"spike": 300 * trend, "smaller spike": 30 * trend, "nonfinite": rng.choice([math.nan, math.inf])}
         return planted[fault] if fault and iteration == at else trend * noise(rng)
 
     every = rng.choice([1, 10, 50, 100])
-    return findings_of(Engine(step), range(1, 1501), every), [(fault, at)] if fault else []
+    return findings_of(Engine(step), range(1, 1501), every), [(fault.split()[-1], at)] if fault else []
 
 
 @functools.cache
@@ -130,7 +130,7 @@ def main():
     plan = [(made_up, None, 100), (digits, None, 100), (ranks, None, 8), (ranks, "straggler", 8)]
     plan += [(trial, fault, 25) for trial in (made_up, digits) for fault in ("spike", "nonfinite")]
     plan += [(digits, fault, 8) for fault in ("data_bound", "memory_growth")]
-    for trial, fault, count in plan:
+    for trial, fault, count in [*plan, (made_up, "smaller spike", 25)]:
         outcomes = Counter()
         for seed in range(count):
             found, expected = trial(seed, fault)
