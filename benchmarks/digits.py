@@ -24,12 +24,14 @@ def digits_training():
         nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(512, 10)
     )
     optimizer = torch.optim.Adam(model.parameters())
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.005, total_steps=10**6)
 
     def step(engine, batch):
         loss = nn.functional.cross_entropy(model(batch[0]), batch[1])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+        scheduler.step()
         return {"loss_dict": {"cross_entropy": loss}}
 
     return step, optimizer, DataLoader(samples, batch_size=32, shuffle=True, drop_last=True)

@@ -114,14 +114,15 @@ class Attachment(RemovableEventHandle):
         order: Order = Order.AS_ATTACHED,
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
+        tiny: bool = False,
     ) -> None:
-        """Call `action(engine, *args, **kwargs)`, and count its time as our own cost."""
+        """Call `action(engine, *args, **kwargs)`. Its time counts as our own, unless it is too `tiny` to time."""
         engine = self.engine()
         assert engine is not None
         for event in each_event(events):
-            handler = _make_handler(
-                event, functools.partial(action, **kwargs) if kwargs else action, args, own_cost(engine)
-            )
+            handler: Any = functools.partial(action, **kwargs or {})
+            if args or not tiny or getattr(event, "filter", None):
+                handler = _make_handler(event, handler if kwargs else action, args, own_cost(engine))
             vars(handler).update(_order=order, _action=action, _args=args)
             unfiltered = (
                 CallableEventWithFilter(event.value, None, event.name) if getattr(event, "filter", None) else event

@@ -27,7 +27,7 @@ class Follower:
         self.attachment = Attachment(engine)
         self.attachment.on(Events.STARTED, self._begin_run, Order.STOP_CLOCKS)
         self.attachment.on(Events.EPOCH_STARTED, self._begin_epoch, Order.START_CLOCKS)
-        self.attachment.on(Events.ITERATION_STARTED, self._begin_iteration, Order.STOP_CLOCKS)
+        self.attachment.on(Events.ITERATION_STARTED, self._begin_iteration, Order.STOP_CLOCKS, tiny=True)
         self.attachment.on(RUN_ENDS, self._end_run, Order.STOP_CLOCKS)
 
     def progress(self, running_step: bool = False) -> Progress | None:

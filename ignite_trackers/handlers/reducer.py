@@ -244,7 +244,7 @@ class DistributedReducer:
             readings = Readings(self._problems)
             observer = observe(engine)
             for monitor in observer.monitors.values():
-                monitor.before_close(engine)
+                self._problems.attempt(type(monitor).__name__, monitor.before_close, engine)
             readings.add_measurements(observer)
             if (peak := peak_gpu_bytes()) is not None:
                 readings.add(_PEAKS, {"gpu_peak_memory_gib": peak / 2**30})
@@ -266,7 +266,7 @@ class DistributedReducer:
             self._exchange.collective_failed(f"no numbers from ranks {result.missing_ranks}")
         speaks = self._speaks_for(result.missing_ranks)
         for monitor in list(self._monitors.values()):
-            monitor.examine(result, speaks)
+            self._problems.attempt(type(monitor).__name__, monitor.examine, result, speaks)
         if not speaks:
             return
         for key, iteration, rank in result.nonfinite():

@@ -13,7 +13,7 @@ from ignite_trackers.trackers.wandb import WandbRows
 from ignite_trackers.values.config import plain_config
 from ignite_trackers.values.draft import Draft
 from ignite_trackers.values.entries import as_step
-from ignite_trackers.values.problems import Problems, TrackerWarning, describe
+from ignite_trackers.values.problems import Problems
 from ignite_trackers.values.record import Record
 
 
@@ -53,12 +53,7 @@ class _StockSink(Sink):
             return
         record = draft.seal().record
         self._last_step = record.step
-        try:
-            self._write(record)
-        except TrackerWarning:
-            raise
-        except Exception as error:
-            self.problems.report("write", f"Ignite's logger failed, and training goes on: {describe(error)}")
+        self.problems.attempt("Ignite's logger", self._write, record)
 
     def _write(self, record: Record) -> None:
         raise NotImplementedError

@@ -53,8 +53,8 @@ class TimeHandler:
         check_events(engine, start)
         check_events(engine, end)
         attachment = observe(engine).replace(engine, f"timer {self.name}")
-        attachment.on(start, self._timer(engine).start, Order.START_CLOCKS)
-        attachment.on(end, self._timer(engine).end, Order.STOP_CLOCKS)
+        attachment.on(start, self._timer(engine).start, Order.START_CLOCKS, tiny=True)
+        attachment.on(end, self._timer(engine).end, Order.STOP_CLOCKS, tiny=True)
         return attachment
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ignite_trackers.runs.plots import plot_runs
 from ignite_trackers.runs.run import Run
-from ignite_trackers.values.problems import import_extra, require_extra
+from ignite_trackers.values.libraries import import_extra, require_extra
 from ignite_trackers.values.record import Record
 
 _REST_PER_DRAWING = 20  # Drawing holds the interpreter, so it gets a twentieth of the time at most.

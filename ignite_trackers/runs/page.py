@@ -11,7 +11,7 @@ from ignite_trackers.runs import report
 from ignite_trackers.runs.plots import MOST_CHARTS, charts, draw, new_figure
 from ignite_trackers.runs.run import Run
 from ignite_trackers.values.config import config_rows
-from ignite_trackers.values.problems import import_extra
+from ignite_trackers.values.libraries import import_extra
 from ignite_trackers.values.wording import number, short_time
 
 _MOST_IMAGES, _LARGEST_IMAGE = 24, (720, 720)

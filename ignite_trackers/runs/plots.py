@@ -10,7 +10,7 @@ import numpy as np
 
 from ignite_trackers.runs.run import Run
 from ignite_trackers.values.device import Array
-from ignite_trackers.values.problems import import_extra
+from ignite_trackers.values.libraries import import_extra
 from ignite_trackers.values.wording import printable
 
 _BUCKETS = 500

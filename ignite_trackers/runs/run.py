@@ -13,7 +13,7 @@ from typing import Any
 
 from ignite_trackers.runs.lines import read_lines
 from ignite_trackers.trackers.layout import METRICS
-from ignite_trackers.values.problems import import_extra
+from ignite_trackers.values.libraries import import_extra
 
 _DIAGNOSTIC = re.compile(r"(range|timing|throughput|grad|health)-|(system|timing)/")
 

@@ -18,9 +18,10 @@ from ignite_trackers.values.config import plain_config
 from ignite_trackers.values.files import File
 from ignite_trackers.values.histogram import Histogram
 from ignite_trackers.values.image import Picture
+from ignite_trackers.values.libraries import import_extra, require_extra
 from ignite_trackers.values.media import Media, Text
 from ignite_trackers.values.point_cloud import PointCloud
-from ignite_trackers.values.problems import Problems, describe, import_extra, require_extra
+from ignite_trackers.values.problems import Problems, describe
 from ignite_trackers.values.record import Record
 from ignite_trackers.values.video import Video
 

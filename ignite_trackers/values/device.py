@@ -1,12 +1,13 @@
 """Moves numbers between a device and the host without making the caller wait for the device."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 import torch
+
+from ignite_trackers.values.libraries import is_instance
 
 Array = npt.NDArray[Any]
 Key = TypeVar("Key")
@@ -27,9 +28,8 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def is_dtensor(value: object) -> bool:
-    # Importing DTensor takes most of a second, and nobody holds one unless it has been imported.
-    module = sys.modules.get("torch.distributed.tensor") or sys.modules.get("torch.distributed._tensor")
-    return module is not None and isinstance(value, module.DTensor)
+    # The second is its place before torch 2.5.
+    return any(is_instance(value, f"torch.distributed.{module}", "DTensor") for module in ("tensor", "_tensor"))
 
 
 def _check_nested_lists(data: Any) -> None:

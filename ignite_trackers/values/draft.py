@@ -52,7 +52,7 @@ class Draft:
     ) -> None:
         self.head = Record(step, phase=phase)
         """The record so far. Numbers that are still on a device hold NaN in it."""
-        self._problems = problems
+        self.problems = problems
         self._exclude = exclude
         self._class_names = class_names
         self._on_device: dict[str, torch.Tensor] = {}
@@ -72,7 +72,7 @@ class Draft:
         try:
             entries = Entries(values)
         except Exception as error:  # A mapping of the user's own can fail in any way.
-            self._problems.report_value(prefix + "*", describe(error))
+            self.problems.report_value(prefix + "*", describe(error))
             return
         if not scalars:
             entries.host, entries.device, entries.shares = {}, {}, {}
@@ -86,10 +86,10 @@ class Draft:
                 self._add_other(name, value)
         for key, reason in entries.refused.items():
             if name := _full_key(prefix, key or "*", self._exclude):
-                self._problems.report_value(name, reason)
+                self.problems.report_value(name, reason)
         for key in entries.shares:
             if name := _full_key(prefix, key, self._exclude):
-                self._problems.report(
+                self.problems.report(
                     ("share", name),
                     f"{name!r} is a partial DTensor, so this rank's share was logged. "
                     "A DistributedReducer on every rank gives the whole.",
@@ -125,7 +125,7 @@ class Draft:
         media, self.head.media = self.head.media, {}
         size = _BYTES_PER_RECORD + _BYTES_PER_KEY * len(self.head.scalars) + self._later_bytes
         finish = (lambda: self._finished) if self._copies or self._later else None
-        return Parcel(self.head, media, size, self._problems, finish)
+        return Parcel(self.head, media, size, self.problems, finish)
 
     @computed_once
     def _finished(self) -> None:
@@ -141,9 +141,9 @@ class Draft:
 
     def _is_free(self, name: str) -> bool:
         if len(name) > MAX_KEY_LENGTH:
-            self._problems.report_value(name[:80] + "...", f"a key has at most {MAX_KEY_LENGTH:,} characters")
+            self.problems.report_value(name[:80] + "...", f"a key has at most {MAX_KEY_LENGTH:,} characters")
         elif name in self.head.scalars or name in self.head.media:
-            self._problems.report_value(name, DUPLICATE)
+            self.problems.report_value(name, DUPLICATE)
         else:
             return True
         return False
@@ -155,7 +155,7 @@ class Draft:
             value = self._interpret(value)
         except Exception as error:
             plain = isinstance(error, (TypeError, ValueError)) and not callable(value)
-            self._problems.report_value(name, error if plain else describe(error))
+            self.problems.report_value(name, error if plain else describe(error))
             return
         if isinstance(value, Media):
             self.head.media[name] = value

@@ -9,6 +9,7 @@ import torch
 
 from ignite_trackers.values.device import Array, HostCopy
 from ignite_trackers.values.image import Picture
+from ignite_trackers.values.libraries import import_pillow
 
 _PALE, _DARK, _NOT_FINITE = np.array([246, 250, 255]), np.array([12, 60, 130]), (220, 60, 60)
 _FONT_SIZE = 22  # Large for its cell, because TensorBoard's cards shrink pictures to less than half.
@@ -21,6 +22,7 @@ class HeatMap(Picture):
     """Row `i` and column `j` show `matrix[i, j]`. For Ignite's confusion matrix, rows are the true classes."""
 
     def __init__(self, matrix: torch.Tensor | Array, names: Sequence[str]) -> None:
+        import_pillow()
         self._matrix = HostCopy(matrix)
         self._names = [_shorten(" ".join(name.split())) for name in names]
         super().__init__(self._matrix.nbytes)

@@ -1,16 +1,15 @@
 """Pictures: arrays, PIL images and Matplotlib figures, all encoded as PNG."""
 
 import io
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ignite_trackers.values.device import Array
+from ignite_trackers.values.libraries import if_imported, import_extra, is_instance
 from ignite_trackers.values.media import Media
 from ignite_trackers.values.once import computed_once
 from ignite_trackers.values.pixels import Pixels
-from ignite_trackers.values.problems import import_extra
 
 
 class Encoded(NamedTuple):
@@ -74,8 +73,7 @@ class Image(Picture):
 
 
 def is_figure(value: object) -> bool:
-    module = sys.modules.get("matplotlib.figure")
-    return module is not None and isinstance(value, module.Figure)
+    return is_instance(value, "matplotlib.figure", "Figure")
 
 
 class Figure(Image):
@@ -101,5 +99,5 @@ class Figure(Image):
             super().__init__(np.asarray(canvas.buffer_rgba()), caption, layout="HWC")
         finally:
             data.set_canvas(own_canvas)
-        if close and (pyplot := sys.modules.get("matplotlib.pyplot")):
-            pyplot.close(data)
+        if close and (forget := if_imported("matplotlib.pyplot", "close")):
+            forget(data)

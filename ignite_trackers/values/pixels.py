@@ -1,20 +1,19 @@
 """Turns arrays in any layout and dtype into 8-bit pixels, for pictures and video alike."""
 
 import math
-import sys
 from typing import Any
 
 import numpy as np
 
 from ignite_trackers.values.device import Array, HostCopy, real_array
+from ignite_trackers.values.libraries import import_pillow, is_instance
 
 CHANNEL_COUNTS = (1, 3, 4)
 _GRID_GAP = 2
 
 
 def is_pil_image(value: object) -> bool:
-    module = sys.modules.get("PIL.Image")
-    return module is not None and isinstance(value, module.Image)
+    return is_instance(value, "PIL.Image", "Image")
 
 
 def _guess_layout(shape: tuple[int, ...], outer: str) -> str:
@@ -57,6 +56,7 @@ class Pixels:
             )
         if value_range is not None and not value_range[0] < value_range[1]:
             raise ValueError(f"value_range must be (low, high), not {value_range!r}")
+        import_pillow()
         self._range = value_range
         self._copy = HostCopy(array)
         self.nbytes = self._copy.nbytes

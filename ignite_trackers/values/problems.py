@@ -1,14 +1,13 @@
 """How a fault in logging reaches the user without ending the run."""
 
-import importlib
-import importlib.util
 import logging
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+
+from ignite_trackers.values.libraries import if_imported
 
 # Keys that change on every step would otherwise warn, and be remembered, without end.
 MAX_WARNINGS = 1000
@@ -71,6 +70,15 @@ class Problems:
     def report_value(self, key: str, reason: object) -> None:
         self.report(("value", key), f"{key!r} was not logged: {reason}")
 
+    def attempt(self, what: str, action: Callable[..., object], *args: object) -> None:
+        """Call something of which a failure must cost a warning and nothing else."""
+        try:
+            action(*args)
+        except (TrackerError, TrackerWarning):
+            raise
+        except Exception as error:
+            self.report(what, f"{what} failed, and training goes on: {describe(error)}")
+
     def raise_held(self) -> None:
         """Raise, on the caller's thread, what a background thread could not."""
         if self._held and not self._holding:
@@ -89,22 +97,10 @@ class Problems:
 
 def announce(message: str) -> None:
     """Tell the user something that is no fault of logging. Without a logging set-up, it goes to standard error."""
-    tqdm = sys.modules.get("tqdm")
-    with tqdm.tqdm.external_write_mode(sys.stderr) if tqdm else nullcontext():  # Above a progress bar, not in it.
+    tqdm = if_imported("tqdm", "tqdm")
+    with tqdm.external_write_mode(sys.stderr) if tqdm else nullcontext():  # Above a progress bar, not in it.
         logging.getLogger("ignite_trackers").warning(message)
 
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
-
-
-def require_extra(package: str, extra: str) -> None:
-    """Name the extra that brings an optional library, if it is missing. Does not import it."""
-    if sys.modules.get(package) is None and importlib.util.find_spec(package) is None:
-        message = f"This needs {package}, which comes with the '{extra}' extra: ignite-trackers[{extra}]"
-        raise ModuleNotFoundError(message, name=package)
-
-
-def import_extra(module: str, extra: str) -> Any:
-    require_extra(module.partition(".")[0], extra)
-    return importlib.import_module(module)

@@ -12,10 +12,10 @@ import numpy as np
 from ignite_trackers.values.device import Array
 from ignite_trackers.values.files import read_bounded
 from ignite_trackers.values.image import Encoded
+from ignite_trackers.values.libraries import import_extra
 from ignite_trackers.values.media import Media
 from ignite_trackers.values.once import computed_once
 from ignite_trackers.values.pixels import Pixels
-from ignite_trackers.values.problems import import_extra
 
 FILE_FORMATS = ("gif", "mp4", "webm", "ogg")
 _SHORTEST_GIF_FRAME_MS = 20  # Browsers slow anything quicker down to a tenth of a second.

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from ignite_trackers import (
     GradientMonitor,
     MetricLoggingHandler,
+    SystemMonitor,
     ThroughputMonitor,
     TimeMonitor,
     read_run,
@@ -192,6 +193,18 @@ def test_the_environment(tmp_path, monkeypatch):
     assert environment["hardware"]["cpus"] > 0
     assert "hunter2" not in (tmp_path / "run" / "metrics.jsonl").read_text()
     assert "train.py" in EventFiles(tmp_path / "run").text("environment")
+
+
+def test_quantized_weights_are_left_out_and_a_failing_monitor_only_warns(tmp_path):
+    class Broken(SystemMonitor):
+        before_close = examine = report = None
+
+    model, trainer = linear(), echo()
+    model.packed = torch.nn.Parameter(torch.ones(4, dtype=torch.int8), requires_grad=False)
+    with our_warnings() as warned, setup_tracking(tmp_path, trainer, model=model, monitors=[Broken()], **FILES):
+        trainer.run([1])
+    assert (last(tmp_path, "grad-train/"), last(tmp_path, "loss-train/")) == ({"weight_norm": 4}, {"loss": 1})
+    assert {text.partition(",")[0] for text in warned} == {"Broken failed"}
 
 
 def test_a_failing_token_count_only_warns(tmp_path):

@@ -1,3 +1,6 @@
+import sys
+import types
+
 import matplotlib.pyplot as plt
 import numpy as np
 import PIL.Image
@@ -76,6 +79,14 @@ def test_a_picture_is_copied_when_it_is_made(data):
     picture = Image(data)
     data *= 0
     assert shown(picture).min() == 255
+
+
+def test_a_library_that_another_thread_is_still_importing(monkeypatch):
+    Image(RGB)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "PIL.Image", types.ModuleType("half imported"))
+        picture = Image(RGB)
+    assert np.array_equal(shown(picture), RGB)
 
 
 def test_a_figure_is_drawn_and_closed():

@@ -56,5 +56,5 @@ def report_monitors(
     notes = {name: note() if callable(note) else note for name, note in notes.items()}
     if result is not None:
         for monitor in monitors:
-            monitor.report(result.read(), tag, draft, notes)
+            draft.problems.attempt(type(monitor).__name__, monitor.report, result.read(), tag, draft, notes)
     draft.head.notes = notes or None

@@ -19,7 +19,7 @@ from ignite_trackers.meters.window import Source
 from ignite_trackers.values.device import is_dtensor
 from ignite_trackers.values.draft import Draft
 from ignite_trackers.values.histogram import Histogram
-from ignite_trackers.values.problems import Problems, describe
+from ignite_trackers.values.problems import Problems
 
 _SUMS, _STEPS, _READY = "gradient sums", "gradient steps", "gradient values"
 
@@ -62,7 +62,8 @@ class GradientMonitor(Monitor):
                     f"Gradients are taken at a torch optimizer's step, and {type(optimizer).__name__} is none"
                 )
         model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
-        self._names = {weight: name.replace("_orig_mod.", "") for name, weight in model.named_parameters()}
+        named = [(name, w) for name, w in model.named_parameters() if w.is_floating_point() or w.is_complex()]
+        self._names = {weight: name.replace("_orig_mod.", "") for name, weight in named}
         self._chosen = {name for name in self._names.values() if any(fnmatchcase(name, p) for p in patterns)}
         self._per_layer, self._histograms = per_layer, histograms
         self._sharded = any(map(is_dtensor, self._names))
@@ -75,10 +76,7 @@ class GradientMonitor(Monitor):
             attachment.on_remove(optimizer.register_step_pre_hook(hook).remove)
 
     def _at_step(self, observer: Observer, prefix: str, optimizer: Any, args: Any, kwargs: Any) -> None:
-        try:
-            self._measure_gradients(observer, prefix, optimizer)
-        except Exception as error:
-            self._problems.report("gradients", f"GradientMonitor can't read the gradients: {describe(error)}")
+        self._problems.attempt("GradientMonitor", self._measure_gradients, observer, prefix, optimizer)
 
     @torch.no_grad()
     def _measure_gradients(self, observer: Observer, prefix: str, optimizer: Any) -> None:

@@ -1,0 +1,35 @@
+"""Libraries that are optional, or too slow to import before they are needed."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+from typing import Any
+
+
+def if_imported(module: str, name: str) -> Any:
+    """None unless the module has been imported, and has got that far: another thread may be in the middle of it."""
+    return getattr(sys.modules.get(module), name, None)
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Nobody holds an instance of a class that has not been imported."""
+    return isinstance(value, if_imported(module, name) or ())
+
+
+@functools.cache
+def import_pillow() -> None:
+    """On the caller's thread. A loader's worker that forks while the background imports it would find half of it."""
+    importlib.import_module("PIL.Image").preinit()
+
+
+def require_extra(package: str, extra: str) -> None:
+    """Name the extra that brings an optional library, if it is missing. Does not import it."""
+    if sys.modules.get(package) is None and importlib.util.find_spec(package) is None:
+        message = f"This needs {package}, which comes with the '{extra}' extra: ignite-trackers[{extra}]"
+        raise ModuleNotFoundError(message, name=package)
+
+
+def import_extra(module: str, extra: str) -> Any:
+    require_extra(module.partition(".")[0], extra)
+    return importlib.import_module(module)
