@@ -15,7 +15,8 @@ class ProgressClock:
 
     def read(self, engine: Engine, phase: str, done: int, dashboard: str | None) -> Progress:
         state = engine.state
-        total = state.max_iters or (state.max_epochs and state.epoch_length and state.max_epochs * state.epoch_length)
+        limit = getattr(state, "max_iters", None)  # Older releases of Ignite have none.
+        total = limit or (state.max_epochs and state.epoch_length and state.max_epochs * state.epoch_length)
         seconds, iterations = time.perf_counter() - self._began, done - self._done_before
         rate = iterations / seconds if iterations > 0 and seconds > 0 else None
         eta = max(total - done, 0) / rate if total and rate else None

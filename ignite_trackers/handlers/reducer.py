@@ -270,7 +270,8 @@ class DistributedReducer:
         if not speaks:
             return
         for key, iteration, rank in result.nonfinite():
-            message = f"{key!r} was NaN or infinite at iteration {iteration} on rank {rank}."
+            of = "" if self._name in (None, "train") else f" of {self._name!r}"
+            message = f"{key!r} was NaN or infinite at iteration {iteration}{of} on rank {rank}."
             self._problems.report(("nonfinite", key), message)
         if self._inboxes.views and result.has_view_of_only_some_ranks():
             self._problems.report(

@@ -149,6 +149,9 @@ def setup_tracking(
             wiring.keep(Attachment(engine)).on(Events.STARTED, lambda _: wiring.write_closed_windows())
     for monitor in monitors:
         wiring.keep(monitor.attach(trainer))
+        for tag, engine in engines.items():
+            if isinstance(monitor, HealthMonitor) and tag != _TRAIN:
+                wiring.keep(monitor.for_evaluator(tag, trainer).attach(engine))
     if serve:
         logger.serve()
     return logger
@@ -158,11 +161,14 @@ def _choose_monitors(
     given: Iterable[Monitor], engines: dict[str, Engine], model: Any, optimizers: Any
 ) -> list[Monitor]:
     evaluators = [engine for tag, engine in engines.items() if tag != _TRAIN]
-    defaults = [TimeMonitor(evaluators), ThroughputMonitor(), SystemMonitor(), EnvironmentMonitor(), HealthMonitor()]
+    defaults = [TimeMonitor(), ThroughputMonitor(), SystemMonitor(), EnvironmentMonitor(), HealthMonitor()]
     gradients = [] if model is None else [GradientMonitor(model, optimizers)]
     chosen = [*defaults, *gradients, *given]
     if not all(isinstance(monitor, Monitor) for monitor in chosen):
         raise TypeError("monitors takes a list of this package's monitors, such as [ThroughputMonitor(tokens=len)]")
+    for monitor in chosen:
+        if isinstance(monitor, TimeMonitor):
+            monitor.evaluators = list(dict.fromkeys([*monitor.evaluators, *evaluators]))
     return list({type(monitor): monitor for monitor in chosen}.values())
 
 

@@ -15,7 +15,7 @@ from ignite_trackers.values.wording import number, printable, short_time
 _LOWER_IS_BETTER = re.compile(
     r"loss|err|entropy|perplexity|dist|(?<![a-z])(r?mse|ma[ep]e?|nll|ppl|[wc]er|fid|ce)(?![a-z])", re.I
 )
-_NO_BEST = re.compile(r"lr(-|/|$)")
+_NO_BEST = re.compile(r"(lr|grad)(-|/|$)")
 _PARTS = {
     "data": "waiting for data",
     "step": "the step",
@@ -45,7 +45,10 @@ class Share(NamedTuple):
 
 def values_of(run: Run) -> list[Value]:
     found = []
-    for key in sorted(run.main_keys(), key=lambda key: [not key.startswith(first) for first in ("loss", "metrics")]):
+    for key in sorted(
+        [*run.main_keys(), *run.select(["throughput-*", "grad-*/norm"])],
+        key=lambda key: [not key.startswith(first) for first in ("loss", "metrics")],
+    ):
         steps, values = map(np.asarray, run.curve(key))
         finite, lower = np.isfinite(values), _LOWER_IS_BETTER.search(key)
         best: tuple[Any, Any, Any] = (None, None, None)

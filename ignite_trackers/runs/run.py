@@ -140,7 +140,7 @@ class Run:
         found: dict[Any, dict[str, Any]] = {}
         for finding in itertools.chain.from_iterable(self._noted("findings")):
             whole = {name: finding.get(name) for name in ("kind", "message", "step", "key", "rank")}
-            found.setdefault(repr([whole["kind"], whole["kind"] == "spike" and whole["step"]]), whole)
+            found.setdefault(repr([whole["kind"], whole["kind"] in ("spike", "nonfinite") and whole["step"]]), whole)
         return list(found.values())
 
     @property

@@ -1,5 +1,7 @@
 """The console destination: a progress bar where someone is watching, and plain lines in a log file."""
 
+import contextlib
+import os
 import sys
 import time
 from typing import Any, TextIO
@@ -44,14 +46,15 @@ class ConsoleTracker:
     @property
     def has_bar(self) -> bool:
         if self._use_bar is None:
-            self._use_bar = self._stream.isatty() or type(self._stream).__module__.startswith("ipykernel")
+            self._use_bar = _is_terminal(self._stream) or type(self._stream).__module__.startswith("ipykernel")
         return self._use_bar
 
     def write(self, record: Record) -> None:
         progress, parts = record.progress, _describe(record)
         training = progress is not None and progress.phase == record.phase and record.scalars
         if progress and training and self.has_bar:
-            self._latest = parts
+            # The end of the line is cut off in a narrow terminal, so the times go last.
+            self._latest = sorted(parts, key=lambda part: part.startswith(("step ", "data ")))
             self.show_progress(progress)
         elif progress and training:
             position = f"iter {progress.iteration}" + (f"/{progress.total}" if progress.total else "")
@@ -93,6 +96,13 @@ class ConsoleTracker:
         bar, self._bar = self._bar, None
         if bar is not None:
             bar.close()
+
+
+def _is_terminal(stream: TextIO) -> bool:
+    """A pseudo-terminal without a size, as some schedulers give, has no room for a bar."""
+    with contextlib.suppress(OSError):
+        return stream.isatty() and os.get_terminal_size(stream.fileno()).columns > 0
+    return stream.isatty()
 
 
 def _new_bar(stream: TextIO) -> Any:

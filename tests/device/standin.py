@@ -8,12 +8,16 @@ import contextlib
 import threading
 import types
 
+import pytest
 import torch
+from torch.utils import backend_registration
 from torch.utils._pytree import tree_map, tree_map_only
-from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 from ignite_trackers.meters import exchange, link
 from ignite_trackers.values import entries
+
+if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
+    pytest.skip("this torch can't have a device written in Python", allow_module_level=True)
 
 # These read a number or a shape back from a real device.
 _WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "bincount", "histc", "_unique2", "equal", "is_nonzero"}
@@ -106,7 +110,7 @@ class Event:
         return (end._seconds - self._seconds) * 1000
 
 
-class Module(_DummyBackendModule):
+class Module(backend_registration._DummyBackendModule):
     Event = Event
 
     def Stream(self, device=None):
@@ -133,7 +137,7 @@ _libraries = []
 
 def install():
     """Gives a function that puts a tensor on the device."""
-    _setup_privateuseone_for_python_backend("standin", Module())
+    backend_registration._setup_privateuseone_for_python_backend("standin", Module())
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
     library.impl(
         "empty_strided",

@@ -11,8 +11,6 @@ import torch
 import torch.distributed as dist
 from ignite.engine import Engine, Events
 from ignite.handlers import TensorboardLogger
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, init_device_mesh
 from torch.utils.data import DataLoader, DistributedSampler
 
 from ignite_trackers import MetricLogger, MetricLoggingHandler, SmoothedValue, add_time_handlers
@@ -20,7 +18,7 @@ from ignite_trackers.meters import link
 from tests.distributed.training import ddp_engine, summary
 from tests.support.engines import batch, echo, reduced, weighed
 from tests.support.events import EventFiles
-from tests.support.processes import run_ranks
+from tests.support.processes import needs_fully_shard, run_ranks
 
 ITERATION = Events.ITERATION_COMPLETED
 
@@ -179,6 +177,9 @@ def test_padded_evaluation_warns_once_and_training_not_at_all():
 
 
 def dtensors(rank, folder):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DTensor, Partial, Replicate, init_device_mesh
+
     mesh = init_device_mesh("cpu", (2,))
     model = fully_shard(torch.nn.Linear(2, 2), mesh=mesh)
 
@@ -198,6 +199,7 @@ def dtensors(rank, folder):
     return windows[0].losses
 
 
+@needs_fully_shard
 def test_dtensors_beside_fsdp(tmp_path):
     first, second = run_ranks(dtensors, 2, str(tmp_path))
     assert first.value == second.value == {"sum": 3, "avg": 1.5, "whole": 5}

@@ -54,6 +54,24 @@ def test_each_finding_is_said_once_stored_and_summed_up(tmp_path, clock, caplog)
     assert EventFiles(tmp_path).steps("findings") == [20, 60]
 
 
+@pytest.mark.parametrize("every", [1, 10, 100])
+@pytest.mark.parametrize("blow_up", [[20, 25, 9], [2 * 1.5**n for n in range(20)]], ids=["short", "gradual"])
+def test_a_spike_that_takes_several_iterations_is_one_finding(blow_up, every):
+    losses = [2, 2.1] * 170 + blow_up + [blow_up[-1] if len(blow_up) > 3 else 2] * 200
+    ((kind, step),) = trials.findings_of(echo(), losses, every)
+    assert kind == "spike"
+    assert 340 < step <= 340 + len(blow_up)
+
+
+def test_nan_in_an_evaluation_is_found_and_does_not_hide_one_in_the_loss(tmp_path):
+    trainer, evaluator = echo(), echo()
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(every=3), lambda: evaluator.run([1, math.nan]))
+    with our_warnings() as warned, setup_tracking(tmp_path, trainer, None, evaluator, 2, trackers=["jsonl"]):
+        trainer.run([1] * 6 + [math.nan] * 3)
+    assert [(f["kind"], f["step"]) for f in read_run(tmp_path).findings] == [("nonfinite", 3), ("nonfinite", 7)]
+    assert warned[0] == "'loss' was NaN or infinite at iteration 2 of 'val' on rank 0."
+
+
 def test_a_loaders_start_and_a_falling_loss_are_no_findings(tmp_path, clock):
     def loader():
         clock.spend(30)

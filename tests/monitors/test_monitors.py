@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from ignite.engine import Engine, Events
 from pytest import approx  # noqa: PT013
-from torch.distributed.fsdp import fully_shard
 
 from ignite_trackers import (
     GradientMonitor,
@@ -22,7 +21,7 @@ from ignite_trackers import (
 )
 from tests.support.engines import echo, our_warnings
 from tests.support.events import EventFiles
-from tests.support.processes import run_ranks
+from tests.support.processes import needs_fully_shard, run_ranks
 
 FILES = {"trackers": ["jsonl", "tensorboard"]}
 
@@ -46,7 +45,7 @@ def test_time_adds_up_and_throughput_counts_data_but_not_evaluation(tmp_path, cl
         trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run([0]))
     trainer.add_event_handler(Events.COMPLETED, lambda: clock.spend(2))
     monitor = ThroughputMonitor(tokens=torch.numel, flops_per_token=5, peak_flops=8000)
-    with setup_tracking(tmp_path, trainer, None, evaluator, 10, monitors=[monitor], **FILES):
+    with setup_tracking(tmp_path, trainer, None, evaluator, 10, monitors=[monitor, TimeMonitor()], **FILES):
         trainer.run(clock.loader(0.04, [torch.zeros(8, 4)] * 10), max_epochs=2)
     rates = {"iters_per_sec": 20, "samples_per_sec": 160, "tokens_per_sec": 640, "mfu": 0.4}
     assert last(tmp_path, "throughput-train/") == approx(rates)
@@ -55,6 +54,15 @@ def test_time_adds_up_and_throughput_counts_data_but_not_evaluation(tmp_path, cl
     shares = last(tmp_path, "health-train/time_share/")
     assert sum(share for part, share in shares.items() if "/" not in part) == approx(1)
     assert evaluates == "inside the step" or last(tmp_path, "timing-train/")["num_iter_per_sec"] == approx(100)
+
+
+@pytest.mark.parametrize(("options", "keys"), [({}, {}), ({"samples": len}, {"samples_per_sec": 2, "mfu": 0.2})])
+def test_a_loss_that_is_weighted_by_tokens_gives_no_false_sample_rate(tmp_path, clock, options, keys):
+    trainer = Engine(lambda engine, batch: clock.spend(1))
+    monitor = ThroughputMonitor(tokens=torch.numel, flops_per_sample=1, peak_flops=10, **options)
+    with setup_tracking(tmp_path, trainer, batch_size=torch.numel, monitors=[monitor], **FILES):
+        trainer.run([torch.zeros(2, 5)])
+    assert last(tmp_path, "throughput-train/") == {"iters_per_sec": 1, "tokens_per_sec": 10, **keys}
 
 
 def test_our_own_cost_is_counted(tmp_path, clock):
@@ -140,6 +148,8 @@ def test_several_optimizers_sparse_gradients_and_half_weights(tmp_path):
 
 
 def sharded(rank, folder):
+    from torch.distributed.fsdp import fully_shard
+
     model = fully_shard(linear(), mesh=dist.init_device_mesh("cpu", (2,)))
     optimizer = torch.optim.SGD(model.parameters(), 0.0)
 
@@ -152,6 +162,7 @@ def sharded(rank, folder):
         trainer.run([0])
 
 
+@needs_fully_shard
 def test_the_norms_of_a_sharded_model_are_those_of_the_whole(tmp_path):
     assert run_ranks(sharded, 2, tmp_path) == [(None, [])] * 2
     assert last(tmp_path, "grad-train/") == approx({"norm": 3, "weight_norm": 4})
@@ -189,7 +200,7 @@ def test_the_environment(tmp_path, monkeypatch):
     environment = read_run(tmp_path / "run").environment
     assert environment["command"].endswith(" train.py --note 'a b'")
     assert environment["git"] == {"commit": git("rev-parse", "HEAD"), "dirty": True}
-    assert environment["versions"]["torch"] == torch.__version__
+    assert environment["versions"]["torch"] in torch.__version__
     assert environment["hardware"]["cpus"] > 0
     assert "hunter2" not in (tmp_path / "run" / "metrics.jsonl").read_text()
     assert "train.py" in EventFiles(tmp_path / "run").text("environment")

@@ -151,4 +151,5 @@ def test_the_command_says_what_is_wrong(tmp_path):
     command = [sys.executable, "-m", "ignite_trackers", "replay", tmp_path, "--to", "wandb"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1
-    assert done.stderr.startswith("ignite-trackers: error: There is no")
+    assert "ignite-trackers: error: There is no" in done.stderr
+    assert "Traceback" not in done.stderr

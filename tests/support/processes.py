@@ -10,6 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -17,6 +18,9 @@ from tests.support.engines import our_warnings
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(["ignite_trackers", "torch._dynamo", "pytest", "tests.support.processes"])
+
+
+needs_fully_shard = pytest.mark.skipif(torch.__version__ < "2.6", reason="fully_shard and DTensor are not public yet")
 
 
 class Outcome(NamedTuple):

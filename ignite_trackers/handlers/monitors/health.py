@@ -1,6 +1,7 @@
 """Findings: what was wrong with a run, in plain sentences."""
 
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 from ignite.engine import Engine, Events
@@ -39,6 +40,7 @@ class HealthMonitor(Monitor):
     def __init__(self) -> None:
         self.findings: list[Finding] = []
         self._detectors: list[Detector] = []
+        self._nonfinite = Nonfinite()
         self._speaks = False
         self._summed_up = 0
         self._lock = threading.Lock()
@@ -51,11 +53,19 @@ class HealthMonitor(Monitor):
 
     def _begin(self, engine: Engine) -> None:
         if not self._detectors or not engine.state.iteration:
-            self._detectors = [Nonfinite(), Spikes(), Waiting(observe(engine).spans), MemoryGrowth()]
+            self._nonfinite = Nonfinite()
+            self._detectors = [self._nonfinite, Spikes(), Waiting(observe(engine).spans), MemoryGrowth()]
 
     def examine(self, result: WindowResult, speaks: bool) -> None:
+        self._record(result, speaks, (finding for detector in self._detectors for finding in detector.see(result)))
+
+    def for_evaluator(self, tag: str, trainer: Engine) -> Monitor:
+        """A monitor for an evaluator, whose NaN becomes one of this monitor's findings."""
+        return _EvaluatorHealth(self, tag, trainer)
+
+    def _record(self, result: WindowResult, speaks: bool, findings: Iterable[Finding]) -> None:
         with self._lock:
-            found = [finding for detector in self._detectors for finding in detector.see(result)]
+            found = list(findings)
             self.findings += found
             self._speaks = speaks
         result.findings += [finding._asdict() for finding in found]
@@ -77,6 +87,21 @@ class HealthMonitor(Monitor):
         fresh, self._summed_up = self.findings[self._summed_up :], len(self.findings)
         if fresh and self._speaks:
             announce("\n".join(["Findings of this run:", *(f"  {_line(finding)}" for finding in fresh)]))
+
+
+class _EvaluatorHealth(Monitor):
+    def __init__(self, health: HealthMonitor, tag: str, trainer: Engine) -> None:
+        self._health, self._tag, self._trainer = health, tag, trainer
+        self._iteration = 0
+
+    def before_close(self, engine: Engine) -> None:
+        self._iteration = self._trainer.state.iteration
+
+    def examine(self, result: WindowResult, speaks: bool) -> None:
+        self._health._record(result, speaks, self._health._nonfinite.see_evaluation(result, self._tag, self._iteration))
+
+    def report(self, result: WindowResult, tag: str, draft: Draft, notes: dict[str, Any]) -> None:
+        self._health.report(result, tag, draft, notes)
 
 
 def _line(finding: Finding) -> str:

@@ -14,9 +14,12 @@ from ignite_trackers.handlers.observer import observe
 from ignite_trackers.handlers.readings import COUNTS
 from ignite_trackers.meters.budget import clock_by_rank, iterations_by_rank
 from ignite_trackers.meters.result import WindowResult
+from ignite_trackers.meters.window import Source
 from ignite_trackers.values.draft import Draft
 from ignite_trackers.values.entries import as_scalar
-from ignite_trackers.values.problems import Problems, describe
+from ignite_trackers.values.problems import Problems
+
+_COUNTED = Source("counted", how="sum")
 
 
 class ThroughputMonitor(Monitor):
@@ -27,6 +30,7 @@ class ThroughputMonitor(Monitor):
 
     Args:
         tokens: `batch -> count`, which may be a tensor on the GPU.
+        samples: the same, in place of the reducer's `batch_size`. If that counts tokens, samples need this.
         flops_per_sample, flops_per_token: the model's work, forward and backward. One of them gives `mfu`.
         peak_flops: what one device can do in a second, which `mfu` needs too.
 
@@ -39,11 +43,13 @@ class ThroughputMonitor(Monitor):
         self,
         *,
         tokens: Callable[[Any], Any] | None = None,
+        samples: Callable[[Any], Any] | None = None,
         flops_per_sample: float | None = None,
         flops_per_token: float | None = None,
         peak_flops: float | None = None,
     ) -> None:
         check_function(tokens, "tokens")
+        check_function(samples, "samples")
         flops = {"samples": flops_per_sample, "tokens": flops_per_token}
         self._flops = {unit: count for unit, count in flops.items() if count is not None}
         if len(self._flops) != (peak_flops is not None) or (flops_per_token is not None and tokens is None):
@@ -52,23 +58,23 @@ class ThroughputMonitor(Monitor):
             0 < figure < math.inf for figure in (*self._flops.values(), 1 if peak_flops is None else peak_flops)
         ):
             raise ValueError("flops must be positive numbers")
-        self._tokens, self._peak_flops = tokens, peak_flops or 0.0
+        self._counters = {unit: count for unit, count in {"samples": samples, "tokens": tokens}.items() if count}
+        self._peak_flops = peak_flops or 0.0
         self._problems = Problems()
 
     def _connect(self, engine: Engine, attachment: Attachment) -> None:
         WallClock.of(engine, attachment)
-        if self._tokens:
-            attachment.on(Events.ITERATION_COMPLETED, self._count_tokens, Order.MEASURE)
+        if self._counters:
+            attachment.on(Events.ITERATION_COMPLETED, self._count, Order.MEASURE)
 
-    def _count_tokens(self, engine: Engine) -> None:
-        assert self._tokens
-        try:
-            if (count := as_scalar(self._tokens(engine.state.batch))) is None:
-                raise TypeError("the result is not one number")
-        except Exception as error:
-            self._problems.report("tokens", f"ThroughputMonitor's tokens function failed: {describe(error)}")
-        else:
-            observe(engine).measured(COUNTS, {"tokens": count})
+    def _count(self, engine: Engine) -> None:
+        for unit in self._counters:
+            self._problems.attempt(f"ThroughputMonitor's {unit} function", self._count_unit, engine, unit)
+
+    def _count_unit(self, engine: Engine, unit: str) -> None:
+        if (count := as_scalar(self._counters[unit](engine.state.batch))) is None:
+            raise TypeError("the result is not one number")
+        observe(engine).measured(_COUNTED, {unit: count})
 
     def report(self, result: WindowResult, tag: str, draft: Draft, notes: dict[str, Any]) -> None:
         wall = clock_by_rank(result, "wall")
@@ -77,7 +83,10 @@ class ThroughputMonitor(Monitor):
         if seconds <= 0:
             return
         rates = {"iters_per_sec": float(iterations_by_rank(result)[present].mean()) / seconds}
-        for unit, count in () if result.partial else result.section(COUNTS.section).items():
+        counts, weight = dict(result.section(_COUNTED.section)), result.section(COUNTS.section)["samples"]
+        if weight != counts.get("tokens"):
+            counts.setdefault("samples", weight)
+        for unit, count in () if result.partial else counts.items():
             rates[f"{unit}_per_sec"] = count / seconds
             if unit in self._flops:
                 rates["mfu"] = count / seconds * self._flops[unit] / (self._peak_flops * len(result.ranks))

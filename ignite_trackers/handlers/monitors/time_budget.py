@@ -29,13 +29,13 @@ class TimeMonitor(Monitor):
 
     def __init__(self, evaluators: Engine | Iterable[Engine] | Mapping[str, Engine] = ()) -> None:
         listed = [evaluators] if isinstance(evaluators, Engine) else evaluators
-        self._evaluators = list(listed.values() if isinstance(listed, Mapping) else listed)
-        for evaluator in self._evaluators:
+        self.evaluators = list(listed.values() if isinstance(listed, Mapping) else listed)
+        for evaluator in self.evaluators:
             check_engine(evaluator, "an evaluator")
 
     def _connect(self, engine: Engine, attachment: Attachment) -> None:
         self._clock, self._spans = WallClock.of(engine, attachment), observe(engine).spans
-        for evaluator in self._evaluators:
+        for evaluator in self.evaluators:
             attachment.on_remove(self._clock.watch_evaluator(evaluator).remove)
         attachment.on(RUN_ENDS, self._note_the_rest, Order.LAST_MEASURE)
 

@@ -14,21 +14,35 @@ from ignite_trackers.values.wording import number
 
 _RECENT_ITERATIONS = 200
 _FEWEST_BEFORE, _ENOUGH_BEFORE = 8, 50
-_MOST_SPIKES = 5
+_MOST_SPIKES, _ONE_INCIDENT = 5, 100
 
 
 class Nonfinite:
+    """The first NaN. If that was in a metric or an evaluation, where it can be harmless, also the first in a loss."""
+
     def __init__(self) -> None:
-        self._found = False
+        self._first_at: int | None = None
+        self._in_loss = False
 
     def see(self, result: WindowResult) -> Iterator[Finding]:
-        for key, iteration, rank in () if self._found else result.nonfinite()[:1]:
-            self._found = True
-            message = (
-                f"{key!r} first became NaN or infinite at iteration {iteration}{on_rank(result, rank)}. Look at that "
-                "batch, and at divisions and logarithms in the loss; then try a lower learning rate or clipping."
-            )
-            yield Finding("nonfinite", message, iteration, key, rank)
+        for key, iteration, rank in result.nonfinite():
+            is_loss = key in result.section("loss")
+            if self._first_at is None or (is_loss and not self._in_loss and iteration != self._first_at):
+                yield self._finding(key, iteration, rank, f"at iteration {iteration}{on_rank(result, rank)}")
+            self._in_loss |= is_loss
+
+    def see_evaluation(self, result: WindowResult, tag: str, iteration: int) -> Iterator[Finding]:
+        for key, batch, rank in result.nonfinite()[:1] if self._first_at is None else ():
+            where = f"in batch {batch} of {tag!r}{on_rank(result, rank)}, after iteration {iteration}"
+            yield self._finding(key, iteration, rank, where)
+
+    def _finding(self, key: str, iteration: int, rank: int, where: str) -> Finding:
+        self._first_at = iteration
+        message = (
+            f"{key!r} first became NaN or infinite {where}. Look at that batch, and at divisions and logarithms in the "
+            "loss; then try a lower learning rate or clipping."
+        )
+        return Finding("nonfinite", message, iteration, key, rank)
 
 
 class _Stretch(NamedTuple):
@@ -59,7 +73,19 @@ class _History:
         while sum(part.iterations for part in self.recent) - self.recent[0].iterations >= _RECENT_ITERATIONS:
             self.recent.popleft()
 
-    def limit(self, recent: _Stretch) -> float:
+    def outgrown(self, before: list[_Stretch], value: float) -> _Stretch | None:
+        """The recent range that `value` lies far above, if it does."""
+        if not before or value <= min(stretch.high for stretch in before):
+            return None
+        # A spike that climbs for a few iterations is part of the latest stretches, so those before them count too.
+        for end, fewest, caution in ((None, _FEWEST_BEFORE, 1), (-1, _ENOUGH_BEFORE, 3), (-2, _ENOUGH_BEFORE, 3)):
+            if before[:end]:
+                recent = functools.reduce(operator.or_, before[:end])
+                if recent.iterations >= fewest and value > self._limit(recent, caution):
+                    return recent
+        return None
+
+    def _limit(self, recent: _Stretch, caution: int) -> float:
         """The most that a healthy value could be after `recent`."""
         spread = recent.high - recent.low
         # A loss whose highs lie far above its mean has a heavy tail, and will top them by a lot now and then.
@@ -67,7 +93,7 @@ class _History:
         margin = max(2 * spread, abs(recent.high)) * max(1, tail**0.5) * max(1, _ENOUGH_BEFORE / recent.iterations)
         # A loss that has all but vanished jumps by large factors that mean nothing.
         matters = abs(self.first.mean) / 4 if self.first else 0
-        return recent.high + max(margin, matters) if margin else math.inf
+        return recent.high + caution * max(margin, matters) if margin else math.inf
 
 
 class Spikes:
@@ -94,15 +120,14 @@ class Spikes:
         if (earlier := whole.iterations - 1 - int(stats[fields.LAST_AT] - at)) > 0 and stats[fields.PRIOR] > -math.inf:
             others = (whole.mean * count - high) / (count - 1)
             before.append(_Stretch(earlier, low, stats[fields.PRIOR], min(max(others, low), stats[fields.PRIOR])))
-        if before:
-            recent = functools.reduce(operator.or_, before)
-            if recent.iterations >= _FEWEST_BEFORE and high > history.limit(recent) and at not in self._found:
-                self._found.add(at)
-                rank = result.ranks[by_rank[fields.MAX].argmax()]
-                message = (
-                    f"{key!r} jumped to {number(high)} at iteration {at}{on_rank(result, rank)}; in the "
-                    f"{recent.iterations} iterations before, it was at most {number(recent.high)}. Look at that batch. "
-                    "If it happens again, try clipping the gradients or a lower learning rate."
-                )
-                yield Finding("spike", message, at, key, rank)
+        recent = history.outgrown(before, high)
+        if recent and all(abs(at - found) > _ONE_INCIDENT for found in self._found):
+            self._found.add(at)
+            rank = result.ranks[by_rank[fields.MAX].argmax()]
+            message = (
+                f"{key!r} jumped to {number(high)} at iteration {at}{on_rank(result, rank)}; in "
+                f"{recent.iterations} iterations before, it was at most {number(recent.high)}. Look at that batch. "
+                "If it happens again, try clipping the gradients or a lower learning rate."
+            )
+            yield Finding("spike", message, at, key, rank)
         history.add(whole)
