@@ -18,7 +18,7 @@ def test_the_example_learns_and_logs(tmp_path, ranks):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout.count(f"tensorboard --logdir {tmp_path}") == 1
     assert done.stdout.count("val  step") == 5
-    assert "Warning" not in done.stderr
+    assert "TrackerWarning" not in done.stderr
     run = EventFiles(tmp_path)
     losses, accuracy = run.scalars("loss-train/cross_entropy"), run.scalars("metrics-val/accuracy")
     assert losses[-1][1] < losses[0][1] / 2

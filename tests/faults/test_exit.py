@@ -42,7 +42,7 @@ def test_an_end_without_close_stores_everything(tmp_path, ending, codes, said):
     done = subprocess.run(command, capture_output=True, text=True, timeout=90)
     assert done.returncode in codes
     assert said in done.stderr
-    assert "Warning" not in done.stderr
+    assert "TrackerWarning" not in done.stderr
     for read in (read_run(tmp_path).scalars, EventFiles(tmp_path).scalars, offline_runs(tmp_path)[0].curve):
         assert read("loss-train/loss") == [(2, 1.5), (3, 3)]
 

@@ -54,9 +54,10 @@ def test_text(runs, capsys):
 def test_json(runs, capsys, tmp_path):
     assert main(["report", *runs, "--json", "--html", str(tmp_path / "new" / "page.html")]) == 0
     report = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
-    (finding,) = report["findings"]
+    finding, second = report["findings"]
+    assert second["kind"] == "nonfinite"
     assert finding == {"kind": "spike", "message": finding["message"], "step": 73, "key": "ce", "rank": 0}
-    assert [len(run["findings"]) for run in report["runs"]] == [1, 0]
+    assert [len(run["findings"]) for run in report["runs"]] == [1, 1]
 
 
 def test_the_page_in_a_browser(runs, tmp_path):

@@ -49,6 +49,7 @@ def test_settings_and_every_row(tmp_path):
     assert wandb.run is None
 
 
+@pytest.mark.skipif(ignite.__version__ == "0.5.2", reason="its own handler passes an argument that W&B has dropped")
 def test_ignites_logger_keeps_our_rows_and_its_own(tmp_path):
     logger = ignite.handlers.WandBLogger(dir=tmp_path, settings={"console": "off"})
 

@@ -121,6 +121,8 @@ class Spikes:
             others = (whole.mean * count - high) / (count - 1)
             before.append(_Stretch(earlier, low, stats[fields.PRIOR], min(max(others, low), stats[fields.PRIOR])))
         recent = history.outgrown(before, high)
+        if recent:
+            history.recent.clear()  # What follows is judged by the spike's height, so that one incident is one finding.
         if recent and all(abs(at - found) > _ONE_INCIDENT for found in self._found):
             self._found.add(at)
             rank = result.ranks[by_rank[fields.MAX].argmax()]
