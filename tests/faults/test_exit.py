@@ -21,6 +21,7 @@ def step(engine, loss):
         {ending}
     return loss
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it as ignored.
 trainer = Engine(step)
 setup_tracking(sys.argv[1], trainer, log_every_iters=2, trackers=["tensorboard", "jsonl", "wandb"])
 trainer.run([1, 2, 3, 4])
