@@ -10,7 +10,7 @@ from ignite.engine import Engine
 from ignite_trackers.handlers.observer import Observer
 from ignite_trackers.handlers.outputs import SECTIONS, OutputTransform, output_sections
 from ignite_trackers.meters.window import Names, Source
-from ignite_trackers.values.entries import Entries, plain_numbers, plain_row
+from ignite_trackers.values.entries import Entries, plain_row
 from ignite_trackers.values.problems import Problems, describe
 
 _TIMING = Source("timing")
@@ -77,9 +77,6 @@ class Readings:
             self.add(_TIMING, {key: seconds for key, seconds in times.items() if key not in observer.timer_keys})
 
     def add(self, source: Source, values: Mapping[Any, Any]) -> None:
-        if plain := plain_numbers(values):
-            self._take(source, *plain)
-            return
         try:
             entries = Entries(values)
         except Exception as error:  # A mapping of the user's own can fail in any way.
@@ -89,12 +86,9 @@ class Readings:
             numbers: dict[str, Any] = entries.host if key in entries.host else entries.device
             share = {key: numbers.pop(key) * self._scale(key, dtensor)}
             (self.host if numbers is entries.host else self.device).append((source._replace(share=True), share))
-        self._take(source, entries.host, entries.device)
-
-    def _take(self, source: Source, host: Mapping[str, Any], device: Mapping[str, Any]) -> None:
-        self.host.append((source, host))
-        if device:
-            self.device.append((source, device))
+        self.host.append((source, entries.host))
+        if entries.device:
+            self.device.append((source, entries.device))
 
     def _scale(self, key: str, dtensor: Any) -> int:
         """What makes the mean of the ranks' shares the whole, with no collective of the DTensor's own."""

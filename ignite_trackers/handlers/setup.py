@@ -72,7 +72,7 @@ def setup_tracking(
         log_every_secs: the length of a window in seconds, in place of `log_every_iters`.
         model: also log the norms of its gradients and weights.
         monitors: configured monitors, each in place of the default one of its kind.
-        global_step_transform: the trainer's step, such as `lambda engine, event: engine.state.iteration // 4`.
+        global_step_transform: the trainer's step, such as `lambda engine, _: (engine.state.iteration + 3) // 4`.
         output_transform: reshapes the trainer's output, as for `MetricLoggingHandler`.
         class_names, exclude: as for `MetricLoggingHandler`.
         visualizers: functions as for `VisualizationHandler`, by tag. An evaluator's is called when it has run, and

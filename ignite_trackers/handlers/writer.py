@@ -10,11 +10,14 @@ from ignite_trackers.values.histogram import MAX_BINS, Histogram
 from ignite_trackers.values.image import Figure, Image
 from ignite_trackers.values.media import Text
 from ignite_trackers.values.point_cloud import PointCloud
+from ignite_trackers.values.problems import Problems, describe
 from ignite_trackers.values.video import Video
 
 
 class Target(Protocol):
     """The logger, as its writer uses it."""
+
+    problems: Problems
 
     @property
     def log_dir(self) -> Any: ...
@@ -147,7 +150,8 @@ class Writer:
         try:
             getattr(self._torch_writer, method)(*args, **kwargs)
         except Exception as error:
-            self._log(f"{method}({args[0] if args and isinstance(args[0], str) else ''})", _raiser(error), None, None)
+            tag = args[0] if args and isinstance(args[0], str) else ""
+            self._target.problems.report_value(f"{method}({tag})", describe(error))
 
     @functools.cached_property
     def _torch_writer(self) -> Any:
@@ -159,10 +163,3 @@ class Writer:
 
     def add_summary(self, summary: Any, global_step: Any = None, walltime: float | None = None) -> None:
         self._log(summary.value[0].tag, Summary(summary.SerializeToString()), global_step, walltime)
-
-
-def _raiser(error: Exception) -> Callable[[], None]:
-    def fail() -> None:
-        raise error
-
-    return fail
