@@ -8,47 +8,13 @@ from typing import Any
 from ignite.engine import Engine
 
 from ignite_trackers.handlers.observer import Observer
-from ignite_trackers.handlers.outputs import SECTIONS, OutputTransform, output_sections
-from ignite_trackers.meters.window import Names, Source
-from ignite_trackers.values.entries import Entries, plain_row
+from ignite_trackers.handlers.outputs import OutputTransform, output_sections
+from ignite_trackers.meters.window import Source
+from ignite_trackers.values.entries import Entries
 from ignite_trackers.values.problems import Problems, describe
 
 _TIMING = Source("timing")
 _source = functools.cache(Source)
-_SOURCES = [(name, Source(section)) for name, section in SECTIONS.items()]
-COUNTS = Source("counts", how="sum")
-_SAMPLES = (COUNTS, ("samples",))
-
-
-def quick_row(engine: Engine, observer: Observer, samples: float) -> tuple[Names, list[float]] | None:
-    """All of an iteration's numbers, if they are plain floats on the host in the usual dicts. Otherwise None.
-
-    It does what `Readings` does in one short function, since right after a step each further call misses the cache.
-    """
-    output: Any = engine.state.output
-    times = observer.fresh_times
-    if type(output) is not dict or observer.fresh or not observer.timer_keys.issuperset(engine.state.times):
-        return None
-    names: Any = ()
-    row: list[float] = []
-    for name, source in _SOURCES:
-        if name in output:
-            if (numbers := plain_row(output[name])) is None or not _are_strings(keys := tuple(output[name])):
-                return None
-            names += ((source, keys),)
-            row += numbers
-    if not names:
-        return None
-    names += ((_TIMING, tuple(times)), _SAMPLES)
-    row += times.values()
-    row.append(samples)
-    times.clear()
-    return names, row
-
-
-@functools.lru_cache(maxsize=64)
-def _are_strings(keys: tuple[Any, ...]) -> bool:
-    return all(type(key) is str for key in keys)
 
 
 class Readings:

@@ -1,6 +1,5 @@
 """The reducer: feeds an engine's numbers into a window, and combines the window over the ranks."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,24 +15,20 @@ from ignite_trackers.handlers.attachment import (
     each_event,
     step_name,
 )
-from ignite_trackers.handlers.batches import count_samples, padding_sampler
+from ignite_trackers.handlers.batches import padding_sampler
 from ignite_trackers.handlers.checks import check_function, check_name, check_seconds
+from ignite_trackers.handlers.feed import Feed
 from ignite_trackers.handlers.inbox import Inboxes, counts_iterations
 from ignite_trackers.handlers.observer import observe
 from ignite_trackers.handlers.outputs import OutputTransform
-from ignite_trackers.handlers.readings import COUNTS, Readings, quick_row
 from ignite_trackers.meters.exchange import Exchange, resolve_group
-from ignite_trackers.meters.gpu import peak_gpu_bytes
 from ignite_trackers.meters.pace import Pace
 from ignite_trackers.meters.reductions import Reductions
 from ignite_trackers.meters.result import WindowResult
 from ignite_trackers.meters.saved import SavedWindows
 from ignite_trackers.meters.tally import Tally
-from ignite_trackers.meters.window import Source, Weight, Window
-from ignite_trackers.values.entries import as_scalar
-from ignite_trackers.values.problems import Problems, describe
-
-_PEAKS = Source("system", how="max")
+from ignite_trackers.meters.window import Window
+from ignite_trackers.values.problems import Problems
 
 
 class DistributedReducer:
@@ -117,7 +112,7 @@ class DistributedReducer:
         self._closes_each_epoch = any(e == Events.EPOCH_COMPLETED and not getattr(e, "filter", None) for e in events)
         observer.reducer = self
         attachment.on(Events.STARTED, self._begin, Order.REDUCE)
-        attachment.on(Events.ITERATION_COMPLETED, self._feed, Order.REDUCE)
+        attachment.on(Events.ITERATION_COMPLETED, self._take_iteration, Order.REDUCE)
         attachment.on(RUN_ENDS, self._finish, Order.REDUCE)
         for closing in events:
             attachment.on(closing, self.close_window, Order.REDUCE)
@@ -171,28 +166,17 @@ class DistributedReducer:
         self._inboxes.begin_run(engine)
         observer = observe(engine)
         observer.inboxes, self._monitors = self._inboxes, observer.monitors
+        views = self._inboxes.views
+        self._feed = Feed(engine, self._window, self._batch_size, self._output_transform, views, self._problems)
         self._check_padding(engine)
 
-    def _feed(self, engine: Engine) -> None:
+    def _take_iteration(self, engine: Engine) -> None:
         if not self._running:  # Attached in the middle of a run.
             self._begin(engine)
-        observer, iteration = observe(engine), engine.state.iteration
         if self._restored:
             self._restore(engine, self._restored)
-        weight = self._weigh(engine.state.batch) if self._batch_size else count_samples(engine.state.batch)
-        self._fed_until = iteration
-        untransformed = self._output_transform is None and not self._inboxes.views
-        if untransformed and isinstance(weight, (int, float)) and (quick := quick_row(engine, observer, weight)):
-            self._window.add_row(*quick, weight, iteration)
-            return
-        readings = Readings(self._problems)
-        readings.add_output(engine, self._output_transform)
-        for view, transform in self._inboxes.views.items():
-            readings.add_output(engine, transform, view)
-        readings.add_measurements(observer)
-        readings.add_users_times(engine, observer)
-        (readings.host if isinstance(weight, (int, float)) else readings.device).append((COUNTS, {"samples": weight}))
-        self._window.add(readings.host, readings.device, weight, iteration)
+        self._fed_until = engine.state.iteration
+        self._feed.add_iteration(engine)
 
     def _restore(self, engine: Engine, saved: SavedWindows) -> None:
         assert self._exchange
@@ -204,19 +188,6 @@ class DistributedReducer:
                     inbox.unread = list(filter(None, [self._exchange.alone([tally], iteration)]))
         self._restored = None
 
-    def _weigh(self, batch: Any) -> Weight:
-        if self._batch_size is not None:
-            try:
-                size = self._batch_size(batch)
-                weight = as_scalar(size)
-                if weight is not None and not (isinstance(weight, float) and not 0 <= weight < math.inf):
-                    return weight
-                flaw = f"returned {size!r:.80}, which is no number of samples"
-            except Exception as error:
-                flaw = f"failed: {describe(error)}"
-            self._problems.report("batch_size", f"The reducer's batch_size {flaw}. It uses the default weight.")
-        return count_samples(batch)
-
     def close_window(self, engine: Engine) -> None:
         """What the reducer does at its event."""
         if not self._running or self._exchange is None:
@@ -225,7 +196,7 @@ class DistributedReducer:
         plan = self._pace.proposal(iteration, alone=len(self._exchange.ranks) == 1) if self._pace else None
         if self._pace and plan is None:
             return
-        self._add_last_readings(engine)
+        self._feed.add_last_readings(engine)
         result, plan = self._exchange.close(self._window, iteration, plan)
         if self._pace and plan:
             self._pace.adopt(plan, iteration, closed=result is not None)
@@ -234,21 +205,9 @@ class DistributedReducer:
     def _finish(self, engine: Engine) -> None:
         if self._running and self._exchange:
             self._running = False
-            self._add_last_readings(engine)
+            self._feed.add_last_readings(engine)
             self._last_window = self._window.tallies()
             self._publish(self._exchange.finish(self._window, engine.state.iteration))
-
-    def _add_last_readings(self, engine: Engine) -> None:
-        """What was measured since the last step, such as an epoch's time. Alone it would make no window."""
-        if self._window:
-            readings = Readings(self._problems)
-            observer = observe(engine)
-            for monitor in observer.monitors.values():
-                self._problems.attempt(type(monitor).__name__, monitor.before_close, engine)
-            readings.add_measurements(observer)
-            if (peak := peak_gpu_bytes()) is not None:
-                readings.add(_PEAKS, {"gpu_peak_memory_gib": peak / 2**30})
-            self._window.add(readings.host, readings.device, 1, engine.state.iteration)
 
     def _publish(self, result: WindowResult | None) -> None:
         if result is not None:

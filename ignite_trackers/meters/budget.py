@@ -7,18 +7,20 @@ import numpy as np
 
 from ignite_trackers.meters import tally as fields
 from ignite_trackers.meters.result import WindowResult
+from ignite_trackers.meters.window import Source
 from ignite_trackers.values.device import Array
 
-CLOCK = "clock"
+CLOCK = Source("clock", how="sum")
+COUNTS = Source("counts", how="sum")
 PARTS = ("data", "step", "evaluation", "handlers", "logging")
 
 
 def iterations_by_rank(result: WindowResult) -> Array:
-    return np.asarray(result.stats_by_rank("counts", "samples")[fields.COUNT])
+    return np.asarray(result.stats_by_rank(COUNTS.section, "samples")[fields.COUNT])
 
 
 def clock_by_rank(result: WindowResult, key: str) -> Array:
-    return np.asarray(result.stats_by_rank(CLOCK, key)[fields.TOTAL])
+    return np.asarray(result.stats_by_rank(CLOCK.section, key)[fields.TOTAL])
 
 
 def timer_by_rank(result: WindowResult, key: str) -> tuple[Array, Array]:

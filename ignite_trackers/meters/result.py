@@ -109,8 +109,7 @@ class WindowResult:
     @computed_once
     def stats(self) -> Array:
         """(FIELDS, meters) over all ranks."""
-        stats = self._by_rank[0].stats
-        return np.asarray(stats[:, 0] if len(self.ranks) == 1 else merge(stats))
+        return np.asarray(merge(self._by_rank[0].stats))
 
     @computed_once
     def _sections(self) -> dict[tuple[str, str], dict[str, float]]:

@@ -61,9 +61,9 @@ def nothing(*shape: int) -> Any:
 
 def merge(stats: Any) -> Any:
     """Combine the axis after the fields, (FIELDS, n, ...) to (FIELDS, ...). NaN wins everywhere but in LAST."""
-    xp = library_of(stats[TOTAL])
-    if len(stats[TOTAL]) == 1:
-        return xp.concatenate(list(stats))
+    xp = library_of(stats)
+    if stats.shape[1] == 1:
+        return stats[:, 0]
     take = np.take_along_axis if xp is np else torch.take_along_dim
     highest = xp.amax(stats[MAX], 0)
     with np.errstate(all="ignore"):
@@ -82,20 +82,24 @@ def merge(stats: Any) -> Any:
 
 @functools.lru_cache(maxsize=64)
 def _kinds(meters: tuple[Meter, ...]) -> Any:
-    return np.array([[meter.how == how for meter in meters] for how in ("mean", "rate")], float)
+    """Three rows: 1 for each mean over samples, for each rate, and for every meter."""
+    return np.array([(meter.how == "mean", meter.how == "rate", 1) for meter in meters], float).T.copy()
 
 
 def tally_rows(meters: tuple[Meter, ...], rows: Any, weights: Any, iterations: Any) -> Tally:
     """The statistics of `rows` (iterations, meters), given each iteration's weight and number, all on one device."""
-    xp = library_of(rows)
-    weighted, inverted = beside(rows, _kinds(meters)) > 0
-    ones = xp.ones_like(rows)
-    at = ones * iterations[:, None]
-    weight = xp.where(weighted, weights[:, None], ones)
+    xp, at = library_of(rows), iterations[:, None]
+    weighted, inverted, one = beside(rows, _kinds(meters))
+    weight = xp.where(weighted > 0, weights[:, None], one)
     with np.errstate(all="ignore"):
-        total = xp.where(inverted, 1 / rows, rows * weight)  # A rate is averaged as the time that it stands for.
-    bad_at = xp.where(xp.isfinite(rows), math.inf, at)
-    stats = merge([total, weight, ones, rows, rows, at, rows, at, bad_at, -math.inf * ones])
+        total = xp.where(inverted > 0, 1 / rows, rows * weight).sum(0)  # A rate is averaged as the time it stands for.
+    # What `merge` makes of one tally for each row, in half the operations.
+    highest = xp.amax(rows, 0)
+    highest_at = xp.amin(xp.where(rows == highest, at, math.inf), 0)
+    bad_at = xp.amin(xp.where(xp.isfinite(rows), math.inf, at), 0)
+    prior = xp.amax(xp.where(at < highest_at, rows, -math.inf), 0)
+    sums, last = [total, weight.sum(0), one * len(rows)], [rows[-1], one * at[-1]]
+    stats = xp.concatenate([*sums, xp.amin(rows, 0), highest, highest_at, *last, bad_at, prior]).reshape(FIELDS, -1)
     if len(set(meters)) == len(meters):
         return Tally(meters, stats)
     # A step's timings_dict may use the name of a timer. The first value stays, as it does without a reducer.

@@ -1,6 +1,7 @@
 """The meters of one process since the window was opened."""
 
 import functools
+from array import array
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -30,18 +31,22 @@ Readings = Iterable[tuple[Source, Mapping[str, Any]]]
 Names = tuple[tuple[Source, tuple[str, ...]], ...]
 
 
-class _Rows:
-    """Iterations that gave the same meters on the same device."""
+class Rows:
+    """The iterations that gave the same meters on the same device, and are not yet folded."""
 
-    def __init__(self) -> None:
-        self.values: list[Any] = []
+    def __init__(self, meters: tuple[Meter, ...], device: torch.device | None) -> None:
+        self.meters, self._device = meters, device
+        self._clear()
+
+    def _clear(self) -> None:
+        values: Any = [] if self._device else array("d")
+        self.values, self.append = values, values.append if self._device else values.fromlist
         self.weights: list[Weight] = []
         self.iterations: list[int] = []
 
-    def tally(self, meters: tuple[Meter, ...]) -> Tally:
-        on_host = not isinstance(self.values[0], torch.Tensor)
-        rows: Any = np.fromiter(self.values, float, len(self.values)) if on_host else torch.stack(self.values)
-        rows = rows.reshape(-1, len(meters))
+    def fold(self) -> Tally:
+        on_host, meters = self._device is None, self.meters
+        rows: Any = np.frombuffer(self.values).reshape(-1, len(meters)) if on_host else torch.stack(self.values)
         held = [weight for weight in self.weights if not isinstance(weight, (int, float))]
         if not held:
             weights = beside(rows, np.array(self.weights, float))
@@ -52,7 +57,9 @@ class _Rows:
                 weight if isinstance(weight, torch.Tensor) else rows.new_full((), weight) for weight in self.weights
             ]
             weights = torch.stack([weight.to(rows.device) for weight in each])
-        return tally_rows(meters, rows, weights, beside(rows, np.array(self.iterations, float)))
+        iterations = beside(rows, np.array(self.iterations, float))
+        self._clear()
+        return tally_rows(meters, rows, weights, iterations)
 
 
 class Window:
@@ -63,35 +70,41 @@ class Window:
     """
 
     def __init__(self, how: Callable[[str, str], str] = lambda section, key: "mean") -> None:
-        self._meters_of = functools.lru_cache(maxsize=64)(functools.partial(_name_meters, how))
-        self._rows: dict[tuple[Any, ...], _Rows] = {}
+        self._rows_for = functools.lru_cache(maxsize=64)(functools.partial(_new_rows, how))
+        self._rows: list[Rows] = []
         self._row_count = 0
         self._tallies: dict[torch.device | None, Tally] = {}
 
     def __bool__(self) -> bool:
         return bool(self._rows or self._tallies)
 
-    def add(self, host: Readings, device: Readings, weight: Weight, iteration: int) -> None:
-        """Feed one iteration: floats in `host`, and 0-d tensors in `device`, which are copied at once."""
+    def add(self, host: Readings, device: Readings, weight: Weight, iteration: int) -> Rows | None:
+        """Feed one iteration: floats in `host`, and 0-d tensors in `device`, which are copied at once.
+
+        Gives the rows that took the host's numbers, so that the next ones can go straight to `add_row`.
+        """
         if not isinstance(weight, (int, float)):
             weight = gather({0: weight})[0][1][0]
+        if device:
+            tensors = {(source, (key,)): tensor for source, numbers in device for key, tensor in numbers.items()}
+            for keys, vector in gather(tensors):
+                self.add_row(self._rows_for(keys, vector.device), vector, weight, iteration)
         names, row = [], []  # type: ignore[var-annotated]
         for source, numbers in host:
             if numbers:
                 names.append((source, tuple(numbers)))
                 row += numbers.values()
-        if row:
-            self.add_row(tuple(names), row, weight, iteration)
-        if device:
-            tensors = {(source, (key,)): tensor for source, numbers in device for key, tensor in numbers.items()}
-            for keys, vector in gather(tensors):
-                self.add_row(keys, [vector], weight, iteration, vector.device)
+        if not row:
+            return None
+        rows = self._rows_for(tuple(names), None)
+        self.add_row(rows, row, weight, iteration)
+        return rows
 
-    def add_row(self, names: Names, values: list[Any], weight: Weight, iteration: int, device: Any = None) -> None:
-        """Feed floats in the order of `names`, or one vector of them that is on `device`. Neither is copied."""
-        signature = (device, names)
-        rows = self._rows.get(signature) or self._rows.setdefault(signature, _Rows())
-        rows.values += values
+    def add_row(self, rows: Rows, values: Any, weight: Weight, iteration: int) -> None:
+        """Feed a list of numbers, or a device's vector, which is kept. Anything else raises, and nothing is fed."""
+        rows.append(values)
+        if not rows.iterations:
+            self._rows.append(rows)
         rows.weights.append(weight)
         rows.iterations.append(iteration)
         self._row_count += 1
@@ -100,9 +113,9 @@ class Window:
 
     def tallies(self) -> list[Tally]:
         """The statistics so far, one tally for each device that holds some. Later feeding doesn't change them."""
-        folded = [rows.tally(self._meters_of(names)) for (_, names), rows in self._rows.items()]
-        self._rows, self._row_count = {}, 0
-        self.include(folded)
+        if self._rows:
+            unfolded, self._rows, self._row_count = self._rows, [], 0
+            self.include([rows.fold() for rows in unfolded])
         return list(self._tallies.values())
 
     def include(self, tallies: Iterable[Tally]) -> None:
@@ -117,12 +130,13 @@ class Window:
         return tallies
 
 
-def _name_meters(how: Callable[[str, str], str], names: Names) -> tuple[Meter, ...]:
-    return tuple(
+def _new_rows(how: Callable[[str, str], str], names: Names, device: torch.device | None) -> Rows:
+    meters = (
         Meter(source.section, key, source.how or how(source.section, key), source.view, source.share)
         for source, keys in names
         for key in keys
     )
+    return Rows(tuple(meters), device)
 
 
 def on_host(tally: Tally) -> Tally:

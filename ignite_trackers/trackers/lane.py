@@ -11,7 +11,7 @@ from ignite_trackers.trackers.protocol import Tracker
 from ignite_trackers.values.parcel import Parcel
 from ignite_trackers.values.problems import BackgroundThread, Problems, describe
 
-# Records are gathered this long before the thread takes the interpreter from training. It also bounds the time
+# The least time between a thread's turns, each of which takes the interpreter from training. It also bounds the time
 # between flushes in a burst, and must leave room within the half second that a kill may cost.
 _GATHER_SECONDS = 0.1
 _DEFAULT_FLUSH_SECONDS = 5.0
@@ -124,12 +124,14 @@ class Lane:
                 self._changed.notify_all()
 
     def _rest(self) -> None:
+        rested_from = time.monotonic()
         if self._failures:
             pause = min(_FIRST_RETRY_SECONDS * 2 ** min(self._failures - 1, 10), _LONGEST_RETRY_SECONDS)
         else:
             self._has_work.wait(max(0, self._flushed_at + self._flush_secs - time.monotonic()) if self._dirty else None)
-            pause = _GATHER_SECONDS
-        self._hurry.wait(pause)
+            pause = rested_from + _GATHER_SECONDS - time.monotonic()
+        if pause > 0:
+            self._hurry.wait(pause)
         self._hurry.clear()
         self._has_work.clear()
 

@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 
 from ignite_trackers.values.device import HostCopy, gather, real_array
-from ignite_trackers.values.entries import DUPLICATE, MAX_KEYS, Entries, as_scalar, plain_row
+from ignite_trackers.values.entries import DUPLICATE, MAX_KEYS, Entries, as_scalar
 from ignite_trackers.values.heat_map import HeatMap
 from ignite_trackers.values.histogram import Histogram
 from ignite_trackers.values.image import Figure, Image, is_figure
@@ -67,8 +67,6 @@ class Draft:
         """Take every value that can be logged, and report the others. A reducer has the `scalars` if not we."""
         if not values:
             return
-        if scalars and (row := plain_row(values)) and self._add_row(prefix, tuple(values), row):
-            return
         try:
             entries = Entries(values)
         except Exception as error:  # A mapping of the user's own can fail in any way.
@@ -96,18 +94,13 @@ class Draft:
                 )
 
     def add_numbers(self, prefix: str, numbers: Mapping[str, float]) -> None:
-        if numbers and not self._add_row(prefix, tuple(numbers), numbers.values()):
-            for key, number in numbers.items():
-                if name := self._claim(prefix, key):
-                    self.head.scalars[name] = number
-
-    def _add_row(self, prefix: str, keys: tuple[Any, ...], numbers: Iterable[float]) -> bool:
-        """Add all at once, unless some key needs a closer look."""
-        scalars, names = self.head.scalars, _full_keys(prefix, keys, self._exclude)
-        if names is None or self.head.media or (scalars and not scalars.keys().isdisjoint(names)):
-            return False
-        scalars.update(zip(names, numbers, strict=True))
-        return True
+        scalars, names = self.head.scalars, _full_keys(prefix, tuple(numbers), self._exclude)
+        if names is not None and not self.head.media and (not scalars or scalars.keys().isdisjoint(names)):
+            scalars.update(zip(names, numbers.values(), strict=True))
+            return
+        for key, number in numbers.items():
+            if name := self._claim(prefix, key):
+                scalars[name] = number
 
     def add_later(self, fill: Callable[["Draft"], None], nbytes: int) -> None:
         """Call `fill` when the record is read, in the background. It may wait, and adds only numbers and notes."""

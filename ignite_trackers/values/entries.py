@@ -14,7 +14,7 @@ from ignite_trackers.values.device import is_dtensor, real_array
 
 MAX_DEPTH = 32
 MAX_KEYS = 100_000
-_is_cpu, _FLOAT = operator.attrgetter("is_cpu"), {float}
+PLAIN_NUMBERS = {float, int}
 PLAIN_TENSORS = {torch.Tensor, torch.nn.Parameter}
 DUPLICATE = "it is a second value for that key in one write, and the first was kept"
 
@@ -51,50 +51,6 @@ def key_text(key: object) -> str:
     return key.name if isinstance(key, Enum) and not isinstance(key, str) else str(getattr(key, "_value_", key))
 
 
-def plain_row(values: Any) -> list[float] | None:
-    """The values of a dict of floats, or of one-element tensors on the CPU, with no Python run for each. Else None."""
-    if type(values) is not dict or len(values) > MAX_KEYS:
-        return None
-    row = list(values.values())
-    if row and type(row[0]) in PLAIN_TENSORS:
-        if not (PLAIN_TENSORS.issuperset(map(type, row)) and all(map(_is_cpu, row))):
-            return None
-        try:
-            row = list(map(torch.Tensor.item, row))
-        except RuntimeError:  # One of them has several elements.
-            return None
-    return row if _FLOAT.issuperset(map(type, row)) else None
-
-
-def plain_numbers(values: Mapping[Any, Any]) -> tuple[dict[str, float], dict[str, torch.Tensor]] | None:
-    """The host and the device numbers of the usual dict, strings to floats and 0-d tensors. None for any other.
-
-    It runs at every iteration for what `plain_row` leaves, which is why it is apart from `Entries`.
-    """
-    if type(values) is not dict or len(values) > MAX_KEYS:
-        return None
-    host: dict[str, float] = {}
-    device: dict[str, torch.Tensor] = {}
-    for key, value in values.items():
-        if type(key) is not str:
-            return None
-        if type(value) in PLAIN_TENSORS and not value.ndim:
-            if value.is_cpu:
-                try:
-                    value = value.tolist()  # Unlike item(), it refuses sparse tensors.
-                except RuntimeError:
-                    return None
-            elif not (value.is_complex() or value.is_sparse or value.is_meta or value.is_quantized):
-                device[key] = value
-                continue
-        if type(value) is not float:
-            if type(value) is not int or value.bit_length() > 64:
-                return None
-            value = float(value)
-        host[key] = value
-    return host, device
-
-
 class Entries:
     """The leaves of a nested mapping, under keys joined with `/`.
 
@@ -115,10 +71,32 @@ class Entries:
         self.other: dict[str, Any] = {}
         self.refused: dict[str, str] = {}
         self._visited = 0
-        if plain := plain_numbers(values):
-            self.host, self.device = plain
-        else:
+        if not self._take_usual(values):
+            self.host, self.device = {}, {}
             self._take("", values, ())
+
+    def _take_usual(self, values: Mapping[Any, Any]) -> bool:
+        """A flat dict of strings to numbers and 0-d tensors, in a tenth of the time. False for anything else."""
+        if type(values) is not dict or len(values) > MAX_KEYS:
+            return False
+        host = self.host
+        for key, value in values.items():
+            if type(key) is not str:
+                return False
+            if type(value) in PLAIN_TENSORS:
+                if value.ndim or value.is_sparse:
+                    return False
+                if value.is_cpu:
+                    value = value.item()
+                elif not (value.is_complex() or value.is_meta or value.is_quantized):
+                    self.device[key] = value
+                    continue
+            if type(value) is not float:
+                if type(value) is not int or value.bit_length() > 64:
+                    return False
+                value = float(value)
+            host[key] = value
+        return True
 
     def _take(self, prefix: str, values: Mapping[Any, Any], parents: tuple[int, ...]) -> None:
         self._visited += len(values)

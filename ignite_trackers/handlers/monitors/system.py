@@ -1,9 +1,11 @@
 """Memory and load."""
 
 import contextlib
+import math
 import threading
+import time
 import weakref
-from typing import Any
+from queue import Empty, SimpleQueue
 
 import psutil
 import torch
@@ -57,43 +59,53 @@ class SystemMonitor(Monitor):
 
 class _Sampler:
     def __init__(self) -> None:
-        self._latest: dict[Any, dict[str, float]] = {}
-        self._wanted, self._stopped, self._sampled = threading.Event(), threading.Event(), threading.Event()
+        self._latest: dict[Source, dict[str, float]] = {}
+        self._orders: SimpleQueue[bool] = SimpleQueue()  # Whether to go on.
+        self._sampled, self._sampled_at = threading.Event(), 0.0
         self._thread = BackgroundThread(self._work, "system monitor")
         self._thread.start()
         self._sampled.wait(_SHORTEST_GAP)  # So that even the first window of a short run has a sample.
 
-    def take(self) -> dict[Any, dict[str, float]]:
-        self._wanted.set()
+    def take(self) -> dict[Source, dict[str, float]]:
+        if (now := time.monotonic()) > self._sampled_at + _SHORTEST_GAP:
+            self._sampled_at = now
+            self._orders.put(True)
         return self._latest
 
     def stop(self) -> None:
-        self._stopped.set()
-        self._wanted.set()
+        self._orders.put(False)
         if self._thread is not threading.current_thread():
             self._thread.join(1)
 
     def _work(self) -> None:
-        process = psutil.Process()
+        probe = _Probe()
         while True:
             with contextlib.suppress(psutil.Error, OSError):  # A sandbox may hide these.
-                self._latest = _sample(process)
+                self._latest = probe.sample()
             self._sampled.set()
-            self._stopped.wait(_SHORTEST_GAP)
-            self._wanted.wait(_LONGEST_GAP)
-            self._wanted.clear()
-            if self._stopped.is_set():
-                return
+            with contextlib.suppress(Empty):
+                if not self._orders.get(timeout=_LONGEST_GAP):
+                    return
 
 
-def _sample(process: Any) -> dict[Any, dict[str, float]]:
-    memory = process.memory_info()
-    own = memory.rss - getattr(memory, "shared", 0)  # A mapped data set would look like a leak.
-    highest = {"process_memory_gib": own / _GIB, "host_memory_percent": psutil.virtual_memory().percent}
-    mean = {"cpu_percent": process.cpu_percent()}
-    for gpu in used_gpus():
-        highest["gpu_memory_gib"] = torch.cuda.memory_allocated(gpu) / _GIB
-        highest["gpu_reserved_gib"] = torch.cuda.memory_reserved(gpu) / _GIB
-        with contextlib.suppress(Exception):  # NVML is optional, and has errors of its own kinds.
-            mean["gpu_load_percent"] = torch.cuda.utilization(gpu)
-    return {_HIGHEST: highest, _MEAN: mean}
+class _Probe:
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._clocks = time.monotonic(), time.process_time()
+        self._host_percent, self._host_read_at = 0.0, -math.inf
+
+    def sample(self) -> dict[Source, dict[str, float]]:
+        (then, busy_then), (now, busy) = self._clocks, (time.monotonic(), time.process_time())
+        self._clocks = now, busy
+        if now >= self._host_read_at + _LONGEST_GAP:  # It costs more than all the rest.
+            self._host_percent, self._host_read_at = psutil.virtual_memory().percent, now
+        memory = self._process.memory_info()
+        own = memory.rss - getattr(memory, "shared", 0)  # A mapped data set would look like a leak.
+        highest = {"process_memory_gib": own / _GIB, "host_memory_percent": self._host_percent}
+        mean = {"cpu_percent": 100 * (busy - busy_then) / max(now - then, _SHORTEST_GAP)}
+        for gpu in used_gpus():
+            highest["gpu_memory_gib"] = torch.cuda.memory_allocated(gpu) / _GIB
+            highest["gpu_reserved_gib"] = torch.cuda.memory_reserved(gpu) / _GIB
+            with contextlib.suppress(Exception):  # NVML is optional, and has errors of its own kinds.
+                mean["gpu_load_percent"] = torch.cuda.utilization(gpu)
+        return {_HIGHEST: highest, _MEAN: mean}

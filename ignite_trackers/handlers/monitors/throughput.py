@@ -11,8 +11,7 @@ from ignite_trackers.handlers.checks import check_function
 from ignite_trackers.handlers.monitors.base import Monitor
 from ignite_trackers.handlers.monitors.wall_clock import WallClock
 from ignite_trackers.handlers.observer import observe
-from ignite_trackers.handlers.readings import COUNTS
-from ignite_trackers.meters.budget import clock_by_rank, iterations_by_rank
+from ignite_trackers.meters.budget import COUNTS, clock_by_rank, iterations_by_rank
 from ignite_trackers.meters.result import WindowResult
 from ignite_trackers.meters.window import Source
 from ignite_trackers.values.draft import Draft

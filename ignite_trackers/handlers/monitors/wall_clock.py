@@ -9,9 +9,6 @@ from ignite_trackers.handlers.monitors.base import Monitor
 from ignite_trackers.handlers.observer import observe
 from ignite_trackers.handlers.timing import add_time_handlers
 from ignite_trackers.meters.budget import CLOCK
-from ignite_trackers.meters.window import Source
-
-_SUMS = Source(CLOCK, how="sum")
 
 
 class WallClock(Monitor):
@@ -75,4 +72,4 @@ class WallClock(Monitor):
         return seconds
 
     def before_close(self, engine: Engine) -> None:
-        observe(engine).measured(_SUMS, self.lap())
+        observe(engine).measured(CLOCK, self.lap())
