@@ -1,5 +1,6 @@
 """Times the engine's events and parts of its step."""
 
+import time
 import warnings
 from contextlib import AbstractContextManager
 
@@ -58,20 +59,26 @@ class TimeHandler:
         return attachment
 
 
-class _Timer:
+class _Timer(Stopwatch):
     """One `TimeHandler` on one engine, with all that can be worked out ahead, since it runs at every iteration."""
 
     def __init__(self, observer: Observer, name: str, freq: bool, period: bool) -> None:
-        self._watch, self._fresh = Stopwatch(), observer.fresh_times
+        super().__init__()
+        self._fresh = observer.fresh_times
         self._period_key = f"secs_per_{name}" if period else ""
         self._freq_key = f"num_{name}_per_sec" if freq else ""
         self._device_key = f"device_secs_per_{name}" if period or freq else ""
         observer.timer_keys.update([self._period_key, self._freq_key, self._device_key])
-        observer.watches[name] = self._watch
-        self.start = self._watch.start
+        observer.watches[name] = self
 
     def end(self, engine: Engine) -> None:
-        (seconds, device_seconds), times = self._watch.stop_and_lap(), engine.state.times
+        times, started = engine.state.times, self._started
+        if started is not None and self._start_mark is None:  # No GPU, so this is all that `stop` and `lap` would do.
+            seconds: float | None = time.perf_counter() - started
+            self._started = device_seconds = None
+        else:
+            self.stop()
+            seconds, device_seconds = self.lap()
         if seconds is not None and self._period_key:
             times[self._period_key] = self._fresh[self._period_key] = seconds
         if seconds is not None and self._freq_key:

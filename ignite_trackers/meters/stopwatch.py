@@ -49,13 +49,6 @@ class Stopwatch:
         if self._start_mark is not None and (end := _mark(self._gpu)) is not None:
             self._marks.append((self._start_mark, end))
 
-    def stop_and_lap(self) -> tuple[float | None, float | None]:
-        if self._start_mark is None and self._started is not None and not self._unfinished:  # No GPU, so no more to do.
-            seconds, self._started = time.perf_counter() - self._started, None
-            return seconds, None
-        self.stop()
-        return self.lap()
-
     def lap(self) -> tuple[float | None, float | None]:
         """Host seconds since the last lap, and device seconds per lap that the GPU has finished since then.
 

@@ -1,7 +1,6 @@
 """The meters of one process since the window was opened."""
 
 import functools
-from array import array
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -39,14 +38,14 @@ class Rows:
         self._clear()
 
     def _clear(self) -> None:
-        values: Any = [] if self._device else array("d")
-        self.values, self.append = values, values.append if self._device else values.fromlist
+        self.values: list[Any] = []
         self.weights: list[Weight] = []
         self.iterations: list[int] = []
 
     def fold(self) -> Tally:
         on_host, meters = self._device is None, self.meters
-        rows: Any = np.frombuffer(self.values).reshape(-1, len(meters)) if on_host else torch.stack(self.values)
+        rows: Any = np.fromiter(self.values, float, len(self.values)) if on_host else torch.stack(self.values)
+        rows = rows.reshape(-1, len(meters))
         held = [weight for weight in self.weights if not isinstance(weight, (int, float))]
         if not held:
             weights = beside(rows, np.array(self.weights, float))
@@ -88,7 +87,7 @@ class Window:
         if device:
             tensors = {(source, (key,)): tensor for source, numbers in device for key, tensor in numbers.items()}
             for keys, vector in gather(tensors):
-                self.add_row(self._rows_for(keys, vector.device), vector, weight, iteration)
+                self.add_row(self._rows_for(keys, vector.device), [vector], weight, iteration)
         names, row = [], []  # type: ignore[var-annotated]
         for source, numbers in host:
             if numbers:
@@ -100,9 +99,9 @@ class Window:
         self.add_row(rows, row, weight, iteration)
         return rows
 
-    def add_row(self, rows: Rows, values: Any, weight: Weight, iteration: int) -> None:
-        """Feed a list of numbers, or a device's vector, which is kept. Anything else raises, and nothing is fed."""
-        rows.append(values)
+    def add_row(self, rows: Rows, values: list[Any], weight: Weight, iteration: int) -> None:
+        """Feed numbers in the order of the rows' meters, or one vector of them on their device, which is kept."""
+        rows.values += values
         if not rows.iterations:
             self._rows.append(rows)
         rows.weights.append(weight)

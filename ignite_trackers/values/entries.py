@@ -14,7 +14,6 @@ from ignite_trackers.values.device import is_dtensor, real_array
 
 MAX_DEPTH = 32
 MAX_KEYS = 100_000
-PLAIN_NUMBERS = {float, int}
 PLAIN_TENSORS = {torch.Tensor, torch.nn.Parameter}
 DUPLICATE = "it is a second value for that key in one write, and the first was kept"
 
