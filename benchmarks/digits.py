@@ -3,6 +3,7 @@
 import contextlib
 import io
 import statistics
+import tempfile
 import time
 
 import torch
@@ -11,10 +12,9 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.harness import in_turn
 from ignite_trackers import read_run, setup_tracking
 
-BLOCK, WARM_UP, BLOCKS = 10, 20, 120
+TURN, WINDOW, WARM_UP, WINDOWS = 10, 100, 2, 120
 
 
 def digits_training():
@@ -42,34 +42,34 @@ def slowdown(folder, step, optimizer, loader, attach):
 
     The processor time of the logger's own threads is added, as if they always ran in place of training.
     """
-    bare, logged, seconds = Engine(step), Engine(step), {}
+    bare, logged, windows = Engine(step), Engine(step), []
     logger = attach(folder, logged, optimizer)
     for engine in (bare, logged):
-        engine.add_event_handler(Events.ITERATION_COMPLETED(every=BLOCK), engine.interrupt)
-    for turn in range(WARM_UP + BLOCKS + 1):
-        if turn == WARM_UP:  # By now the one-off work is done, such as opening files and asking git.
-            seconds, background = {}, time.process_time() - time.thread_time()
-        for engine in (bare, logged)[:: 1 if turn % 2 else -1]:
-            began = time.thread_time()
-            engine.run(loader, max_epochs=1, epoch_length=BLOCK * (WARM_UP + BLOCKS))
-            seconds[engine] = seconds.get(engine, 0) + time.thread_time() - began
+        engine.add_event_handler(Events.ITERATION_COMPLETED(every=TURN), engine.interrupt)
+    for window in range(WARM_UP + WINDOWS):
+        if window == WARM_UP:  # By now the one-off work is done, such as opening files and asking git.
+            windows, background = [], time.process_time() - time.thread_time()
+        windows.append(seconds := {bare: 0, logged: 0})
+        for turn in range(WINDOW // TURN):
+            for engine in (bare, logged)[:: 1 if (window + turn) % 2 else -1]:
+                began = time.thread_time()
+                engine.run(loader, max_epochs=1, epoch_length=WINDOW * (WARM_UP + WINDOWS))
+                seconds[engine] += time.thread_time() - began
+    bare.run(loader)
+    began = time.thread_time()
+    logged.run(loader)  # Only the run's end is left.
     if logger:
         logger.close()
-        assert len(read_run(folder).scalars("loss-train/cross_entropy")) == BLOCK * (WARM_UP + BLOCKS) // 100
-    background = time.process_time() - time.thread_time() - background
-    return (seconds[logged] + background) / seconds[bare] - 1, seconds[bare] / (BLOCK * BLOCKS)
+    rest = (time.process_time() - began - background) / WINDOWS
+    assert not logger or len(read_run(folder).scalars("loss-train/cross_entropy")) == WARM_UP + WINDOWS
+    # Without the tenth at each end, where something else took the processor from one engine or the other.
+    ratios = sorted((seconds[logged] + rest) / seconds[bare] - 1 for seconds in windows)[WINDOWS // 10 : -WINDOWS // 10]
+    return statistics.mean(ratios), statistics.median(seconds[bare] for seconds in windows) / WINDOW
 
 
 def main():
-    parts = digits_training()
-    contenders = {
-        "setup_tracking": lambda folder: slowdown(folder, *parts, setup_tracking),
-        "nothing, as a control": lambda folder: slowdown(folder, *parts, lambda *_: None),
-    }
-    with contextlib.redirect_stdout(io.StringIO()):
-        figures = in_turn(contenders, 5)
     print(f"\n{__doc__}")
-    for name, pairs in figures.items():
-        ratios, steps = zip(*pairs, strict=True)
-        spread = f"{min(ratios):+.1%} to {max(ratios):+.1%}"
-        print(f"  {name:<24}{statistics.median(ratios):+.1%} ({spread}) on {statistics.median(steps) * 1e3:.2f} ms")
+    for name, attach in {"setup_tracking": setup_tracking, "nothing, as a control": lambda *_: None}.items():
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+            ratio, seconds = slowdown(folder, *digits_training(), attach)
+        print(f"  {name:<24}{ratio:+.1%} on {seconds * 1e3:.2f} ms")

@@ -114,8 +114,11 @@ class DistributedReducer:
         attachment.on(Events.STARTED, self._begin, Order.REDUCE)
         attachment.on(Events.ITERATION_COMPLETED, self._take_iteration, Order.REDUCE)
         attachment.on(RUN_ENDS, self._finish, Order.REDUCE)
+        # Each handler on an iteration event costs a little of every step, so the one that feeds also closes.
+        self._closing_filters = [getattr(e, "filter", None) for e in events if e == Events.ITERATION_COMPLETED]
         for closing in events:
-            attachment.on(closing, self.close_window, Order.REDUCE)
+            if closing != Events.ITERATION_COMPLETED:
+                attachment.on(closing, self.close_window, Order.REDUCE)
         attachment.on_remove(observer.forget_reducer)
         return attachment
 
@@ -175,8 +178,11 @@ class DistributedReducer:
             self._begin(engine)
         if self._restored:
             self._restore(engine, self._restored)
-        self._fed_until = engine.state.iteration
+        self._fed_until = iteration = engine.state.iteration
         self._feed.add_iteration(engine)
+        for passes in self._closing_filters:
+            if passes is None or passes(engine, iteration):
+                self.close_window(engine)
 
     def _restore(self, engine: Engine, saved: SavedWindows) -> None:
         assert self._exchange

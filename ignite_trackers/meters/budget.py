@@ -55,7 +55,7 @@ def budget_by_rank(result: WindowResult) -> dict[str, Array]:
 
 
 def mean_budget(result: WindowResult, timed_parts: Iterable[str]) -> dict[str, float]:
-    by_rank = dict(budget_by_rank(result))
-    by_rank.update({f"step/{name}": timer_by_rank(result, name)[0] for name in timed_parts})
-    present = by_rank["wall"] > 0
-    return {part: float(seconds[present].mean()) for part, seconds in by_rank.items()} if present.any() else {}
+    """The mean over the ranks that took part."""
+    by_rank = {**budget_by_rank(result), **{f"step/{name}": timer_by_rank(result, name)[0] for name in timed_parts}}
+    present = np.count_nonzero(by_rank["wall"])
+    return {part: sum(seconds.tolist()) / present for part, seconds in by_rank.items()} if present else {}

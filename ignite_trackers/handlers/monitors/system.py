@@ -20,11 +20,12 @@ from ignite_trackers.values.problems import BackgroundThread
 
 _HIGHEST, _MEAN = Source("system", how="max"), Source("system", how="each")
 _SHORTEST_GAP, _LONGEST_GAP = 0.05, 5.0
+_GAP_SHARE = 1 / 32  # Of the run so far: enough to show a trend, however short the run is.
 _GIB = 2**30
 
 
 class SystemMonitor(Monitor):
-    """Samples in a thread of its own, after each window and at least every five seconds.
+    """Samples in a thread of its own, every five seconds and more often in a run's first minutes.
 
     Keys, as the highest over the ranks: `system/process_memory_gib` (without mapped files and loader workers),
     `system/host_memory_percent`, `system/gpu_memory_gib` and `system/gpu_reserved_gib`. As their mean:
@@ -61,14 +62,14 @@ class _Sampler:
     def __init__(self) -> None:
         self._latest: dict[Source, dict[str, float]] = {}
         self._orders: SimpleQueue[bool] = SimpleQueue()  # Whether to go on.
-        self._sampled, self._sampled_at = threading.Event(), 0.0
+        self._sampled, self._began, self._due = threading.Event(), time.monotonic(), 0.0
         self._thread = BackgroundThread(self._work, "system monitor")
         self._thread.start()
         self._sampled.wait(_SHORTEST_GAP)  # So that even the first window of a short run has a sample.
 
     def take(self) -> dict[Source, dict[str, float]]:
-        if (now := time.monotonic()) > self._sampled_at + _SHORTEST_GAP:
-            self._sampled_at = now
+        if (now := time.monotonic()) > self._due:
+            self._due = now + max(_SHORTEST_GAP, (now - self._began) * _GAP_SHARE)
             self._orders.put(True)
         return self._latest
 

@@ -11,7 +11,7 @@ from ignite_trackers.handlers.checks import check_function
 from ignite_trackers.handlers.monitors.base import Monitor
 from ignite_trackers.handlers.monitors.wall_clock import WallClock
 from ignite_trackers.handlers.observer import observe
-from ignite_trackers.meters.budget import COUNTS, clock_by_rank, iterations_by_rank
+from ignite_trackers.meters.budget import CLOCK, COUNTS, iterations_by_rank
 from ignite_trackers.meters.result import WindowResult
 from ignite_trackers.meters.window import Source
 from ignite_trackers.values.draft import Draft
@@ -76,12 +76,11 @@ class ThroughputMonitor(Monitor):
         observe(engine).measured(_COUNTED, {unit: count})
 
     def report(self, result: WindowResult, tag: str, draft: Draft, notes: dict[str, Any]) -> None:
-        wall = clock_by_rank(result, "wall")
-        present = wall > 0
-        seconds = float((wall - clock_by_rank(result, "evaluation"))[present].mean()) if present.any() else 0
+        clock, present = result.section(CLOCK.section), len(result.by_rank(CLOCK.section, "wall"))
+        seconds = (clock["wall"] - clock["evaluation"]) / present if present else 0
         if seconds <= 0:
             return
-        rates = {"iters_per_sec": float(iterations_by_rank(result)[present].mean()) / seconds}
+        rates = {"iters_per_sec": sum(iterations_by_rank(result).tolist()) / present / seconds}
         counts, weight = dict(result.section(_COUNTED.section)), result.section(COUNTS.section)["samples"]
         if weight != counts.get("tokens"):
             counts.setdefault("samples", weight)

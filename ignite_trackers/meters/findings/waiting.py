@@ -48,10 +48,11 @@ class Waiting:
             self._longest[part] = np.maximum(self._longest.get(part, 0), longest)
         if self._iterations < _FEWEST_ITERATIONS:
             return
-        for finding in (self._data_bound(result), self._straggler(result)):
-            if finding and finding.kind not in self._found:
-                self._found.add(finding.kind)
-                yield finding
+        if max(max(total.tolist()) for total in self._totals.values()) >= _LEAST_LOST_EACH * self._iterations:
+            for finding in (self._data_bound(result), self._straggler(result)):
+                if finding and finding.kind not in self._found:
+                    self._found.add(finding.kind)
+                    yield finding
         if self._wall.max() > _LONGEST_SECONDS:
             self._forget()
 
