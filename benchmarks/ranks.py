@@ -44,7 +44,7 @@ def cost(attach_reduction, iterations, folder):
 
 def compare(rank):
     torch.set_num_threads(1)
-    return medians({"our reducer": partial(cost, ours, 200), "an all-reduce per meter": partial(cost, per_meter, 4)}, 5)
+    return medians({"our reducer": partial(cost, ours, 500), "an all-reduce per meter": partial(cost, per_meter, 4)}, 5)
 
 
 def main():

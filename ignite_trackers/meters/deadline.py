@@ -1,7 +1,10 @@
 """A deadline for calls that have none of their own."""
 
+import functools
 import threading
+import weakref
 from collections.abc import Callable
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from ignite_trackers.values.problems import BackgroundThread
@@ -17,21 +20,18 @@ class Errand:
 
     def __init__(self) -> None:
         self._idle = threading.Lock()
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread: BackgroundThread | None = None
+        weakref.finalize(self, self._calls.put, None)
 
     def run(self, call: Callable[[], T], seconds: float) -> T:
         if not self._idle.acquire(blocking=False):
             raise TimeoutError("an earlier call is still unanswered")
         outcome: dict[str, Any] = {}
-
-        def attempt() -> None:
-            try:
-                outcome["result"] = call()
-            except Exception as error:
-                outcome["error"] = error
-            finally:
-                self._idle.release()
-
-        BackgroundThread(attempt, "reducer").start()
+        self._calls.put(functools.partial(_attempt, call, outcome, self._idle))
+        if self._thread is None:
+            self._thread = BackgroundThread(functools.partial(_work, self._calls), "reducer")
+            self._thread.start()
         if not self._idle.acquire(timeout=seconds):
             raise TimeoutError(f"no answer within {seconds:g} s")
         self._idle.release()
@@ -39,3 +39,25 @@ class Errand:
             raise outcome.pop("error")
         result: T = outcome["result"]
         return result
+
+    def rest(self) -> None:
+        """End the thread until the next call, unless it is stuck in one."""
+        if self._thread and not self._idle.locked():
+            self._calls.put(None)
+            self._thread.join()
+            self._thread = None
+
+
+def _attempt(call: Callable[[], object], outcome: dict[str, Any], idle: Any) -> None:
+    try:
+        outcome["result"] = call()
+    except Exception as error:
+        outcome["error"] = error
+    finally:
+        idle.release()
+
+
+def _work(calls: "SimpleQueue[Callable[[], None] | None]") -> None:
+    while call := calls.get():
+        call()
+        del call  # It holds the store, whose port must be free once the job's group is destroyed.

@@ -79,11 +79,14 @@ class Link:
 
 def _all_gather(backend: Any, everyone: torch.Tensor, mine: torch.Tensor, timeout: float) -> None:
     """The public functions of torch.distributed take only groups that all ranks made together."""
-    options = dist.distributed_c10d.AllgatherOptions()  # type: ignore[attr-defined]
+    options = dist.distributed_c10d.AllToAllOptions() if mine.is_cpu else dist.distributed_c10d.AllgatherOptions()  # type: ignore[attr-defined]
     options.timeout = timedelta(seconds=timeout)
-    # On NCCL, `wait` holds the stream and not the host.
-    if work := backend._allgather_base(everyone.view(-1), mine.view(-1), options):
-        work.wait()
+    if mine.is_cpu:  # Gloo's all-gather goes round a ring, one rank after another. This gives the same in one step.
+        work = backend.alltoall_base(everyone, mine.expand_as(everyone).contiguous(), [], [], options)
+    else:
+        work = backend._allgather_base(everyone.view(-1), mine.view(-1), options)
+    if work:
+        work.wait()  # On NCCL this holds the stream and not the host.
 
 
 def _connect(store: Any, position: int, size: int, device: torch.device, timeout: timedelta) -> Any:

@@ -1,6 +1,7 @@
 """A closed window, with every rank's part in it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -113,16 +114,16 @@ class WindowResult:
 
     @computed_once
     def _sections(self) -> dict[tuple[str, str], dict[str, float]]:
-        sections: dict[tuple[str, str], dict[str, float]] = {}
-        for column, (meter, stats) in enumerate(zip(self.meters, self.stats.T.tolist(), strict=True)):
-            if not stats[fields.COUNT]:
-                continue
-            if meter.share:  # Shares are scaled so that the plain mean of the ranks is the whole.
+        sections: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+        sums = zip(self.meters, *self.stats[: fields.COUNT + 1].tolist(), strict=True)
+        for column, ((section, key, how, view, share), total, weight, count) in enumerate(sums):
+            if share and count:  # Shares are scaled so that the plain mean of the ranks is the whole.
                 by_rank = self._values_by_rank(column)
-                value = sum(by_rank.values()) / len(by_rank)
-            else:
-                value = _value(meter.how, stats)
-            sections.setdefault((meter.section, meter.view), {})[meter.key] = value
+                sections[section, view][key] = sum(by_rank.values()) / len(by_rank)
+            elif how == "mean" and weight:
+                sections[section, view][key] = total / weight
+            elif count:
+                sections[section, view][key] = _value(how, self.stats[:, column].tolist())
         return sections
 
     def section(self, section: str, view: str = "") -> dict[str, float]:

@@ -9,7 +9,7 @@ round has one verdict, set once with `compare_set`, and every rank obeys it. The
     count/{n}    how many came, so that only the last to come has to read the roll
     left/{n}     how many have read the last verdict of a run
 
-The last three are deleted when round n is over.
+The last three are deleted by the time that round n + 1 is over.
 """
 
 import json
@@ -77,24 +77,32 @@ class RollCall:
         self.meters: tuple[Meter, ...] = ()
         self._meter_lines = 0
         self._announced = self._runs_missed = 0
+        self._last_attended: tuple[str, Verdict] | None = None
 
     def attend(self, store: Any, answer: Answer, patience: float) -> tuple[Verdict, bool]:
         """The latest verdict, and whether this rank is a member of its round."""
         deadline = time.monotonic() + patience
-        text, verdict = self._latest(store)
-        if verdict.place < answer.place:
+        # It is nearly always still the verdict of the last round, and asking would cost the job a round trip.
+        text, verdict = self._last_attended or self._latest(store)
+        tries, self._last_attended = 2 if self._last_attended else 1, None
+        for _ in range(tries):
+            if verdict.place >= answer.place:
+                break
             number = verdict.number + 1
             self._announce(store, verdict)
             store.append(f"roll/{number}", json.dumps(answer) + "\n")
-            complete = store.add(f"count/{number}", 1) >= self._size - len(verdict.absent)
-            verdict = self._await_verdict(store, text, verdict, 0 if complete else deadline)
+            count = store.add(f"count/{number}", 1)
+            if count <= 1:  # The first to come has time to spare.
+                self._forget(store, verdict.number)
+            complete = count >= self._size - len(verdict.absent)
+            text, verdict = self._await_verdict(store, text, verdict, 0 if complete else deadline)
             if verdict.number == number and self._member not in verdict.absent:
-                self._runs_missed = 0
+                self._last_attended, self._runs_missed = (text, verdict), 0
                 self._learn_meters(store, verdict)
                 if verdict.ended and not verdict.exchange and 0 not in verdict.absent:
                     self._leave(store, verdict, deadline)
                 return verdict, True
-            self._forget(store, number)  # Coming late made its keys again.
+            self._forget(store, number)  # Coming late may have made its keys again.
         # A rank that is a whole run behind every time counts its runs differently, and is not worth waiting for.
         self._runs_missed += answer.ended and verdict.ended
         if self._runs_missed < 2:
@@ -115,21 +123,20 @@ class RollCall:
             if self._latest(store)[1].number >= number:
                 self._forget(store, number)
 
-    def _await_verdict(self, store: Any, text: str, previous: Verdict, deadline: float) -> Verdict:
+    def _await_verdict(self, store: Any, text: str, previous: Verdict, deadline: float) -> tuple[str, Verdict]:
         pause = min(_POLL_SECONDS_PER_RANK * self._size, _LONGEST_POLL)
         while (left := deadline - time.monotonic()) > 0:
             time.sleep(min(pause, left))
             pause = min(pause * 1.25, _LONGEST_POLL)
             now, verdict = self._latest(store)
             if now != text:
-                return verdict
+                return now, verdict
         roll = store.compare_set(f"roll/{previous.number + 1}", _NO_VALUE, _NO_VALUE).decode()
         if roll in (_NO_VALUE, ""):  # Another rank has decided and cleaned up.
-            return self._latest(store)[1]
+            return self._latest(store)
         proposal = self._decide(store, previous, [Answer(*json.loads(line)) for line in roll.splitlines()])
-        verdict = Verdict(*json.loads(store.compare_set("verdict", text, json.dumps(proposal))))
-        self._forget(store, proposal.number)
-        return verdict
+        text = store.compare_set("verdict", text, json.dumps(proposal)).decode()
+        return text, Verdict(*json.loads(text))
 
     def _decide(self, store: Any, previous: Verdict, answers: list[Answer]) -> Verdict:
         number, place = previous.number + 1, max(answer.place for answer in answers)
