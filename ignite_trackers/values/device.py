@@ -14,6 +14,7 @@ Key = TypeVar("Key")
 
 MAX_VALUE_BYTES = 2**31
 _MAX_AXES = 16
+_HUGE_BYTES = 2**22
 _FLOATS_THAT_NUMPY_HAS = (torch.float16, torch.float32, torch.float64)
 
 
@@ -85,6 +86,10 @@ class HostCopy:
         self._data: torch.Tensor | Array
         if isinstance(data, np.ndarray):
             self._data = data.copy(order="K")
+        elif self.nbytes >= _HUGE_BYTES and data.is_cpu and data.is_contiguous():
+            # NumPy asks the system for huge pages, which makes the first write to new memory several times quicker.
+            memory = torch.from_numpy(np.empty(self.nbytes, np.uint8))
+            self._data = memory.view(data.dtype).view(self.shape).copy_(data)
         elif (streams := stream_module(data.device)) is None:
             self._data = data.to("cpu", copy=True)
         else:

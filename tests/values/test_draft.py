@@ -57,12 +57,13 @@ def test_a_function_stands_for_its_result():
     assert warned == ["'e' was not logged: ZeroDivisionError: division by zero"]
 
 
-def test_values_are_as_they_were_when_logged():
-    number, array = torch.tensor(1.0), torch.ones(4)
+@pytest.mark.parametrize(("size", "dtype"), [(4, torch.float32), (2**21, torch.bfloat16), (2**19, torch.int64)])
+def test_values_are_as_they_were_when_logged(size, dtype):
+    number, array = torch.tensor(1.0), torch.ones(2, size // 2, dtype=dtype)
     draft = Draft(1, Problems())
     draft.add("", {"number": number, "array": array})
     parcel = draft.seal()
     number += 1
     array += 1
     assert parcel.record.scalars == {"number": 1}
-    assert parcel.record.media["array"].bins.sum == 4
+    assert parcel.record.media["array"].bins.sum == size
