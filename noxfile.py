@@ -8,9 +8,11 @@ PYTEST = ["pytest", "--numprocesses=2", "--dist=loadgroup"]
 
 
 def lowest_allowed():
+    """Each lower bound of the metadata as an exact version."""
     setup = configparser.ConfigParser()
     setup.read("setup.cfg")
-    return [line.replace(">=", "==") for line in setup["options"]["install_requires"].split()]
+    bounds = setup["options"]["install_requires"] + setup["options.extras_require"]["all"]
+    return [bound.replace(">=", "==") for bound in bounds.split()]
 
 
 @nox.session(python="3.13")
@@ -21,7 +23,6 @@ def newest(session):
 
 @nox.session(python="3.10")
 def oldest(session):
-    large = [pin for pin in lowest_allowed() if pin.startswith(("torch", "pytorch-ignite", "tensorboard"))]
     # The server of a TensorBoard before 2.21 needs pkg_resources, which newer setuptools lacks.
-    session.install(*large, "setuptools<80", ".[dev]")
+    session.install(*lowest_allowed(), "setuptools<80", ".[dev]")
     session.run(*PYTEST, *session.posargs)
