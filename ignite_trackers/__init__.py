@@ -1,6 +1,7 @@
 """Logging for PyTorch-Ignite."""
 
-from ignite_trackers.handlers.logger import TrackerLogger
+from ignite_trackers.handlers.loggers.logger import TrackerLogger
+from ignite_trackers.handlers.loggers.tensorboard_logger import TensorboardLogger
 from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
 from ignite_trackers.handlers.monitors.environment import EnvironmentMonitor
 from ignite_trackers.handlers.monitors.gradients import GradientMonitor
@@ -8,9 +9,8 @@ from ignite_trackers.handlers.monitors.health import HealthMonitor
 from ignite_trackers.handlers.monitors.system import SystemMonitor
 from ignite_trackers.handlers.monitors.throughput import ThroughputMonitor
 from ignite_trackers.handlers.monitors.time_budget import TimeMonitor
-from ignite_trackers.handlers.reducer import DistributedReducer
+from ignite_trackers.handlers.reducing.reducer import DistributedReducer
 from ignite_trackers.handlers.setup import setup_tracking
-from ignite_trackers.handlers.tensorboard_logger import TensorboardLogger
 from ignite_trackers.handlers.timing import TimeHandler, add_time_handlers, timed
 from ignite_trackers.handlers.visualization import VisualizationHandler
 from ignite_trackers.meters.smoothing import MetricLogger, SmoothedValue

@@ -8,7 +8,7 @@ from ignite.engine import Engine, Events
 
 from ignite_trackers.handlers.attachment import Event
 from ignite_trackers.handlers.checks import as_patterns, check_function, check_name
-from ignite_trackers.handlers.inbox import Inbox, Inboxes, WindowReader, counts_iterations
+from ignite_trackers.handlers.loggers.stock_sinks import Sink, sink_of
 from ignite_trackers.handlers.monitors.base import report_monitors
 from ignite_trackers.handlers.observer import known_times, observe
 from ignite_trackers.handlers.outputs import (
@@ -18,7 +18,7 @@ from ignite_trackers.handlers.outputs import (
     output_sections,
     state_metrics,
 )
-from ignite_trackers.handlers.sinks import Sink, sink_of
+from ignite_trackers.handlers.reducing.inbox import Inbox, Inboxes, WindowReader, counts_iterations
 from ignite_trackers.handlers.steps import StepTransform, step_for
 from ignite_trackers.meters.result import WindowResult
 from ignite_trackers.values.draft import Draft

@@ -6,7 +6,7 @@ from typing import Any
 from ignite.engine import Engine, Events
 
 from ignite_trackers.handlers.attachment import Attachment
-from ignite_trackers.handlers.inbox import Inboxes
+from ignite_trackers.handlers.reducing.inbox import Inboxes
 from ignite_trackers.meters.spans import Spans
 from ignite_trackers.meters.stopwatch import Stopwatch
 from ignite_trackers.meters.window import Source

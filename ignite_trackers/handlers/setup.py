@@ -8,7 +8,7 @@ from ignite.engine import Engine, Events
 
 from ignite_trackers.handlers.attachment import Attachment, Order, check_engine
 from ignite_trackers.handlers.checks import as_patterns, check_function, check_name, check_seconds
-from ignite_trackers.handlers.logger import TrackerLogger
+from ignite_trackers.handlers.loggers.logger import TrackerLogger
 from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
 from ignite_trackers.handlers.monitors.base import Monitor
 from ignite_trackers.handlers.monitors.environment import EnvironmentMonitor
@@ -19,7 +19,7 @@ from ignite_trackers.handlers.monitors.throughput import ThroughputMonitor
 from ignite_trackers.handlers.monitors.time_budget import TimeMonitor
 from ignite_trackers.handlers.observer import observe
 from ignite_trackers.handlers.outputs import OutputTransform
-from ignite_trackers.handlers.reducer import DistributedReducer
+from ignite_trackers.handlers.reducing.reducer import DistributedReducer
 from ignite_trackers.handlers.steps import StepTransform, step_for
 from ignite_trackers.handlers.timing import add_time_handlers
 from ignite_trackers.handlers.visualization import VisualizationHandler, Visualizer

@@ -9,7 +9,7 @@ from ignite.handlers.base_logger import BaseHandler
 
 from ignite_trackers.handlers.attachment import Event
 from ignite_trackers.handlers.checks import check_function, check_name
-from ignite_trackers.handlers.sinks import sink_of
+from ignite_trackers.handlers.loggers.stock_sinks import sink_of
 from ignite_trackers.handlers.steps import StepTransform, step_for
 from ignite_trackers.values.draft import Draft
 from ignite_trackers.values.problems import TrackerError, TrackerWarning, describe

@@ -18,7 +18,7 @@ from ignite_trackers import (
     add_time_handlers,
     timed,
 )
-from ignite_trackers.handlers.batches import count_samples
+from ignite_trackers.handlers.reducing.batches import count_samples
 from tests.support.engines import batch, echo, our_warnings, reduced, weighed
 
 ITERATION = Events.ITERATION_COMPLETED

@@ -9,7 +9,7 @@ import torch
 from ignite.engine import Events
 
 from ignite_trackers import add_time_handlers
-from ignite_trackers.handlers.shortcut import Shortcut
+from ignite_trackers.handlers.reducing.shortcut import Shortcut
 from tests.support.engines import echo, our_warnings, reduced
 
 MANY = [f"k{index}" for index in range(12)]

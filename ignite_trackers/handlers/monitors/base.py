@@ -7,7 +7,7 @@ from ignite.engine import Engine, Events
 
 from ignite_trackers.handlers.attachment import Attachment, check_engine
 from ignite_trackers.handlers.observer import observe
-from ignite_trackers.handlers.reducer import DistributedReducer
+from ignite_trackers.handlers.reducing.reducer import DistributedReducer
 from ignite_trackers.meters.result import WindowResult
 from ignite_trackers.values.draft import Draft
 

@@ -5,8 +5,8 @@ import time
 from ignite.engine import Engine, Events
 
 from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order
+from ignite_trackers.handlers.loggers.progress import ProgressClock
 from ignite_trackers.handlers.observer import observe
-from ignite_trackers.handlers.progress import ProgressClock
 from ignite_trackers.trackers.outlet import Outlet
 from ignite_trackers.trackers.timeline import Timeline
 from ignite_trackers.values.record import Progress

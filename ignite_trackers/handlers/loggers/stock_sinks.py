@@ -6,7 +6,7 @@ from typing import Any
 
 from ignite.handlers import TensorboardLogger, WandBLogger
 
-from ignite_trackers.handlers.writer import Writer
+from ignite_trackers.handlers.loggers.writer import Writer
 from ignite_trackers.trackers.protocol import report_unshown
 from ignite_trackers.trackers.tensorboard.summaries import record_values
 from ignite_trackers.trackers.wandb import WandbRows

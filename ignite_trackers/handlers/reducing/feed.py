@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from ignite.engine import Engine
 
-from ignite_trackers.handlers.batches import count_samples
 from ignite_trackers.handlers.observer import observe
 from ignite_trackers.handlers.outputs import OutputTransform
-from ignite_trackers.handlers.readings import Readings
-from ignite_trackers.handlers.shortcut import Shortcut
+from ignite_trackers.handlers.reducing.batches import count_samples
+from ignite_trackers.handlers.reducing.readings import Readings
+from ignite_trackers.handlers.reducing.shortcut import Shortcut
 from ignite_trackers.meters.budget import COUNTS
 from ignite_trackers.meters.gpu import peak_gpu_bytes
 from ignite_trackers.meters.window import Rows, Source, Weight, Window

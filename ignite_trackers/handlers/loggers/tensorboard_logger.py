@@ -5,7 +5,7 @@ import socket
 import time
 from typing import Any
 
-from ignite_trackers.handlers.logger import TrackerLogger
+from ignite_trackers.handlers.loggers.logger import TrackerLogger
 from ignite_trackers.trackers.tensorboard.tracker import TensorboardTracker
 
 

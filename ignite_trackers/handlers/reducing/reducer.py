@@ -15,12 +15,12 @@ from ignite_trackers.handlers.attachment import (
     each_event,
     step_name,
 )
-from ignite_trackers.handlers.batches import padding_sampler
 from ignite_trackers.handlers.checks import check_function, check_name, check_seconds
-from ignite_trackers.handlers.feed import Feed
-from ignite_trackers.handlers.inbox import Inboxes, counts_iterations
 from ignite_trackers.handlers.observer import observe
 from ignite_trackers.handlers.outputs import OutputTransform
+from ignite_trackers.handlers.reducing.batches import padding_sampler
+from ignite_trackers.handlers.reducing.feed import Feed
+from ignite_trackers.handlers.reducing.inbox import Inboxes, counts_iterations
 from ignite_trackers.meters.exchange import Exchange, resolve_group
 from ignite_trackers.meters.pace import Pace
 from ignite_trackers.meters.reductions import Reductions

@@ -14,9 +14,9 @@ from ignite.engine import Engine, Events
 
 from ignite_trackers.handlers.attachment import AnyEvents, Attachment, Order
 from ignite_trackers.handlers.checks import check_name, check_seconds
-from ignite_trackers.handlers.sinks import Sink
-from ignite_trackers.handlers.wiring import Wiring
-from ignite_trackers.handlers.writer import Writer
+from ignite_trackers.handlers.loggers.stock_sinks import Sink
+from ignite_trackers.handlers.loggers.wiring import Wiring
+from ignite_trackers.handlers.loggers.writer import Writer
 from ignite_trackers.meters.exchange import global_rank
 from ignite_trackers.meters.spans import Spans
 from ignite_trackers.trackers.outlet import Outlet

@@ -7,10 +7,10 @@ from ignite.engine import Engine, Events, State
 
 from ignite_trackers.handlers.attachment import RUN_ENDS, AnyEvents, Attachment, Order, check_events, each_event
 from ignite_trackers.handlers.checks import check_function
-from ignite_trackers.handlers.follower import Follower
-from ignite_trackers.handlers.inbox import counts_iterations
+from ignite_trackers.handlers.loggers.follower import Follower
 from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
 from ignite_trackers.handlers.observer import observe
+from ignite_trackers.handlers.reducing.inbox import counts_iterations
 from ignite_trackers.handlers.visualization import VisualizationHandler
 from ignite_trackers.trackers.outlet import Outlet
 from ignite_trackers.values.record import Progress

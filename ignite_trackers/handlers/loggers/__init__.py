@@ -1,0 +1,1 @@
+"""Our loggers, and the one way in which handlers write to them and to Ignite's."""

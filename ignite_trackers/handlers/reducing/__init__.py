@@ -1,0 +1,1 @@
+"""The reducer: from a step's output to the window that a handler writes."""
