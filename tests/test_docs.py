@@ -9,7 +9,7 @@ import torch
 from ignite.engine import Engine, Events
 
 import ignite_trackers
-from ignite_trackers.meters.result import WindowResult
+from ignite_trackers.meters.means import Means
 from ignite_trackers.trackers import at_exit
 
 ROOT = Path(__file__).parents[1]
@@ -47,9 +47,9 @@ def test_a_snippet_runs_without_a_warning(name, namespace):
     exec(SNIPPETS[name], namespace)
 
 
-@pytest.mark.parametrize("name", [*PUBLIC, "WindowResult"])
+@pytest.mark.parametrize("name", [*PUBLIC, "Means"])
 def test_a_public_name_has_an_example_that_works(name, namespace):
-    example = doctest.DocTestParser().get_doctest(PUBLIC.get(name, WindowResult).__doc__, namespace, name, None, None)
+    example = doctest.DocTestParser().get_doctest(PUBLIC.get(name, Means).__doc__, namespace, name, None, None)
     failed, tried = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
     assert (failed, tried > 0) == (0, True)
 

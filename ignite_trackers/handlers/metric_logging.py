@@ -8,7 +8,8 @@ from ignite.engine import Engine, Events
 
 from ignite_trackers.handlers.attachment import Event
 from ignite_trackers.handlers.checks import as_patterns, check_function, check_name
-from ignite_trackers.handlers.loggers.stock_sinks import Sink, sink_of
+from ignite_trackers.handlers.loggers.sink import Sink
+from ignite_trackers.handlers.loggers.stock_sinks import sink_of
 from ignite_trackers.handlers.monitors.base import report_monitors
 from ignite_trackers.handlers.observer import known_times, observe
 from ignite_trackers.handlers.outputs import (
@@ -76,56 +77,45 @@ class MetricLoggingHandler(WindowReader):
         self._class_names = _as_class_names(class_names)
 
     def __call__(self, engine: Engine, logger: Any, event_name: Event) -> None:
-        sink, inboxes = sink_of(logger), observe(engine).inboxes
+        sink, observer = sink_of(logger), observe(engine)
+        inboxes = observer.inboxes
         if inboxes is not None and not inboxes.only_monitors:
-            self._write_window(engine, sink, inboxes, inboxes.of(self, logger, event_name), event_name)
+            self._write_reduced(engine, sink, inboxes, inboxes.of(self, logger, event_name), event_name)
         elif sink.active:
             draft = self._draft(sink, step_for(engine, event_name, self.global_step_transform))
             self._add_current(draft, engine, sink, reduced=False)
-            if inboxes is not None:
+            if inboxes is not None and observer.keeper is not None:  # The monitors' window ends at each write.
                 inbox = inboxes.of(self, logger, event_name)
-                observe(engine).reducer.close_window(engine)
+                observer.keeper.close_window(engine)
                 self._add_monitors(draft, engine, inbox, inbox.take())
             sink.submit(draft)
         if self.clear_output:
             engine.state.output = None
 
-    def write_unread(self, engine: Engine, logger: Any, event: Event) -> None:
-        """Write the windows that have closed since the last `event`, if any, without waiting for the next."""
-        inboxes = observe(engine).inboxes
-        if inboxes is None:
-            return
-        sink, inbox = sink_of(logger), inboxes.of(self, logger, event)
-        if inbox.unread and not inboxes.only_monitors:
-            self._write_window(engine, sink, inboxes, inbox, event, with_current=inbox.on_iterations)
-        elif inbox.notes and sink.active:
-            draft = self._draft(sink, step_for(engine, event, self.global_step_transform))
-            self._add_monitors(draft, engine, inbox, None)
-            sink.submit(draft)
-
-    def _write_window(
+    def _write_reduced(
         self, engine: Engine, sink: Sink, inboxes: Inboxes, inbox: Inbox, event: Event, with_current: bool = True
     ) -> None:
-        result = inbox.take()
+        result, state = inbox.take(), engine.state
         if not sink.active or (result is None and counts_iterations(event)):
             return
         if inbox.on_iterations and not counts_iterations(event):
             event = Events.ITERATION_COMPLETED  # `every | Events.COMPLETED` stays on one axis.
         draft = self._draft(sink, step_for(engine, event, self.global_step_transform))
         if result is not None:
-            at_window = inboxes.by_iteration and self.global_step_transform is None
-            own = self._draft(sink, result.iteration) if at_window and result.iteration != draft.head.step else draft
-            own.add_later(functools.partial(self._add_window, result, inboxes.view_of(self)), result.nbytes)
-            self._add_monitors(own, engine, inbox, result)
-            if own is not draft:
-                sink.submit(own)
-        if inbox.on_iterations and (result is None or engine.state.iteration == inbox.last_iteration):
-            written = inbox.metrics_written
-            changed = {key: value for key, value in engine.state.metrics.items() if written.get(key) is not value}
-            draft.add(f"metrics-{self.tag}/", state_metrics(engine, changed) if self.log_metrics else {})
+            # A window that closed at another iteration than this one is a record of its own, at that iteration.
+            elsewhere = inboxes.by_iteration and not self.global_step_transform and result.iteration != draft.head.step
+            window = self._draft(sink, result.iteration) if elsewhere else draft
+            window.add_later(functools.partial(self._add_window, result, inboxes.view_of(self)), result.nbytes)
+            self._add_monitors(window, engine, inbox, result)
+            if elsewhere:
+                sink.submit(window)
+        if inbox.on_iterations and (result is None or state.iteration == inbox.last_iteration):
+            # At the end of an epoch or a run, all but the metrics that Ignite has just computed would be repeats.
+            new = {key: value for key, value in state.metrics.items() if inbox.metrics_written.get(key) is not value}
+            draft.add(f"metrics-{self.tag}/", state_metrics(engine, new) if self.log_metrics else {})
         elif with_current:
             self._add_current(draft, engine, sink, reduced=True)
-        inbox.metrics_written, inbox.last_iteration = dict(engine.state.metrics), engine.state.iteration
+        inbox.metrics_written, inbox.last_iteration = dict(state.metrics), state.iteration
         sink.submit(draft)
 
     def _draft(self, sink: Sink, step: int) -> Draft:
@@ -177,6 +167,20 @@ class MetricLoggingHandler(WindowReader):
         if result.partial:
             draft.head.partial = True
             draft.add_numbers(f"health-{tag}/", {"missing_ranks": float(len(result.missing_ranks))})
+
+
+def write_unread(handler: MetricLoggingHandler, engine: Engine, logger: Any, event: Event) -> None:
+    """Write the windows that have closed since the handler's last `event`, if any, without waiting for the next."""
+    inboxes = observe(engine).inboxes
+    if inboxes is None:
+        return
+    sink, inbox = sink_of(logger), inboxes.of(handler, logger, event)
+    if inbox.unread and not inboxes.only_monitors:
+        handler._write_reduced(engine, sink, inboxes, inbox, event, with_current=inbox.on_iterations)
+    elif inbox.notes and sink.active:
+        draft = handler._draft(sink, step_for(engine, event, handler.global_step_transform))
+        handler._add_monitors(draft, engine, inbox, None)
+        sink.submit(draft)
 
 
 def _as_class_names(class_names: Iterable[Any] | None) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """What the parts attached to one engine share."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ignite.engine import Engine, Events
 
@@ -10,6 +10,11 @@ from ignite_trackers.handlers.reducing.inbox import Inboxes
 from ignite_trackers.meters.spans import Spans
 from ignite_trackers.meters.stopwatch import Stopwatch
 from ignite_trackers.meters.window import Source
+
+if TYPE_CHECKING:
+    from ignite_trackers.handlers.loggers.wiring import Wiring
+    from ignite_trackers.handlers.monitors.base import Monitor
+    from ignite_trackers.handlers.reducing.keeper import WindowKeeper
 
 _NEVER_LOGGED = Events.COMPLETED.name
 _EPOCH = Events.EPOCH_COMPLETED.name
@@ -25,8 +30,8 @@ class Observer:
         spans: the `timed` parts of the step that is running.
         span_times: those of the last finished step.
         timer_keys: the entries of `state.times` that Ignite or a `TimeHandler` writes.
-        inboxes: the windows for the handlers, from the time that a reducer starts on this engine.
-        reducer: that reducer.
+        keeper: that of the engine's reducer.
+        inboxes: its windows for the handlers, from the time that it first sees a run.
         monitors: the attached monitors, by kind.
         wirings: those of our loggers that have handlers on this engine.
     """
@@ -37,9 +42,9 @@ class Observer:
         self.span_times: dict[str, float] = {}
         self.timer_keys = {_NEVER_LOGGED, _EPOCH}
         self.inboxes: Inboxes | None = None
-        self.reducer: Any = None
-        self.monitors: dict[str, Any] = {}
-        self.wirings: list[Any] = []
+        self.keeper: WindowKeeper | None = None
+        self.monitors: dict[str, Monitor] = {}
+        self.wirings: list[Wiring] = []
         self.timers: dict[Any, Any] = {}
         self.fresh_times: dict[str, float] = {}
         self.fresh: dict[Source, dict[str, Any]] = {}
@@ -48,8 +53,8 @@ class Observer:
     def measured(self, source: Source, values: Mapping[str, Any]) -> None:
         self.fresh.setdefault(source, {}).update(values)
 
-    def forget_reducer(self) -> None:
-        self.inboxes = self.reducer = None
+    def forget_keeper(self) -> None:
+        self.inboxes = self.keeper = None
 
     def has(self, part: str) -> bool:
         return bool(self._parts.get(part))

@@ -126,7 +126,7 @@ def setup_tracking(
             **naming,
         )
     pictures = {tag: VisualizationHandler(tag, function, trainers_step) for tag, function in visualizers.items()}
-    trackers, monitors = make_trackers(trackers), _choose_monitors(monitors, engines, model, optimizers)
+    trackers, monitors = make_trackers(trackers), _choose_monitors(monitors, model, optimizers)
 
     replaced = observe(trainer).replace(trainer, "tracking")
     logger = TrackerLogger(
@@ -145,30 +145,24 @@ def setup_tracking(
         if tag in pictures:
             wiring.attach(engine, pictures[tag], Events.EPOCH_COMPLETED if training else closes, Order.LAST_WRITE)
         if not training:
-            wiring.keep(Attachment(trainer)).on(Events.EPOCH_STARTED, reducers[tag].realign_runs, Order.REDUCE)
+            wiring.keep(Attachment(trainer)).on(Events.EPOCH_STARTED, reducers[tag]._keeper.realign_runs, Order.REDUCE)
             wiring.keep(Attachment(engine)).on(Events.STARTED, lambda _: wiring.write_closed_windows())
     for monitor in monitors:
         wiring.keep(monitor.attach(trainer))
         for tag, engine in engines.items():
-            if isinstance(monitor, HealthMonitor) and tag != _TRAIN:
-                wiring.keep(monitor.for_evaluator(tag, trainer).attach(engine))
+            if tag != _TRAIN and (watching := monitor.watch_evaluator(trainer, tag, engine)) is not None:
+                wiring.keep(watching)
     if serve:
         logger.serve()
     return logger
 
 
-def _choose_monitors(
-    given: Iterable[Monitor], engines: dict[str, Engine], model: Any, optimizers: Any
-) -> list[Monitor]:
-    evaluators = [engine for tag, engine in engines.items() if tag != _TRAIN]
+def _choose_monitors(given: Iterable[Monitor], model: Any, optimizers: Any) -> list[Monitor]:
     defaults = [TimeMonitor(), ThroughputMonitor(), SystemMonitor(), EnvironmentMonitor(), HealthMonitor()]
     gradients = [] if model is None else [GradientMonitor(model, optimizers)]
     chosen = [*defaults, *gradients, *given]
     if not all(isinstance(monitor, Monitor) for monitor in chosen):
         raise TypeError("monitors takes a list of this package's monitors, such as [ThroughputMonitor(tokens=len)]")
-    for monitor in chosen:
-        if isinstance(monitor, TimeMonitor):
-            monitor.evaluators = list(dict.fromkeys([*monitor.evaluators, *evaluators]))
     return list({type(monitor): monitor for monitor in chosen}.values())
 
 

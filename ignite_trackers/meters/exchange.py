@@ -72,6 +72,7 @@ class Exchange:
         self._lost = False
         self._errand = Errand()
         self.ranks = dist.get_process_group_ranks(group) if group else [global_rank()]
+        self.is_alone = not group
         self._member = dist.get_rank(group) if group else 0
         if group:
             self._shared = weakref.proxy(_per_group.setdefault(group, _PerGroup()))
@@ -84,7 +85,7 @@ class Exchange:
         return self.ranks[self._member]
 
     def serves(self, group: Any) -> bool:
-        return self._group() is group if self._group else group is None
+        return self._group() is group if self._group else group is None and self.rank == global_rank()
 
     def begin_run(self, at_least: int = 0) -> None:
         self._place = [max(self._place[0] + 1, at_least), 0]

@@ -36,16 +36,6 @@ class WindowResult:
     Attributes:
         iteration: where the window closed.
         ranks: the global ranks of the group.
-        losses, metrics, timings: the combined values by key.
-        partial, missing_ranks: whether a rank's part is missing, and whose.
-        slowest_rank: the rank that waited longest for data, if the engine has time handlers.
-
-    Example:
-        >>> reducer = DistributedReducer()
-        >>> handle = reducer.attach(evaluator, Events.COMPLETED)
-        >>> state = evaluator.run(loader)
-        >>> reducer.result.partial, list(reducer.result.losses)
-        (False, ['mse'])
     """
 
     def __init__(self, arrivals: Sequence[Arrival], ranks: Sequence[int], iteration: int) -> None:
@@ -130,18 +120,6 @@ class WindowResult:
         return self._sections.get((section, view), {})
 
     @property
-    def losses(self) -> dict[str, float]:
-        return dict(self.section("loss"))
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        return dict(self.section("metrics"))
-
-    @property
-    def timings(self) -> dict[str, float]:
-        return dict(self.section("timing"))
-
-    @property
     def missing_ranks(self) -> list[int]:
         return [self.ranks[position] for position in sorted(self._by_rank[1])]
 
@@ -149,13 +127,8 @@ class WindowResult:
     def partial(self) -> bool:
         return bool(self._by_rank[1])
 
-    @property
-    def slowest_rank(self) -> int | None:
-        waits = self.by_rank("timing", "device_secs_per_get_batch") or self.by_rank("timing", "secs_per_get_batch")
-        return max(waits, key=waits.__getitem__, default=None)
-
     def by_rank(self, section: str, key: str) -> dict[int, float]:
-        """Each rank's own value, for the ranks that have one. `section` is "loss", "metrics" or "timing"."""
+        """Each rank's own value, for the ranks that have one."""
         column = self._columns.get((section, key))
         return {} if column is None else self._values_by_rank(column)
 

@@ -173,7 +173,7 @@ def test_it_leaves_the_process_as_it_was(tmp_path):
         logger.log({"a": 1}, 1)
         logger.flush()
         assert surroundings() == before
-        assert not pickle.loads(pickle.dumps(logger)).active
+        pickle.loads(pickle.dumps(logger)).log({"never": lambda: pytest.fail("a copy writes nothing")}, 1)
 
 
 def test_strict_raises_where_the_value_is_logged(tmp_path):

@@ -45,7 +45,7 @@ def windows_of(seed, clock):
     engine.add_event_handler(Events.ITERATION_STARTED(once=30), lambda: engine.state.times.update(own=clock.now))
     with our_warnings():
         engine.run(list(outputs(rng)))
-    return [(window.losses, window.metrics, window.timings, window.ranges()) for window in windows]
+    return [(window.losses, window.metrics, window.timings) for window in windows]
 
 
 @pytest.mark.parametrize("seed", range(25))

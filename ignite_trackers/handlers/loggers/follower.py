@@ -51,8 +51,8 @@ class Follower:
             self._clock = ProgressClock(iteration - 1)
         self._iteration, self._next_look = iteration, time.monotonic() + _SECONDS_BETWEEN_BAR_UPDATES
         if session := self._outlet.session(quietly=True):
-            reducer = observe(engine).reducer
-            session.begin_iteration(iteration, reducer is not None and reducer.reopens_window(engine))
+            keeper = observe(engine).keeper
+            session.begin_iteration(iteration, keeper is not None and keeper.reopens_window(engine))
             self._steady = session.timeline
             if session.wants_progress:
                 session.show_progress(self.progress(running_step=True))

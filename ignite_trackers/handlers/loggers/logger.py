@@ -14,7 +14,7 @@ from ignite.engine import Engine, Events
 
 from ignite_trackers.handlers.attachment import AnyEvents, Attachment, Order
 from ignite_trackers.handlers.checks import check_name, check_seconds
-from ignite_trackers.handlers.loggers.stock_sinks import Sink
+from ignite_trackers.handlers.loggers.own_sink import OwnSink
 from ignite_trackers.handlers.loggers.wiring import Wiring
 from ignite_trackers.handlers.loggers.writer import Writer
 from ignite_trackers.meters.exchange import global_rank
@@ -22,10 +22,9 @@ from ignite_trackers.meters.spans import Spans
 from ignite_trackers.trackers.outlet import Outlet
 from ignite_trackers.trackers.registry import Trackers
 from ignite_trackers.trackers.session import Settings
-from ignite_trackers.trackers.tensorboard.graph import trace_graph
 from ignite_trackers.trackers.tensorboard.server import Server
 from ignite_trackers.trackers.timeline import MODES
-from ignite_trackers.values.config import as_mapping, plain_config
+from ignite_trackers.values.config import as_mapping
 from ignite_trackers.values.draft import Draft
 from ignite_trackers.values.entries import as_step
 from ignite_trackers.values.files import File, read_bounded
@@ -35,7 +34,7 @@ STATE_FORMAT = 1
 
 
 # Ignite's TensorBoard handlers accept only instances of its own logger.
-class TrackerLogger(Sink, ignite.handlers.TensorboardLogger):
+class TrackerLogger(ignite.handlers.TensorboardLogger):
     """Writes to several destinations in the background. Make it on every rank; only `rank` writes.
 
     Args:
@@ -51,9 +50,7 @@ class TrackerLogger(Sink, ignite.handlers.TensorboardLogger):
         max_queue_bytes: how much may wait for one tracker.
 
     Attributes:
-        log_dir: the folder that is written to.
         writer: takes `SummaryWriter`'s `add_*` calls.
-        missed: after `close`, how many records each tracker missed.
 
     Example:
         >>> with TrackerLogger("runs/a", ["tensorboard", "jsonl"], config={"lr": 0.1}) as logger:
@@ -82,28 +79,25 @@ class TrackerLogger(Sink, ignite.handlers.TensorboardLogger):
         if as_step(rank, "rank") < 0 or as_step(max_queue_bytes, "max_queue_bytes") < 0:
             raise ValueError("rank and max_queue_bytes can't be negative")
         config = None if config is None else as_mapping(config)
-        self.problems = Problems(strict)
-        self.writer: Any = Writer(self)
-        self._spans = Spans()
-        self._config: dict[str, Any] = {}
+        self._problems, self._spans = Problems(strict), Spans()
         settings = Settings(name, on_existing, max_queue_bytes, timeout)
-        self._outlet = Outlet(log_dir, trackers, settings, self.problems, writes=rank == global_rank())
-        self._wiring = Wiring(self, self._outlet)
+        self._outlet = Outlet(log_dir, trackers, settings, self._problems, writes=rank == global_rank())
+        self._wiring = Wiring(self, self._outlet, self._problems)
         self._outlet.before_close = self._wiring.write_open_windows
+        self._sink = OwnSink(self._outlet, self._wiring.progress, self._problems)
+        self.writer: Any = Writer(self._sink)
         if config is not None:
             self.log_config(config)
 
     @property
     def log_dir(self) -> Path:
+        """The folder that is written to."""
         return self._outlet.log_dir
 
     @property
     def missed(self) -> dict[str, int]:
+        """After `close`, how many records each tracker missed."""
         return self._outlet.missed
-
-    @property
-    def active(self) -> bool:
-        return self._outlet.session() is not None
 
     def attach(  # type: ignore[override]
         self,
@@ -122,11 +116,11 @@ class TrackerLogger(Sink, ignite.handlers.TensorboardLogger):
         if not isinstance(values, Mapping):
             raise TypeError(f"values must be a mapping of keys to values, not {type(values).__name__}")
         step, times = as_step(step), self._spans.take()
-        if self.active:
-            draft = Draft(step, self.problems)
+        if self._sink.active:
+            draft = Draft(step, self._problems)
             draft.add("", values)
             draft.add_numbers("timing/", times)
-            self.submit(draft)
+            self._sink.submit(draft)
 
     def timed(self, name: str) -> AbstractContextManager[None]:
         """Time a block. The seconds of all its repeats are in the next `log`, as `timing/{name}`."""
@@ -135,37 +129,19 @@ class TrackerLogger(Sink, ignite.handlers.TensorboardLogger):
 
     def log_config(self, config: Any) -> None:
         """Log settings from a mapping, dataclass, namespace or OmegaConf config. Later calls add to earlier ones."""
-        config = as_mapping(config)
-        if self.active:
-            draft = Draft(self._last_step, self.problems)
-            self._config = draft.head.config = {**self._config, **plain_config(config, self.problems)}
-            self.submit(draft, has_step=False)
+        self._sink.log_config(as_mapping(config))
 
     def log_file(self, path: str | os.PathLike[str], name: str | None = None) -> None:
         """Attach a file as it is now. It is read at once, and stored in the background."""
         name = Path(path).name if name is None else name
         check_name(name, "name")
-        self._log_without_step(name, lambda: File(read_bounded(path)))
+        self._sink.log({name: lambda: File(read_bounded(path))}, has_step=False)
 
     def log_graph(self, model: torch.nn.Module, inputs: Any) -> None:
         """Draw the model in TensorBoard, by tracing it on `inputs`: one argument, a tuple, or a dict of keywords."""
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-        self._log_without_step("graph", lambda: trace_graph(model, inputs))
-
-    def _log_without_step(self, key: str, make: Callable[[], object]) -> None:
-        if self.active:
-            draft = Draft(self._last_step, self.problems)
-            draft.add("", {key: make})
-            self.submit(draft, has_step=False)
-
-    def submit(self, draft: Draft, has_step: bool = True) -> None:
-        if draft and (session := self._outlet.session()):
-            if draft.head.phase and session.wants_progress:
-                draft.head.progress = self._wiring.progress()
-            self._last_step = draft.head.step
-            session.submit(draft.seal(), has_step)
-        self.problems.raise_held()
+        self._sink.log_graph(model, inputs)
 
     def serve(self, host: str = "127.0.0.1", port: int | None = None) -> Server | None:
         """Start TensorBoard on the run's folder in the background, until `close`, and print or embed its address.
@@ -177,8 +153,7 @@ class TrackerLogger(Sink, ignite.handlers.TensorboardLogger):
 
     def flush(self) -> None:
         """Wait until every tracker has all that was logged, or has failed."""
-        self._outlet.flush()
-        self.problems.raise_held()
+        self._sink.flush()
 
     def close(self) -> None:
         """Write what is left, close the trackers, stop the server and detach the handlers."""
@@ -186,7 +161,7 @@ class TrackerLogger(Sink, ignite.handlers.TensorboardLogger):
             self._outlet.close()
         finally:
             self._wiring.detach()
-        self.problems.raise_held()
+        self._problems.raise_held()
 
     def state_dict(self) -> dict[str, Any]:
         """For Ignite's `Checkpoint`. It needs no other rank, and waits until the files hold all that was logged."""

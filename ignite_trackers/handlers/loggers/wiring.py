@@ -1,6 +1,7 @@
 """Keeps track of what a logger has attached to engines, and of which engine is its trainer."""
 
 import functools
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from ignite.engine import Engine, Events, State
@@ -8,14 +9,23 @@ from ignite.engine import Engine, Events, State
 from ignite_trackers.handlers.attachment import RUN_ENDS, AnyEvents, Attachment, Order, check_events, each_event
 from ignite_trackers.handlers.checks import check_function
 from ignite_trackers.handlers.loggers.follower import Follower
-from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
+from ignite_trackers.handlers.metric_logging import MetricLoggingHandler, write_unread
 from ignite_trackers.handlers.observer import observe
 from ignite_trackers.handlers.reducing.inbox import counts_iterations
 from ignite_trackers.handlers.visualization import VisualizationHandler
 from ignite_trackers.trackers.outlet import Outlet
+from ignite_trackers.values.problems import Problems
 from ignite_trackers.values.record import Progress
 
-_SURELY_THE_TRAINER = 4
+
+class Sureness(IntEnum):
+    """How much reason there is to take an engine for the trainer."""
+
+    NONE = 0
+    LOGS_BY_ITERATION = 1
+    ON_ITS_OWN_AXIS = 2
+    HAS_AN_OPTIMIZER = 3
+    CERTAIN = 4
 
 
 class _WindowWriter(NamedTuple):
@@ -25,8 +35,8 @@ class _WindowWriter(NamedTuple):
 
 
 class Wiring:
-    def __init__(self, logger: Any, outlet: Outlet) -> None:
-        self._logger, self._outlet = logger, outlet
+    def __init__(self, logger: Any, outlet: Outlet, problems: Problems) -> None:
+        self._logger, self._outlet, self._problems = logger, outlet, problems
         self._attachments: list[Attachment] = []
         self._writers: list[_WindowWriter] = []
         self._follower: Follower | None = None
@@ -48,12 +58,7 @@ class Wiring:
             if event not in State.event_to_attr:
                 raise ValueError(f"Ignite has no counter for {event!r}, so there is no step to log it at")
         observer = observe(engine)
-        for earlier in {wiring for wiring in observer.wirings if wiring._outlet.displaced}:
-            earlier.detach()
-            if earlier._outlet.timeline_state()["run_id"] is None:
-                self._logger.problems.report(
-                    "replaced", f"This logger replaces another for {self._outlet.log_dir}, whose handlers were removed."
-                )
+        self._detach_displaced(observer.wirings)
         attachment = self.keep(Attachment(engine))
         observer.wirings.append(self)
         attachment.on_remove(lambda: observer.wirings.remove(self))
@@ -64,11 +69,17 @@ class Wiring:
                 attachment.on(event, handler, order, (self._logger, event, *args), kwargs)
         if isinstance(handler, MetricLoggingHandler):
             self._write_last_window(engine, handler, events, attachment)
-        by_iteration = any(map(counts_iterations, events))
-        own_axis = by_iteration and isinstance(handler, MetricLoggingHandler) and not handler.global_step_transform
-        if sureness := 3 if getattr(handler, "optimizer", None) is not None else by_iteration + own_axis:
+        if sureness := _sureness(handler, events):
             self.follow(engine, getattr(handler, "tag", None), sureness)
         return attachment
+
+    def _detach_displaced(self, wirings: list["Wiring"]) -> None:
+        """The handlers of a logger whose folder a newer one has taken, as when a notebook cell is run again."""
+        for earlier in {wiring for wiring in wirings if wiring._outlet.displaced}:
+            earlier.detach()
+            if earlier._outlet.timeline_state()["run_id"] is None:
+                message = f"This logger replaces another for {self._outlet.log_dir}, whose handlers were removed."
+                self._problems.report("replaced", message)
 
     def keep(self, attachment: Attachment) -> Attachment:
         """Have it removed when the logger closes."""
@@ -81,11 +92,11 @@ class Wiring:
             writer = _WindowWriter(engine, handler, repeating[0])
             self._writers.append(writer)
             attachment.on_remove(lambda: self._writers.remove(writer))
-            write = functools.partial(handler.write_unread, logger=self._logger, event=writer.event)
+            write = functools.partial(write_unread, handler, logger=self._logger, event=writer.event)
             attachment.on(RUN_ENDS, write, Order.LAST_WRITE)
             attachment.on(Events.EPOCH_STARTED, self._hand_windows_over)
 
-    def follow(self, engine: Engine, tag: str | None, sureness: int = _SURELY_THE_TRAINER) -> None:
+    def follow(self, engine: Engine, tag: str | None, sureness: Sureness = Sureness.CERTAIN) -> None:
         """Take `engine` for the trainer, unless there is better reason to think that of another."""
         follower = self._follower
         if follower is None or sureness > follower.sureness:
@@ -96,11 +107,11 @@ class Wiring:
                 claim = functools.partial(self._claim, tag=its_tag, sureness=sureness)
                 self.keep(Attachment(rival)).on(Events.STARTED, claim)
 
-    def _claim(self, engine: Engine, tag: str | None, sureness: int) -> None:
+    def _claim(self, engine: Engine, tag: str | None, sureness: Sureness) -> None:
         if self._follower and self._follower.sureness == sureness:
-            self._switch_to(engine, tag, _SURELY_THE_TRAINER)
+            self._switch_to(engine, tag, Sureness.CERTAIN)
 
-    def _switch_to(self, engine: Engine, tag: str | None, sureness: int) -> None:
+    def _switch_to(self, engine: Engine, tag: str | None, sureness: Sureness) -> None:
         if self._follower:
             self._follower.attachment.remove()
         self._follower = Follower(engine, tag or "train", sureness, self._outlet)
@@ -113,8 +124,8 @@ class Wiring:
 
     def window_states(self) -> dict[str, Any]:
         """The reducers' states by their handlers' tags."""
-        reducers = {writer.handler.tag: observe(writer.engine).reducer for writer in self._writers}
-        return {**{tag: reducer.state_dict() for tag, reducer in reducers.items() if reducer}, **self._saved_windows}
+        keepers = {writer.handler.tag: observe(writer.engine).keeper for writer in self._writers}
+        return {**{tag: keeper.state_dict() for tag, keeper in keepers.items() if keeper}, **self._saved_windows}
 
     def load_windows(self, states: dict[str, Any]) -> None:
         self._saved_windows = dict(states)
@@ -123,14 +134,14 @@ class Wiring:
     def _hand_windows_over(self, _: object = None) -> None:
         """Tried again at each epoch's start, since handlers and reducers may be attached after the state is loaded."""
         for engine, handler, *_ in self._writers if self._saved_windows else ():
-            if handler.tag in self._saved_windows and (reducer := observe(engine).reducer):
-                reducer.load_state_dict(self._saved_windows.pop(handler.tag))
+            if handler.tag in self._saved_windows and (keeper := observe(engine).keeper):
+                keeper.load_state_dict(self._saved_windows.pop(handler.tag))
 
     def write_closed_windows(self) -> None:
         """For a checkpoint or an evaluation that runs before the handlers of the same iteration."""
         for engine, handler, event in self._writers:
             if counts_iterations(event) and engine.last_event_name == event and _passes_now(event, engine):
-                handler.write_unread(engine, self._logger, event)
+                write_unread(handler, engine, self._logger, event)
 
     def write_open_windows(self) -> None:
         """After an error or Ctrl-C, no event says that the run has ended."""
@@ -138,15 +149,24 @@ class Wiring:
             self.write_closed_windows()
             session.timeline.end_run()
         for engine, handler, event in self._writers:
-            if reducer := observe(engine).reducer:
-                reducer.close_alone()
-                handler.write_unread(engine, self._logger, event)
+            if keeper := observe(engine).keeper:
+                keeper.close_alone()
+                write_unread(handler, engine, self._logger, event)
 
     def detach(self) -> None:
         self._saved_windows = self.window_states()  # For a checkpoint that is saved after `close`.
         while self._attachments:
             self._attachments.pop().remove()
         self._follower = None
+
+
+def _sureness(handler: Any, events: list[Any]) -> Sureness:
+    if getattr(handler, "optimizer", None) is not None:
+        return Sureness.HAS_AN_OPTIMIZER
+    if not any(map(counts_iterations, events)):
+        return Sureness.NONE
+    own_axis = isinstance(handler, MetricLoggingHandler) and not handler.global_step_transform
+    return Sureness.ON_ITS_OWN_AXIS if own_axis else Sureness.LOGS_BY_ITERATION
 
 
 def _passes_now(event: Any, engine: Engine) -> bool:

@@ -1,47 +1,28 @@
 """`SummaryWriter`'s calls, for code that was written against it, sent to every tracker that can show them."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
+from ignite_trackers.handlers.loggers.sink import Sink
 from ignite_trackers.values.audio import Audio
 from ignite_trackers.values.files import Summary
 from ignite_trackers.values.histogram import MAX_BINS, Histogram
 from ignite_trackers.values.image import Figure, Image
 from ignite_trackers.values.media import Text
 from ignite_trackers.values.point_cloud import PointCloud
-from ignite_trackers.values.problems import Problems, describe
+from ignite_trackers.values.problems import describe
 from ignite_trackers.values.video import Video
-
-
-class Target(Protocol):
-    """The logger, as its writer uses it."""
-
-    problems: Problems
-
-    @property
-    def log_dir(self) -> Any: ...
-
-    @property
-    def active(self) -> bool: ...
-
-    def log_at(self, values: Mapping[str, Any], step: Any, walltime: float | None) -> None: ...
-
-    def log_config(self, config: Any) -> None: ...
-
-    def log_graph(self, model: Any, inputs: Any) -> None: ...
-
-    def flush(self) -> None: ...
 
 
 class Writer:
     """Media are made inside functions, so that a bad value only warns and other ranks do no work."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
 
     def _log(self, tag: str, value: Any, step: Any, walltime: float | None) -> None:
-        self._target.log_at({tag: value}, step, walltime)
+        self._sink.log({tag: value}, step, walltime)
 
     def add_scalar(
         self, tag: str, scalar_value: Any, global_step: Any = None, walltime: float | None = None, *_: Any, **__: Any
@@ -119,19 +100,19 @@ class Writer:
             self._through_torch("add_mesh", tag, vertices, colors, faces, config_dict, global_step, walltime)
 
     def add_graph(self, model: Any, input_to_model: Any = None, *_: Any, **__: Any) -> None:
-        self._target.log_graph(model, input_to_model)
+        self._sink.log_graph(model, input_to_model)
 
     def add_hparams(self, hparam_dict: Any, metric_dict: Any, *_: Any, global_step: Any = None, **__: Any) -> None:
-        self._target.log_config(hparam_dict)
-        self._target.log_at(metric_dict, global_step, None)
+        self._sink.log_config(hparam_dict)
+        self._sink.log(metric_dict, global_step)
 
     def get_logdir(self) -> str:
-        return str(self._target.log_dir)
+        return str(self._sink.log_dir)
 
     log_dir = logdir = property(get_logdir)
 
     def flush(self) -> None:
-        self._target.flush()
+        self._sink.flush()
 
     close = flush  # The trackers belong to the logger.
 
@@ -145,13 +126,13 @@ class Writer:
 
     def _through_torch(self, method: str, *args: Any, **kwargs: Any) -> None:
         """Precision-recall curves, embeddings and the like, which only TensorBoard shows."""
-        if not self._target.active:
+        if not self._sink.active:
             return
         try:
             getattr(self._torch_writer, method)(*args, **kwargs)
         except Exception as error:
             tag = args[0] if args and isinstance(args[0], str) else ""
-            self._target.problems.report_value(f"{method}({tag})", describe(error))
+            self._sink.problems.report_value(f"{method}({tag})", describe(error))
 
     @functools.cached_property
     def _torch_writer(self) -> Any:

@@ -7,13 +7,16 @@ from ignite.engine import Engine, Events
 
 from ignite_trackers.handlers.attachment import Attachment, check_engine
 from ignite_trackers.handlers.observer import observe
-from ignite_trackers.handlers.reducing.reducer import DistributedReducer
+from ignite_trackers.handlers.reducing.keeper import Options, WindowKeeper
 from ignite_trackers.meters.result import WindowResult
 from ignite_trackers.values.draft import Draft
 
 
 class Monitor:
-    """Feeds meters while a window is open, and turns them into keys when a handler writes it."""
+    """Feeds meters while a window is open, and turns them into keys when a handler writes it.
+
+    `attach` is for users. The other methods are what the reducer and the handlers call, and may change.
+    """
 
     def attach(self, engine: Engine) -> Attachment:
         """Watch `engine`, in place of an earlier monitor of this kind. Its `MetricLoggingHandler` writes the keys.
@@ -22,10 +25,8 @@ class Monitor:
         """
         check_engine(engine)
         observer, kind = observe(engine), type(self).__name__
-        if observer.reducer is None:
-            reducer = DistributedReducer(local=True)
-            reducer.attach(engine, Events.COMPLETED)
-            reducer._inboxes.only_monitors = True
+        if observer.keeper is None:
+            WindowKeeper(Options(local=True, only_monitors=True)).attach(engine, Events.COMPLETED)
         attachment = observer.replace(engine, kind)
         observer.monitors[kind] = self
         attachment.on_remove(lambda: observer.monitors.pop(kind))
@@ -34,6 +35,10 @@ class Monitor:
 
     def _connect(self, engine: Engine, attachment: Attachment) -> None:
         """Add the handlers that it needs."""
+
+    def watch_evaluator(self, trainer: Engine, tag: str, evaluator: Engine) -> Attachment | None:
+        """Called by `setup_tracking` for each evaluator, once the monitor is attached to the trainer."""
+        return None
 
     def before_close(self, engine: Engine) -> None:
         """The last chance to measure something for the window."""

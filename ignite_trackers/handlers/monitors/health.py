@@ -59,9 +59,9 @@ class HealthMonitor(Monitor):
     def examine(self, result: WindowResult, speaks: bool) -> None:
         self._record(result, speaks, (finding for detector in self._detectors for finding in detector.see(result)))
 
-    def for_evaluator(self, tag: str, trainer: Engine) -> Monitor:
-        """A monitor for an evaluator, whose NaN becomes one of this monitor's findings."""
-        return _EvaluatorHealth(self, tag, trainer)
+    def watch_evaluator(self, trainer: Engine, tag: str, evaluator: Engine) -> Attachment:
+        """Its NaN becomes one of this monitor's findings."""
+        return _EvaluatorHealth(self, tag, trainer).attach(evaluator)
 
     def _record(self, result: WindowResult, speaks: bool, findings: Iterable[Finding]) -> None:
         with self._lock:

@@ -29,15 +29,18 @@ class TimeMonitor(Monitor):
 
     def __init__(self, evaluators: Engine | Iterable[Engine] | Mapping[str, Engine] = ()) -> None:
         listed = [evaluators] if isinstance(evaluators, Engine) else evaluators
-        self.evaluators = list(listed.values() if isinstance(listed, Mapping) else listed)
-        for evaluator in self.evaluators:
+        self._evaluators = list(listed.values() if isinstance(listed, Mapping) else listed)
+        for evaluator in self._evaluators:
             check_engine(evaluator, "an evaluator")
 
     def _connect(self, engine: Engine, attachment: Attachment) -> None:
         self._clock, self._spans = WallClock.of(engine, attachment), observe(engine).spans
-        for evaluator in self.evaluators:
-            attachment.on_remove(self._clock.watch_evaluator(evaluator).remove)
+        for evaluator in self._evaluators:
+            attachment.on_remove(self._clock.time_runs_of(evaluator).remove)
         attachment.on(RUN_ENDS, self._note_the_rest, Order.LAST_MEASURE)
+
+    def watch_evaluator(self, trainer: Engine, tag: str, evaluator: Engine) -> Attachment:
+        return self._clock.time_runs_of(evaluator)
 
     def _note_the_rest(self, engine: Engine) -> None:
         """The last evaluation and checkpoint often come after the last window."""

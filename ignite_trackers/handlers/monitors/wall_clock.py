@@ -16,7 +16,8 @@ class WallClock(Monitor):
     def of(cls, engine: Engine, attachment: Attachment) -> "WallClock":
         """The engine's clock, which stays for as long as an `attachment` uses it."""
         observer = observe(engine)
-        clock: WallClock = observer.monitors.get(cls.__name__) or cls()
+        found = observer.monitors.get(cls.__name__)
+        clock = found if isinstance(found, WallClock) else cls()
         if not clock._users:
             clock._attachment = clock.attach(engine)
         clock._users += 1
@@ -42,7 +43,8 @@ class WallClock(Monitor):
 
         attachment.on(Events.STARTED, lambda _: self.lap(), Order.STOP_CLOCKS)
 
-    def watch_evaluator(self, evaluator: Engine) -> Attachment:
+    def time_runs_of(self, evaluator: Engine) -> Attachment:
+        """Asking twice for one evaluator counts it once."""
         attachment = Attachment(evaluator)
         attachment.on(Events.STARTED, self._begin_evaluation, Order.STOP_CLOCKS)
         attachment.on(RUN_ENDS, self._end_evaluation, Order.START_CLOCKS)

@@ -61,9 +61,8 @@ class Inboxes:
         only_monitors: whether the windows are there for the monitors alone, and the handlers log current values.
     """
 
-    def __init__(self, by_iteration: bool, adopt_transforms: bool) -> None:
-        self.by_iteration = by_iteration
-        self.only_monitors = False
+    def __init__(self, by_iteration: bool, adopt_transforms: bool, only_monitors: bool) -> None:
+        self.by_iteration, self.only_monitors = by_iteration, only_monitors
         self.views: dict[str, OutputTransform] = {}
         self.latest: WindowResult | None = None
         self._adopt_transforms = adopt_transforms
