@@ -52,7 +52,7 @@ def reading():
             tracker.close()
             runs = []
             seconds = seconds_of(lambda runs=runs, folder=folder: runs.append(read_run(folder)))
-            assert len(runs[0].lines) == count
+            assert len(runs[0].scalars(runs[0].keys()[0])) == count
         figures.append(f"{seconds / count * 1e6:.1f} µs at {count:,}")
     print("read_run, for each record of 3 scalars:", ", ".join(figures))
 

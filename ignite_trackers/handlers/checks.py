@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from collections.abc import Iterable
 
 
 def check_name(name: object, argument: str) -> None:
@@ -22,12 +21,3 @@ def check_seconds(seconds: object, argument: str) -> None:
         raise TypeError(f"{argument} must be a number of seconds, not {type(seconds).__name__}")
     if not 0 < float(seconds) < math.inf:
         raise ValueError(f"{argument} must be a positive number of seconds, not {seconds}")
-
-
-def as_patterns(patterns: str | Iterable[str], argument: str) -> tuple[str, ...]:
-    if isinstance(patterns, str):
-        return (patterns,)
-    listed = tuple(patterns) if isinstance(patterns, Iterable) else (patterns,)
-    if not all(isinstance(pattern, str) for pattern in listed):
-        raise TypeError(f"{argument} takes glob patterns as strings, not {patterns!r}")
-    return listed

@@ -7,7 +7,7 @@ from typing import Any
 from ignite.engine import Engine, Events
 
 from ignite_trackers.handlers.attachment import Event
-from ignite_trackers.handlers.checks import as_patterns, check_function, check_name
+from ignite_trackers.handlers.checks import check_function, check_name
 from ignite_trackers.handlers.loggers.sink import Sink
 from ignite_trackers.handlers.loggers.stock_sinks import sink_of
 from ignite_trackers.handlers.monitors.base import report_monitors
@@ -23,6 +23,7 @@ from ignite_trackers.handlers.reducing.inbox import Inbox, Inboxes, WindowReader
 from ignite_trackers.handlers.steps import StepTransform, step_for
 from ignite_trackers.meters.result import WindowResult
 from ignite_trackers.values.draft import Draft
+from ignite_trackers.values.patterns import Patterns, as_patterns
 
 
 class MetricLoggingHandler(WindowReader):
@@ -58,7 +59,7 @@ class MetricLoggingHandler(WindowReader):
         global_step_transform: StepTransform | None = None,
         *,
         output_transform: OutputTransform | None = None,
-        exclude: str | Iterable[str] = (),
+        exclude: Patterns = (),
         class_names: Iterable[Any] | None = None,
         clear_output: bool = False,
     ) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from ignite.engine import Engine, Events
 
 from ignite_trackers.handlers.attachment import Attachment, Order, check_engine
-from ignite_trackers.handlers.checks import as_patterns, check_function, check_name, check_seconds
+from ignite_trackers.handlers.checks import check_function, check_name, check_seconds
 from ignite_trackers.handlers.loggers.logger import TrackerLogger
 from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
 from ignite_trackers.handlers.monitors.base import Monitor
@@ -25,6 +25,7 @@ from ignite_trackers.handlers.timing import add_time_handlers
 from ignite_trackers.handlers.visualization import VisualizationHandler, Visualizer
 from ignite_trackers.trackers.registry import Trackers, make_trackers
 from ignite_trackers.values.entries import as_step
+from ignite_trackers.values.patterns import Patterns, as_patterns
 
 _TRAIN = "train"
 _ITERATION = Events.ITERATION_COMPLETED
@@ -46,7 +47,7 @@ def setup_tracking(
     global_step_transform: StepTransform | None = None,
     output_transform: OutputTransform | None = None,
     class_names: Iterable[Any] | None = None,
-    exclude: str | Iterable[str] = (),
+    exclude: Patterns = (),
     visualizers: Mapping[str, Visualizer] | None = None,
     local_evaluators: str | Collection[str] = (),
     group: Any = None,

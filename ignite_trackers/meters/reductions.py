@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
+
+from ignite_trackers.values.patterns import matches
 
 REDUCTIONS = ("mean", "sum", "min", "max", "last")
 
@@ -22,7 +23,7 @@ class Reductions:
     def __call__(self, section: str, key: str) -> str:
         how = "mean"
         for pattern, chosen in self._patterns.items():
-            if fnmatchcase(key, pattern) or fnmatchcase(f"{section}/{key}", _TAG.sub(r"\1/", pattern)):
+            if matches(key, [pattern]) or matches(f"{section}/{key}", [_TAG.sub(r"\1/", pattern)]):
                 how = chosen
                 break
         if how == "mean" and section == "timing":

@@ -1,6 +1,7 @@
 """Meters for loops without an engine, with the interface that the DETR family of training scripts made common."""
 
 import math
+import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sized
@@ -17,7 +18,7 @@ from ignite_trackers.meters.window import Source, Window, on_host
 from ignite_trackers.values.device import Array, HostCopy
 from ignite_trackers.values.entries import as_scalar
 from ignite_trackers.values.problems import Problems
-from ignite_trackers.values.wording import clock_time, printable
+from ignite_trackers.values.wording import clock_time, encodable, printable
 
 T = TypeVar("T")
 
@@ -212,7 +213,7 @@ class MetricLogger:
 
     def _print(self, *parts: object) -> None:
         if global_rank() == 0:
-            print(self.delimiter.join(filter(None, map(str, parts))), flush=True)
+            print(encodable(self.delimiter.join(filter(None, map(str, parts))), sys.stdout), flush=True)
 
 
 def _length(iterable: object) -> int | None:

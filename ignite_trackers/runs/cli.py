@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+from ignite_trackers.runs.history import History
 from ignite_trackers.runs.page import render
 from ignite_trackers.runs.replay import replay
 from ignite_trackers.runs.report import as_json, as_text
@@ -15,7 +16,7 @@ from ignite_trackers.runs.run import read_run
 from ignite_trackers.trackers.tensorboard.tracker import TensorboardTracker
 from ignite_trackers.trackers.wandb import WandbTracker
 from ignite_trackers.values.problems import TrackerWarning
-from ignite_trackers.values.wording import printable
+from ignite_trackers.values.wording import encodable, printable
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -45,25 +46,25 @@ def _report(args: argparse.Namespace) -> None:
         page = render(runs, whole_page=True)
         args.html.parent.mkdir(parents=True, exist_ok=True)
         args.html.write_text(page, encoding="utf-8", errors="backslashreplace")
-    print(as_json(runs) if args.json else as_text(runs))
+    print(encodable(as_json(runs) if args.json else as_text(runs), sys.stdout))
 
 
 def _replay(args: argparse.Namespace) -> None:
-    run = read_run(args.run)
-    folder = (args.out or run.folder).resolve()
+    history = History.read(args.run)
+    folder = (args.out or history.path.parent).resolve()
     if args.to == "wandb":
         folder.mkdir(parents=True, exist_ok=True)
         tracker = WandbTracker(args.project, entity=args.entity, group=args.group, name=args.name, mode=args.mode)
-        replay(run, tracker, folder, args.id)
-        print(f"Sent {len(run.lines):,} records to W&B.")
+        replay(history, tracker, folder, args.id)
+        print(f"Sent {len(history.lines):,} records to W&B.")
         return
     if args.out is None:  # Beside event files that are already there, every point would show twice.
         folders = itertools.chain([folder], (folder / f"replay-{number}" for number in itertools.count(1)))
         folder = next(candidate for candidate in folders if not any(candidate.glob("*tfevents*")))
     elif any(folder.glob("*tfevents*")):
         raise ValueError(f"{folder} already holds event files, beside which every point would show twice.")
-    replay(run, TensorboardTracker(), folder)
-    print(f"Wrote {len(run.lines):,} records. To see them: tensorboard --logdir {shlex.quote(str(folder))}")
+    replay(history, TensorboardTracker(), folder)
+    print(f"Wrote {len(history.lines):,} records. To see them: tensorboard --logdir {shlex.quote(str(folder))}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

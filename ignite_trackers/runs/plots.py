@@ -3,11 +3,12 @@
 import io
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from ignite_trackers.runs.keys import chosen_keys
 from ignite_trackers.runs.run import Run
 from ignite_trackers.values.device import Array
 from ignite_trackers.values.libraries import import_extra
@@ -30,12 +31,11 @@ def thin(steps: Any, values: Any) -> tuple[Array, Array]:
     return steps[kept], values[kept]
 
 
-def charts(runs: Sequence[Run], patterns: str | Iterable[str] | None) -> dict[str, list[tuple[Run, str, str]]]:
+def charts(runs: Sequence[Run], patterns: Sequence[str] | None) -> dict[str, list[tuple[Run, str, str]]]:
     """For each chart's title, its curves as (run, key, phase). The phases of one value share a chart."""
-    patterns = patterns if patterns is None or isinstance(patterns, str) else list(patterns)
     found: dict[str, list[tuple[Run, str, str]]] = {}
     for run in runs:
-        for key in run.main_keys() if patterns is None else run.select(patterns):
+        for key in chosen_keys(run.keys(), patterns):
             match = _PHASED.fullmatch(key)
             found.setdefault(f"{match[1]}/{match[3]}" if match else key, []).append(
                 (run, key, match[2] if match else "")
@@ -85,8 +85,8 @@ def new_figure(width: float, height: float) -> Any:
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def plot_runs(runs: Sequence[Run], patterns: str | Iterable[str] | None) -> Any:
-    found = list(charts(runs, patterns).items())[:MOST_CHARTS]
+def plot_run(run: Run, patterns: Sequence[str] | None) -> Any:
+    found = list(charts([run], patterns).items())[:MOST_CHARTS]
     if patterns is not None and not found:
         raise KeyError(f"No key matches {patterns!r}")
     columns = max(1, min(len(found), 3))

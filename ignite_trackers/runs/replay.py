@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from ignite_trackers.runs.history import History
 from ignite_trackers.runs.lines import numbered_lines, parse
 from ignite_trackers.runs.run import Run
 from ignite_trackers.trackers.folder import new_run_id
@@ -12,21 +13,21 @@ from ignite_trackers.values.problems import Problems, describe
 from ignite_trackers.values.record import Record
 
 
-def stored_records(run: Run, problems: Problems) -> Iterator[Record]:
+def stored_records(history: History, problems: Problems) -> Iterator[Record]:
     """The records that no resume has replaced, one at a time, with their media."""
-    visible = set(run.lines)
-    for number, text in numbered_lines(run.path):
+    visible = set(history.lines)
+    for number, text in numbered_lines(history.path):
         if number not in visible:
             continue
         line = parse(text)
-        scalars = {key: value for key, value in line.get("scalars", {}).items() if run.shows(key, number)}
+        scalars = {key: value for key, value in line.get("scalars", {}).items() if history.shows(key, number)}
         record = Record(line["step"], scalars, phase=line.get("phase"), partial=bool(line.get("partial")))
         record.time, record.position = line.get("time", record.time), line.get("position", record.step)
         record.notes = line.get("notes")
         for key, entry in line.get("media", {}).items():
             try:
-                if run.shows(key, number):
-                    media = restore(entry, run.file)
+                if history.shows(key, number):
+                    media = restore(entry, Run(history).file)
                     media.prepare()
                     record.media[key] = media
             except Exception as error:  # A stored file can be damaged in any way.
@@ -34,17 +35,17 @@ def stored_records(run: Run, problems: Problems) -> Iterator[Record]:
         yield record
 
 
-def replay(run: Run, tracker: Tracker, folder: Path, run_id: str | None = None) -> None:
+def replay(history: History, tracker: Tracker, folder: Path, run_id: str | None = None) -> None:
     """On the caller's thread, so that a destination that fails raises."""
     from tqdm import tqdm
 
     problems = Problems()
     try:
         if open_run := getattr(tracker, "open_run", None):
-            open_run(RunInfo(folder, folder, run_id or new_run_id(), run.name, None, problems))
-        if run.config:
-            tracker.write(Record(0, config=run.config))
-        records = tqdm(stored_records(run, problems), total=len(run.lines), unit=" records", desc="Replaying")
+            open_run(RunInfo(folder, folder, run_id or new_run_id(), history.name, None, problems))
+        if history.config:
+            tracker.write(Record(0, config=history.config))
+        records = tqdm(stored_records(history, problems), total=len(history.lines), unit=" records", desc="Replaying")
         for count, record in enumerate(records):
             tracker.write(record)
             if record.media or count % 1000 == 0:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ignite_trackers.runs.keys import chosen_keys
 from ignite_trackers.runs.run import Run
 from ignite_trackers.trackers.run_format import spell
 from ignite_trackers.values.config import config_rows
@@ -46,7 +47,7 @@ class Share(NamedTuple):
 def values_of(run: Run) -> list[Value]:
     found = []
     for key in sorted(
-        [*run.main_keys(), *run.select(["throughput-*", "grad-*/norm"])],
+        [*chosen_keys(run.keys()), *chosen_keys(run.keys(), ["throughput-*", "grad-*/norm"])],
         key=lambda key: [not key.startswith(first) for first in ("loss", "metrics")],
     ):
         steps, values = map(np.asarray, run.curve(key))

@@ -1,118 +1,41 @@
 """A stored run, as its curves are after every resume."""
 
-import bisect
 import html
 import itertools
 import os
-import re
 from array import array
-from collections.abc import Iterable, Iterator
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from ignite_trackers.runs.lines import read_lines
-from ignite_trackers.trackers.layout import METRICS
+from ignite_trackers.runs.history import History
 from ignite_trackers.values.libraries import import_extra
-
-_DIAGNOSTIC = re.compile(r"(range|timing|throughput|grad|health)-|(system|timing)/")
-
-
-class _Series:
-    """The points of one key, with the line that each came from."""
-
-    __slots__ = ("lines", "steps", "values")
-
-    def __init__(self, values: Any) -> None:
-        self.lines, self.steps, self.values = array("q"), array("q"), values
-
-    def drop(self, first_line: int, end_line: int) -> None:
-        span = slice(bisect.bisect_left(self.lines, first_line), bisect.bisect_left(self.lines, end_line))
-        del self.lines[span], self.steps[span], self.values[span]
+from ignite_trackers.values.patterns import Patterns, as_patterns
 
 
 class Run:
-    """What `read_run` returns.
+    """What `read_run` returns. In a notebook it shows as a report.
 
     Attributes:
-        folder, run_id, name, config: as they were logged.
-        lines: the numbers of the lines of `metrics.jsonl` that no resume has replaced.
+        folder: where it is stored.
+        run_id, name, config: as they were logged.
+
+    Example:
+        >>> logger.log({"loss": 0.5, "inputs": Image(loader[0])}, step=1)
+        >>> logger.flush()
+        >>> run = read_run(logger.log_dir)
+        >>> step, entry = run.media["inputs"][-1]
+        >>> run.keys(), run.file(entry["path"]).suffix
+        (['loss'], '.png')
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.folder = path, path.parent
-        self._forget(None)
-
-    def read(self) -> "Run":
-        read_lines(self.path, self.take)
-        self._tidy()
-        return self
-
-    def _forget(self, run_id: str | None) -> None:
-        self.run_id = run_id
-        self.name: str | None = None
-        self.config: dict[str, Any] = {}
-        self.lines, self._positions = array("q"), array("d")
-        self._scalars: dict[str, _Series] = {}
-        self._media: dict[str, _Series] = {}
-        self._notes: dict[str, _Series] = {}
-        self._starts: list[int] = []
-
-    def take(self, number: int, line: dict[str, Any]) -> None:
-        """Add one line of `metrics.jsonl`."""
-        if "start" in line:
-            self._start(number, line["start"])
-            return
-        step = line["step"]
-        self.lines.append(number)
-        self._positions.append(line.get("position", step))
-        self.config.update(line.get("config", ()))
-        for name, by_key in (("scalars", self._scalars), ("media", self._media), ("notes", self._notes)):
-            for key, value in line.get(name, {}).items():
-                series = by_key.get(key) or by_key.setdefault(key, _Series(array("d") if name == "scalars" else []))
-                series.lines.append(number)
-                series.steps.append(step)
-                series.values.append(value)
-
-    def _start(self, number: int, start: dict[str, Any]) -> None:
-        if self.run_id not in (None, start.get("run_id")):
-            self._forget(None)
-        self.run_id, self.name = start.get("run_id"), start.get("name") or self.name
-        self._starts.append(number)
-        if (resume_after := start.get("resume_after")) is None:
-            return
-        # Each earlier attempt loses its tail. Of a trainer that ran twice in one attempt, the first run stays.
-        for began, ended in itertools.pairwise([0, *self._starts]):
-            first, end = bisect.bisect(self.lines, began), bisect.bisect(self.lines, ended)
-            cut = end
-            while cut > first and self._positions[cut - 1] > resume_after:
-                cut -= 1
-            if cut < end:
-                for series in self._all_series():
-                    series.drop(self.lines[cut], ended)
-                del self.lines[cut:end], self._positions[cut:end]
-
-    def _all_series(self) -> list[_Series]:
-        return [*self._scalars.values(), *self._media.values(), *self._notes.values()]
-
-    def _tidy(self) -> None:
-        """A point that a resumed run logs again, as when it validates at its start, replaces the old one."""
-        for by_key in (self._scalars, self._media):
-            for key, series in list(by_key.items()):
-                for start in self._starts:
-                    after = bisect.bisect(series.lines, start)
-                    if 0 < after < len(series.lines) and series.steps[after - 1] == series.steps[after]:
-                        series.drop(series.lines[after - 1], start)
-                if not series.lines:
-                    del by_key[key]
+    def __init__(self, history: History) -> None:
+        self.folder, self._history = history.path.parent, history
+        self.run_id, self.name, self.config = history.run_id, history.name, history.config
+        self._scalars, self._media, self._notes = history.scalars, history.media, history.notes
 
     def keys(self) -> list[str]:
         """The keys of the scalars, sorted."""
         return sorted(self._scalars)
-
-    def main_keys(self) -> list[str]:
-        """The keys without those of timers and monitors."""
-        return [key for key in self.keys() if not _DIAGNOSTIC.match(key)]
 
     def scalars(self, key: str) -> list[tuple[int, float]]:
         """`(step, value)` in the order in which they were logged."""
@@ -157,14 +80,6 @@ class Run:
                 totals[part] = totals.get(part, 0.0) + seconds
         return totals
 
-    def shows(self, key: str, line: int) -> bool:
-        """Whether the value of `key` on that line is part of the run."""
-        for series in filter(None, (self._scalars.get(key), self._media.get(key))):
-            index = bisect.bisect_left(series.lines, line)
-            if series.lines[index : index + 1].count(line):
-                return True
-        return False
-
     def file(self, relative: str) -> Path:
         """The file that an entry names. A path or a link that leads out of the run's folder is refused."""
         path = (self.folder / relative).resolve()
@@ -174,10 +89,6 @@ class Run:
             raise FileNotFoundError(f"{relative!r} is missing from the run's folder")
         return path
 
-    def select(self, patterns: str | Iterable[str]) -> Iterator[str]:
-        listed = [patterns] if isinstance(patterns, str) else list(patterns)
-        return (key for key in self.keys() if any(key == pattern or fnmatchcase(key, pattern) for pattern in listed))
-
     def to_pandas(self) -> Any:
         """A DataFrame with a row for each step and a column for each key. Of two values at a step, it has the later."""
         pandas = import_extra("pandas", "plot")
@@ -185,11 +96,11 @@ class Run:
         frame = pandas.DataFrame({key: column[~column.index.duplicated("last")] for key, column in columns.items()})
         return frame.sort_index().rename_axis("step")
 
-    def plot(self, keys: str | Iterable[str] | None = None) -> Any:
+    def plot(self, keys: Patterns | None = None) -> Any:
         """A Matplotlib figure of the keys that match the glob patterns; by default the losses, metrics and rates."""
-        from ignite_trackers.runs.plots import plot_runs
+        from ignite_trackers.runs.plots import plot_run
 
-        return plot_runs([self], keys)
+        return plot_run(self, None if keys is None else as_patterns(keys, "keys"))
 
     def _repr_html_(self) -> str | None:
         from ignite_trackers.runs.page import render
@@ -200,14 +111,13 @@ class Run:
             return f"<pre>{html.escape(f'{self!r}. {error}')}</pre>"
 
     def __repr__(self) -> str:
-        return f"<Run {str(self.folder)!r}: {len(self.lines):,} records, {len(self._scalars):,} keys>"
+        return f"<Run {str(self.folder)!r}: {len(self._history.lines):,} records, {len(self._scalars):,} keys>"
 
 
 def read_run(log_dir: str | os.PathLike[str]) -> Run:
     """Read a run from its `metrics.jsonl`, also while it is being written.
 
-    The result has `keys()`, `scalars(key)`, `config`, `media`, `findings`, `to_pandas()` and `plot()`. In a
-    notebook it shows as a report.
+    The result has `keys()`, `scalars(key)`, `config`, `media`, `findings`, `to_pandas()` and `plot()`.
 
     Example:
         >>> with TrackerLogger("runs/a") as logger:
@@ -215,8 +125,4 @@ def read_run(log_dir: str | os.PathLike[str]) -> Run:
         >>> read_run("runs/a").scalars("loss")
         [(1, 0.5)]
     """
-    path = Path(log_dir).expanduser()
-    path = path if path.is_file() else path / METRICS
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no {path}. A run has one if 'jsonl' is among its trackers.")
-    return Run(path).read()
+    return Run(History.read(log_dir))

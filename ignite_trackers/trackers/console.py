@@ -4,11 +4,12 @@ import contextlib
 import os
 import sys
 import time
+from collections.abc import Iterable
 from typing import Any, TextIO
 
 from ignite_trackers.values.media import Text
 from ignite_trackers.values.record import Progress, Record
-from ignite_trackers.values.wording import clock_time, number, printable, short_time
+from ignite_trackers.values.wording import clock_time, encodable, number, printable, short_time
 
 _MOST_VALUES = 24
 _LONGEST_TEXT = 200
@@ -77,13 +78,14 @@ class ConsoleTracker:
             self._bar = _new_bar(self._stream)
         bar = self._bar
         bar.total, bar.n, bar.bar_format = progress.total, progress.iteration, _BAR if progress.total else _COUNTER
-        bar.set_description_str(printable(f"{progress.phase} {_epoch(progress)}"), refresh=False)
-        bar.set_postfix_str(printable("  ".join([*_pace(progress, self._latest), *self._latest])))
+        bar.set_description_str(self._shown([f"{progress.phase} {_epoch(progress)}"]), refresh=False)
+        bar.set_postfix_str(self._shown([*_pace(progress, self._latest), *self._latest]))
+
+    def _shown(self, parts: Iterable[str]) -> str:
+        return encodable(printable("  ".join(filter(None, parts))), self._stream)
 
     def _print(self, *parts: str) -> None:
-        line = printable("  ".join(filter(None, parts)))
-        encoding = getattr(self._stream, "encoding", None) or "utf-8"
-        line = line.encode(encoding, "backslashreplace").decode(encoding)
+        line = self._shown(parts)
         if self._bar is None:
             self._stream.write(line + "\n")
         else:

@@ -12,8 +12,6 @@ from ignite_trackers.values.record import Record
 
 
 class FileTracker:
-    stores_run = True
-
     def __init__(
         self, log_dir: str | os.PathLike[str] | None = None, *, flush_secs: float = 0, keep_open: bool = True
     ) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import time
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,6 @@ from ignite_trackers.trackers.file_tracker import FileTracker
 from ignite_trackers.trackers.layout import CONFIG, METRICS
 from ignite_trackers.trackers.run_format import record_line, start_line, store
 from ignite_trackers.values.record import Record
-
-_BLOCK = 2**16
 
 
 class JsonlTracker(FileTracker):
@@ -53,23 +52,16 @@ class JsonlTracker(FileTracker):
 
 def _mend_last_line(path: Path) -> None:
     """End the file with a whole line, so that `jq` can read past the place where a run was killed."""
-    if not path.is_file():
+    if not path.is_file() or not path.stat().st_size:
         return
     with path.open("r+b") as file:
-        start, last = file.seek(0, os.SEEK_END), b""
-        while start and b"\n" not in last:
-            end, start = start, max(0, start - _BLOCK)
-            file.seek(start)
-            last = file.read(end - start) + last
-        unended = last.rpartition(b"\n")[2]
-        if not unended:
+        end = file.seek(-1, os.SEEK_END) + 1
+        if file.read() == b"\n":
             return
-        try:
+        file.seek(0)
+        (unended,) = deque(file, maxlen=1)
+        with contextlib.suppress(ValueError):
             json.loads(unended)
-        except ValueError:
-            pass
-        else:  # An editor took the last newline away.
-            file.seek(0, os.SEEK_END)
-            file.write(b"\n")
+            file.write(b"\n")  # It is whole, and an editor took the last newline away.
             return
-    set_tail_aside(path, start + len(last) - len(unended))
+    set_tail_aside(path, end - len(unended))

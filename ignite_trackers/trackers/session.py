@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ignite_trackers.trackers.file_tracker import FileTracker
 from ignite_trackers.trackers.folder import RunFolder, StoredRun
 from ignite_trackers.trackers.lane import Lane
 from ignite_trackers.trackers.protocol import RunInfo, Tracker
@@ -22,10 +23,10 @@ _CLOSE_TIMEOUTS = 6  # Closing waits this many timeouts in all for trackers that
 
 
 class Settings(NamedTuple):
-    name: str | None = None
-    mode: str = "auto"
-    max_queue_bytes: int = 256 * 2**20
-    timeout: float = 20.0
+    name: str | None
+    mode: str
+    max_queue_bytes: int
+    timeout: float
 
 
 def uses_folder(trackers: Sequence[Tracker]) -> bool:
@@ -52,7 +53,7 @@ class _Opening:
         try:
             _ = self._made_way, self._named
         except OSError:
-            if getattr(tracker, "stores_run", False):  # The others need no folder, and go on without it.
+            if isinstance(tracker, FileTracker):  # The others need no folder, and go on without it.
                 raise
         tracker.open_run(self._info)
 
@@ -73,6 +74,7 @@ class Session:
         self._lanes = [Lane(tracker, problems, settings.max_queue_bytes, settings.timeout) for tracker in trackers]
         self._watching = [lane for lane in self._lanes if hasattr(lane.tracker, "show_progress")]
         self._runless = [lane for lane in self._lanes if not uses_folder([lane.tracker])]
+        self._storing = [lane for lane in self._lanes if isinstance(lane.tracker, FileTracker)]
         self._held: list[Parcel] = []
         self._held_steps = False
         self._lock = threading.RLock()
@@ -126,10 +128,8 @@ class Session:
             with contextlib.suppress(OSError):  # Only a hint, which must not hold up the records behind it.
                 self.folder.write_manifest(run)
 
-        for lane in self._lanes:
-            if getattr(lane.tracker, "stores_run", False):
-                lane.put(write)
-                return
+        for lane in self._storing[:1]:
+            lane.put(write)
 
     def flush(self, only_stored: bool = False) -> None:
         """Wait until each tracker, or each that stores the run's folder, has everything or has failed."""
@@ -137,8 +137,7 @@ class Session:
             # In a used folder, a config alone waits on, since it gives no sign of a fresh start.
             if self._held and ((self._held_steps and not only_stored) or self.folder.stored is None):
                 self._open(self.timeline.start_now(continues=False))
-        lanes = [lane for lane in self._lanes if not only_stored or getattr(lane.tracker, "stores_run", False)]
-        for wait in [lane.begin_flush() for lane in lanes]:
+        for wait in [lane.begin_flush() for lane in (self._storing if only_stored else self._lanes)]:
             wait()
 
     def close(self) -> list[tuple[str, int, int]]:

@@ -55,7 +55,8 @@ class WandbRows:
         if not record.media:
             self._log(dict(record.scalars), record)
             return
-        with tempfile.TemporaryDirectory() as scratch:  # As files, W&B takes our encoding and needs no other library.
+        # As files, W&B takes our encoding and needs no other library. Windows can't delete one that it still holds.
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             row: dict[str, Any] = dict(record.scalars)
             for index, (key, media) in enumerate(record.media.items()):
                 if (value := self._convert(key, media, Path(scratch, str(index)))) is not None:

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from ignite_trackers.values.image import Figure, Image, is_figure
 from ignite_trackers.values.media import Media, Text, storable
 from ignite_trackers.values.once import computed_once
 from ignite_trackers.values.parcel import Parcel
+from ignite_trackers.values.patterns import matches
 from ignite_trackers.values.pixels import is_pil_image
 from ignite_trackers.values.problems import Problems, describe
 from ignite_trackers.values.record import Record
@@ -34,7 +34,7 @@ def _full_keys(prefix: str, keys: tuple[Any, ...], exclude: tuple[str, ...]) -> 
 
 @functools.lru_cache(maxsize=4096)
 def _full_key(prefix: str, key: str, exclude: tuple[str, ...]) -> str:
-    if any(fnmatchcase(prefix + key, pattern) or fnmatchcase(key, pattern) for pattern in exclude):
+    if matches(prefix + key, exclude) or matches(key, exclude):
         return ""
     return storable(prefix + key) or "unnamed"
 

@@ -1,6 +1,7 @@
-"""Numbers as people read them."""
+"""Numbers and text as people read them."""
 
 import math
+from datetime import timedelta
 
 
 def number(value: float) -> str:
@@ -17,13 +18,15 @@ def short_time(seconds: float) -> str:
 
 
 def clock_time(seconds: float) -> str:
-    if not math.isfinite(seconds):
-        return "?"
-    minutes, second = divmod(round(seconds), 60)
-    hours, minute = divmod(minutes, 60)
-    return f"{hours}:{minute:02}:{second:02}"
+    return str(timedelta(seconds=round(seconds))) if abs(seconds) < 1e12 else "?"
 
 
 def printable(text: str) -> str:
     """`text` with control characters spelled out, so that it can't move the cursor or recolour a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def encodable(text: str, stream: object) -> str:
+    """`text` with what the stream's encoding lacks spelled out, as a log file on Windows lacks most scripts."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -28,7 +28,8 @@ FILES = {"trackers": ["jsonl", "tensorboard"]}
 
 def last(folder, prefix):
     run = read_run(folder)
-    return {key.removeprefix(prefix): run.scalars(key)[-1][1] for key in run.select(f"{prefix}*")}
+    keys = run.keys()
+    return {key.removeprefix(prefix): run.scalars(key)[-1][1] for key in keys if key.startswith(prefix)}
 
 
 @pytest.mark.parametrize("evaluates", ["after each epoch", "inside the step"])

@@ -2,15 +2,13 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from ignite.engine import Engine
 
 from ignite_trackers.handlers.attachment import Attachment
-from ignite_trackers.handlers.checks import as_patterns
 from ignite_trackers.handlers.monitors.base import Monitor
 from ignite_trackers.handlers.observer import Observer, observe
 from ignite_trackers.handlers.outputs import as_optimizers
@@ -19,6 +17,7 @@ from ignite_trackers.meters.window import Source
 from ignite_trackers.values.device import is_dtensor
 from ignite_trackers.values.draft import Draft
 from ignite_trackers.values.histogram import Histogram
+from ignite_trackers.values.patterns import Patterns, as_patterns, matches
 from ignite_trackers.values.problems import Problems
 
 _SUMS, _STEPS, _READY = "gradient sums", "gradient steps", "gradient values"
@@ -49,7 +48,7 @@ class GradientMonitor(Monitor):
         *,
         per_layer: bool = False,
         histograms: bool = False,
-        include: str | Iterable[str] = "*",
+        include: Patterns = "*",
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -64,7 +63,7 @@ class GradientMonitor(Monitor):
         model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
         named = [(name, w) for name, w in model.named_parameters() if w.is_floating_point() or w.is_complex()]
         self._names = {weight: name.replace("_orig_mod.", "") for name, weight in named}
-        self._chosen = {name for name in self._names.values() if any(fnmatchcase(name, p) for p in patterns)}
+        self._chosen = {name for name in self._names.values() if matches(name, patterns)}
         self._per_layer, self._histograms = per_layer, histograms
         self._sharded = any(map(is_dtensor, self._names))
         self._gradient_histograms: dict[str, Histogram] = {}
