@@ -19,7 +19,9 @@ TURN, WINDOW, WARM_UP, WINDOWS = 10, 100, 2, 120
 
 def digits_training():
     digits = load_digits()
-    samples = TensorDataset(torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16, torch.tensor(digits.target))
+    samples = TensorDataset(
+        torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16, torch.tensor(digits.target).long()
+    )
     model = nn.Sequential(
         nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(512, 10)
     )

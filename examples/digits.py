@@ -26,7 +26,7 @@ if world > 1:
 
 torch.manual_seed(0)
 digits = load_digits()
-images, labels = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16, torch.tensor(digits.target)
+images, labels = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16, torch.tensor(digits.target).long()
 train_set, val_set = random_split(TensorDataset(images, labels), [1437, 360])
 sampler = DistributedSampler(train_set, world, rank)
 train_loader = DataLoader(train_set, batch_size=32, sampler=sampler)

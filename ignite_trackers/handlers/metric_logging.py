@@ -127,7 +127,14 @@ class MetricLoggingHandler(WindowReader):
         tag, observer = self.tag, observe(engine)
         sections = output_sections(engine, self.output_transform, sink.problems)
         if self.log_loss and "loss" in sections:
+            before = len(draft.head.scalars)
             draft.add(f"loss-{tag}/", sections["loss"], not reduced)
+            for key in list(draft.head.scalars)[before:] if reduced else ():
+                sink.problems.report(
+                    ("unreduced", key),
+                    f"{key!r} is this rank's last value and no mean: the reducer takes only single numbers, "
+                    "and calls no function.",
+                )
         if self.log_metrics and engine.state.metrics:
             draft.add(f"metrics-{tag}/", state_metrics(engine, engine.state.metrics))
         if self.log_metrics and "metrics" in sections:

@@ -29,6 +29,8 @@ from ignite_trackers.values.patterns import Patterns, as_patterns
 
 _TRAIN = "train"
 _ITERATION = Events.ITERATION_COMPLETED
+# Some evaluators override `run` and fire no other event, so that their reducer never sees them start.
+_LONE_EPOCH = Events.EPOCH_COMPLETED(event_filter=lambda engine, _: observe(engine).inboxes is None)
 
 
 def setup_tracking(
@@ -146,6 +148,8 @@ def setup_tracking(
         if tag in pictures:
             wiring.attach(engine, pictures[tag], Events.EPOCH_COMPLETED if training else closes, Order.LAST_WRITE)
         if not training:
+            for handler in filter(None, (handlers[tag], pictures.get(tag))):
+                wiring.keep(Attachment(engine)).on(_LONE_EPOCH, handler, Order.LAST_WRITE, (logger, _LONE_EPOCH))
             wiring.keep(Attachment(trainer)).on(Events.EPOCH_STARTED, reducers[tag]._keeper.realign_runs, Order.REDUCE)
             wiring.keep(Attachment(engine)).on(Events.STARTED, lambda _: wiring.write_closed_windows())
     for monitor in monitors:

@@ -38,9 +38,11 @@ class TimeHandler:
         self.name, self.freq, self.period = name, freq, period
 
     def start_timing(self, engine: Engine) -> None:
+        """Start the clock. It can be added as a handler of any event."""
         self._timer(engine).start(engine)
 
     def end_timing(self, engine: Engine) -> None:
+        """Write the time since `start_timing`, if that has been called since the last end."""
         self._timer(engine).end(engine)
 
     def _timer(self, engine: Engine) -> "_Timer":

@@ -43,9 +43,9 @@ class Errand:
     def rest(self) -> None:
         """End the thread until the next call, unless it is stuck in one."""
         if self._thread and not self._idle.locked():
+            thread, self._thread = self._thread, None
             self._calls.put(None)
-            self._thread.join()
-            self._thread = None
+            thread.join()
 
 
 def _attempt(call: Callable[[], object], outcome: dict[str, Any], idle: Any) -> None:

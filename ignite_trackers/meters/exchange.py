@@ -70,7 +70,6 @@ class Exchange:
         self._group = group and weakref.ref(group)  # So that `destroy_process_group` frees the store and its port.
         self._place = [0, 0]
         self._lost = False
-        self._errand = Errand()
         self.ranks = dist.get_process_group_ranks(group) if group else [global_rank()]
         self.is_alone = not group
         self._member = dist.get_rank(group) if group else 0
@@ -79,6 +78,7 @@ class Exchange:
             self._shared.uses[name] += 1
             self._name = f"{membership(self.ranks)}/{name}/{self._shared.uses[name]}"
             self._roll_call = RollCall(self._name, self._member, len(self.ranks))
+            self._errand = Errand()
 
     @property
     def rank(self) -> int:
@@ -104,7 +104,8 @@ class Exchange:
             result, verdict = self._round(window, iteration, True, None)
             results += [result] if result else []
             if verdict is None or verdict.ended or verdict.place[0] != self._place[0]:
-                self._errand.rest()
+                if not self.is_alone:
+                    self._errand.rest()
                 return WindowResult.of_several(results) if results else None
             self._place = max(self._place, verdict.place)
 

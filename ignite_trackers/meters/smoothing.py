@@ -77,20 +77,24 @@ class SmoothedValue:
 
     @property
     def deque(self) -> "deque[float]":
+        """This process's latest values, the oldest first."""
         numbers = (item if isinstance(item, float) else float(item.read()) for item in self._latest)
         return deque(numbers, self._latest.maxlen)
 
     @property
     def total(self) -> float:
+        """The sum of all values, each times its `n`."""
         return float((self._own_sums() + self._other_ranks)[0])
 
     @property
     def count(self) -> float:
+        """The sum of all `n`."""
         count = float((self._own_sums() + self._other_ranks)[1])
         return int(count) if count.is_integer() else count
 
     @property
     def global_avg(self) -> float:
+        """`total` over `count`."""
         count = self.count
         return self.total / count if count else math.nan
 
@@ -101,15 +105,18 @@ class SmoothedValue:
 
     @property
     def avg(self) -> float:
+        """The unweighted mean of the latest values."""
         latest = self.deque
         return sum(latest) / len(latest) if latest else math.nan
 
     @property
     def max(self) -> float:
+        """The highest of the latest values."""
         return float(np.max(self.deque or math.nan))
 
     @property
     def value(self) -> float:
+        """The last value."""
         return self.deque[-1] if self._latest else math.nan
 
     def __str__(self) -> str:
@@ -161,6 +168,7 @@ class MetricLogger:
         self._problems = Problems()
 
     def update(self, /, **values: Any) -> None:
+        """Add a value to each named meter, which is made if it is new. None is skipped."""
         for name, value in values.items():
             if (scalar := as_scalar(value)) is not None:
                 self.meters[name].update(scalar)
@@ -168,6 +176,7 @@ class MetricLogger:
                 self._problems.report_value(name, f"a meter takes single numbers, not a {type(value).__name__}")
 
     def add_meter(self, name: str, meter: SmoothedValue) -> None:
+        """Give a name a meter with a window or a format of its own."""
         self.meters[name] = meter
 
     def synchronize_between_processes(self, *, timeout: float = 60.0) -> None:

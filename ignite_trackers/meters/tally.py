@@ -100,11 +100,7 @@ def tally_rows(meters: tuple[Meter, ...], rows: Any, weights: Any, iterations: A
     prior = xp.amax(xp.where(at < highest_at, rows, -math.inf), 0)
     sums, last = [total, weight.sum(0), one * len(rows)], [rows[-1], one * at[-1]]
     stats = xp.concatenate([*sums, xp.amin(rows, 0), highest, highest_at, *last, bad_at, prior]).reshape(FIELDS, -1)
-    if len(set(meters)) == len(meters):
-        return Tally(meters, stats)
-    # A step's timings_dict may use the name of a timer. The first value stays, as it does without a reducer.
-    first = tuple(dict.fromkeys(meters))
-    return Tally(first, arrange(Tally(meters[::-1], xp.flip(stats, (-1,))), first))
+    return Tally(meters, stats)
 
 
 def arrange(tally: Tally, meters: tuple[Meter, ...]) -> Any:

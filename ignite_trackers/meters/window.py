@@ -1,7 +1,11 @@
 """The meters of one process since the window was opened."""
 
 import functools
+import itertools
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,35 +34,34 @@ Readings = Iterable[tuple[Source, Mapping[str, Any]]]
 Names = tuple[tuple[Source, tuple[str, ...]], ...]
 
 
-class Rows:
-    """The iterations that gave the same meters on the same device, and are not yet folded."""
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """The meters of a row, and where its numbers are. It is compared by identity, which costs nothing."""
 
-    def __init__(self, meters: tuple[Meter, ...], device: torch.device | None) -> None:
-        self.meters, self._device = meters, device
-        self._clear()
+    meters: tuple[Meter, ...]
+    device: torch.device | None
 
-    def _clear(self) -> None:
-        self.values: list[Any] = []
-        self.weights: list[Weight] = []
-        self.iterations: list[int] = []
 
-    def fold(self) -> Tally:
-        on_host, meters = self._device is None, self.meters
-        rows: Any = np.fromiter(self.values, float, len(self.values)) if on_host else torch.stack(self.values)
-        rows = rows.reshape(-1, len(meters))
-        held = [weight for weight in self.weights if not isinstance(weight, (int, float))]
-        if not held:
-            weights = beside(rows, np.array(self.weights, float))
-        else:
-            # A weight that was counted on a device, such as a number of tokens, draws host values there.
-            rows = to_device(rows, held[0].device) if on_host else rows
-            each = [
-                weight if isinstance(weight, torch.Tensor) else rows.new_full((), weight) for weight in self.weights
-            ]
-            weights = torch.stack([weight.to(rows.device) for weight in each])
-        iterations = beside(rows, np.array(self.iterations, float))
-        self._clear()
-        return tally_rows(meters, rows, weights, iterations)
+# The layout, its numbers or one vector of them on its device, the weight and the iteration.
+Row = tuple[Layout, Any, Weight, int]
+
+
+def _fold(same_layout: list[Row]) -> Tally:
+    (layout, *_), values, weights, iterations = zip(*same_layout, strict=True)
+    rows: Any
+    if layout.device is None:
+        shape = len(values), len(layout.meters)
+        rows = np.fromiter(itertools.chain.from_iterable(values), float, math.prod(shape)).reshape(shape)
+    else:
+        rows = torch.stack(values)
+    if held := [weight for weight in weights if not isinstance(weight, (int, float))]:
+        # A weight that was counted on a device, such as a number of tokens, draws host values there.
+        rows = to_device(rows, held[0].device) if layout.device is None else rows
+        each = [weight if isinstance(weight, torch.Tensor) else rows.new_full((), weight) for weight in weights]
+        all_weights = torch.stack([weight.to(rows.device) for weight in each])
+    else:
+        all_weights = beside(rows, np.array(weights, float))
+    return tally_rows(layout.meters, rows, all_weights, beside(rows, np.array(iterations, float)))
 
 
 class Window:
@@ -69,73 +72,73 @@ class Window:
     """
 
     def __init__(self, how: Callable[[str, str], str] = lambda section, key: "mean") -> None:
-        self._rows_for = functools.lru_cache(maxsize=64)(functools.partial(_new_rows, how))
-        self._rows: list[Rows] = []
-        self._row_count = 0
-        self._tallies: dict[torch.device | None, Tally] = {}
+        self._layout_of = functools.lru_cache(maxsize=64)(functools.partial(_new_layout, how))
+        self._rows: list[Row] = []
+        self._tallies: list[Tally] = []
 
     def __bool__(self) -> bool:
         return bool(self._rows or self._tallies)
 
-    def add(self, host: Readings, device: Readings, weight: Weight, iteration: int) -> Rows | None:
+    def add(self, host: Readings, device: Readings, weight: Weight, iteration: int) -> Layout | None:
         """Feed one iteration: floats in `host`, and 0-d tensors in `device`, which are copied at once.
 
-        Gives the rows that took the host's numbers, so that the next ones can go straight to `add_row`.
+        Gives the layout of the host's numbers, so that the next ones can go straight to `add_row`.
         """
         if not isinstance(weight, (int, float)):
             weight = gather({0: weight})[0][1][0]
         if device:
             tensors = {(source, (key,)): tensor for source, numbers in device for key, tensor in numbers.items()}
             for keys, vector in gather(tensors):
-                self.add_row(self._rows_for(keys, vector.device), [vector], weight, iteration)
-        names, row = [], []  # type: ignore[var-annotated]
+                self.add_row((self._layout_of(keys, vector.device), vector, weight, iteration))
+        names, values = [], []  # type: ignore[var-annotated]
         for source, numbers in host:
             if numbers:
                 names.append((source, tuple(numbers)))
-                row += numbers.values()
-        if not row:
+                values += numbers.values()
+        if not values:
             return None
-        rows = self._rows_for(tuple(names), None)
-        self.add_row(rows, row, weight, iteration)
-        return rows
+        layout = self._layout_of(tuple(names), None)
+        self.add_row((layout, values, weight, iteration))
+        return layout
 
-    def add_row(self, rows: Rows, values: list[Any], weight: Weight, iteration: int) -> None:
-        """Feed numbers in the order of the rows' meters, or one vector of them on their device, which is kept."""
-        rows.values += values
-        if not rows.iterations:
-            self._rows.append(rows)
-        rows.weights.append(weight)
-        rows.iterations.append(iteration)
-        self._row_count += 1
-        if self._row_count >= _ROWS_PER_FOLD:
+    def add_row(self, row: Row) -> None:
+        """Nothing in it is copied."""
+        self._rows.append(row)
+        if len(self._rows) >= _ROWS_PER_FOLD:
             self.tallies()
 
     def tallies(self) -> list[Tally]:
         """The statistics so far, one tally for each device that holds some. Later feeding doesn't change them."""
         if self._rows:
-            unfolded, self._rows, self._row_count = self._rows, [], 0
-            self.include([rows.fold() for rows in unfolded])
-        return list(self._tallies.values())
+            by_layout = defaultdict(list)
+            for row in self._rows:
+                by_layout[row[0]].append(row)
+            # In one statement, so that Ctrl-C leaves each row counted once.
+            self._tallies, self._rows = _by_device([*self._tallies, *map(_fold, by_layout.values())]), []
+        return self._tallies
 
     def include(self, tallies: Iterable[Tally]) -> None:
-        by_device = {device: [tally] for device, tally in self._tallies.items()}
-        for tally in tallies:
-            device = tally.stats.device if isinstance(tally.stats, torch.Tensor) else None
-            by_device.setdefault(device, []).append(tally)
-        self._tallies = {device: combine(group) for device, group in by_device.items()}
+        self._tallies = _by_device([*self._tallies, *tallies])
 
     def close(self) -> list[Tally]:
-        tallies, self._tallies = self.tallies(), {}
+        tallies, self._tallies = self.tallies(), []
         return tallies
 
 
-def _new_rows(how: Callable[[str, str], str], names: Names, device: torch.device | None) -> Rows:
+def _by_device(tallies: list[Tally]) -> list[Tally]:
+    groups = defaultdict(list)
+    for tally in tallies:
+        groups[tally.stats.device if isinstance(tally.stats, torch.Tensor) else None].append(tally)
+    return [combine(group) for group in groups.values()]
+
+
+def _new_layout(how: Callable[[str, str], str], names: Names, device: torch.device | None) -> Layout:
     meters = (
         Meter(source.section, key, source.how or how(source.section, key), source.view, source.share)
         for source, keys in names
         for key in keys
     )
-    return Rows(tuple(meters), device)
+    return Layout(tuple(meters), device)
 
 
 def on_host(tally: Tally) -> Tally:

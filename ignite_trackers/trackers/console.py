@@ -55,7 +55,7 @@ class ConsoleTracker:
         training = progress is not None and progress.phase == record.phase and record.scalars
         if progress and training and self.has_bar:
             # The end of the line is cut off in a narrow terminal, so the times go last.
-            self._latest = sorted(parts, key=lambda part: part.startswith(("step ", "data ")))
+            self._latest = sorted(parts, key=lambda part: part.startswith(("step time ", "data ")))
             self.show_progress(progress)
         elif progress and training:
             position = f"iter {progress.iteration}" + (f"/{progress.total}" if progress.total else "")
@@ -143,7 +143,7 @@ def _describe(record: Record) -> list[str]:
         parts.append("lr " + "/".join(rates[:3]) + ("/..." if len(rates) > 3 else ""))
     if record.progress is None or record.progress.phase == phase:
         timing, throughput = section(f"timing-{phase}/"), section(f"throughput-{phase}/")
-        for label, key in (("step", "secs_per_iter"), ("data", "secs_per_get_batch")):
+        for label, key in (("step time", "secs_per_iter"), ("data", "secs_per_get_batch")):
             # On a GPU the host's times say only how long it took to queue the work.
             if (seconds := timing.get(f"device_{key}", timing.get(key))) is not None:
                 parts.append(f"{label} {short_time(seconds)}")

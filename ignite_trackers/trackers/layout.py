@@ -1,6 +1,7 @@
 """The names in a run's folder, and how stored values get theirs."""
 
 import hashlib
+import threading
 from pathlib import Path, PurePosixPath
 
 from ignite_trackers.trackers.disk import REPLACED, safe_name, write_whole
@@ -14,6 +15,8 @@ FILES = "attached"
 EVENT_MARK = "ignite_trackers"
 _DIGEST_LENGTH = 12
 _EVENT_FILES = f"events.out.tfevents.*.{EVENT_MARK}*"
+# Both file trackers store an attached file, and on Windows one can't replace a file that the other is reading.
+_attaching: dict[Path, threading.Lock] = {}
 
 
 def event_files(folder: Path) -> list[Path]:
@@ -44,7 +47,9 @@ def store_media(folder: Path, key: str, step: int, suffix: str, data: bytes) -> 
 def store_file(folder: Path, name: str, data: bytes) -> str:
     """Store an attached file under its name, or beside an earlier one of that name with other content."""
     path = PurePosixPath(FILES, safe_name(name))
-    if (folder / path).exists() and (folder / path).read_bytes() != data:
-        path = path.with_name(f"{path.stem}_{_digest(data)}{path.suffix}")
-    write_whole(folder / path, data)
+    with _attaching.setdefault(folder, threading.Lock()):
+        if (folder / path).exists() and (folder / path).read_bytes() != data:
+            path = path.with_name(f"{path.stem}_{_digest(data)}{path.suffix}")
+        if not (folder / path).exists():
+            write_whole(folder / path, data)
     return str(path)

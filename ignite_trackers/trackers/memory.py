@@ -18,13 +18,15 @@ class MemoryTracker:
         self.records: list[Record] = []
 
     def scalars(self, key: str) -> list[tuple[int, float]]:
+        """`(step, value)` for each record that has the key."""
         return [(record.step, record.scalars[key]) for record in self.records if key in record.scalars]
 
     def write(self, record: Record) -> None:
+        """Add it to `records`."""
         self.records.append(record)
 
     def flush(self) -> None:
-        pass
+        """Nothing is buffered."""
 
     def close(self) -> None:
-        pass
+        """The records stay."""

@@ -31,11 +31,14 @@ class Tracker(Protocol):
         1 {'loss': 0.5}
     """
 
-    def write(self, record: Record) -> None: ...
+    def write(self, record: Record) -> None:
+        """Take one record, which other trackers share. It may be buffered until `flush`."""
 
-    def flush(self) -> None: ...
+    def flush(self) -> None:
+        """Pass on all that is buffered."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Called last, after a `flush`."""
 
 
 @dataclass(frozen=True)

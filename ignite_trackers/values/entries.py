@@ -86,7 +86,10 @@ class Entries:
                 if value.ndim or value.is_sparse:
                     return False
                 if value.is_cpu:
-                    value = value.item()
+                    try:
+                        value = value.item()
+                    except RuntimeError:
+                        return False
                 elif not (value.is_complex() or value.is_meta or value.is_quantized):
                     self.device[key] = value
                     continue
@@ -120,7 +123,7 @@ class Entries:
         if key in self.host or key in self.device or key in self.other:
             self.refused[key] = DUPLICATE
             return
-        scalar = as_scalar(value)
+        scalar = as_scalar(value[0] if type(value) in (list, tuple) and len(value) == 1 else value)
         if scalar is None:
             self.other[key] = value
             return

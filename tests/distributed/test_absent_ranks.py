@@ -1,3 +1,5 @@
+import contextlib
+import json
 import os
 import signal
 import threading
@@ -9,7 +11,11 @@ import torch
 import torch.distributed as dist
 from ignite.engine import Events
 
-from ignite_trackers import TrackerError, read_run, setup_tracking
+from ignite_trackers import (
+    TrackerError,
+    read_run,
+    setup_tracking,
+)
 from ignite_trackers.meters import link
 from tests.distributed.training import ddp_engine, summary
 from tests.support.engines import echo, reduced
@@ -195,3 +201,42 @@ def strict(rank):
 
 def test_strict_raises():
     assert "rank 1" in run_ranks(strict, 2)[0].value
+
+
+def one_of_three_never_attached(rank, folder):
+    engine = echo()
+    dist.barrier()
+    if rank < 2:
+        with setup_tracking(folder, engine, log_every_iters=1, timeout=TIMEOUT, trackers=["jsonl"]):
+            engine.run([rank] * 3)
+
+
+def test_a_record_that_lacks_a_rank_is_marked(tmp_path):
+    run_ranks(one_of_three_never_attached, 3, tmp_path)
+    lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert [line.get("partial") for line in lines if "loss-train/loss" in line.get("scalars", {})] == [True] * 3
+    assert read_run(tmp_path).scalars("health-train/missing_ranks") == [(1, 1), (2, 1), (3, 1)]
+
+
+def interrupted_at_the_end(rank):
+    def interrupted(thread, *_):
+        threading.Thread.join = join
+        join(thread)
+        raise KeyboardInterrupt
+
+    engine, join = echo(), threading.Thread.join
+    windows = reduced(engine, ITERATION, timeout=TIMEOUT)
+    dist.barrier()
+    threading.Thread.join = interrupted
+    with contextlib.suppress(KeyboardInterrupt):
+        engine.run([rank])
+    threading.Thread.join = join
+    for _ in range(2):
+        dist.barrier()
+        engine.state.max_epochs = None
+        engine.run([rank] * 2)
+    return summary(windows)[-1]
+
+
+def test_ctrl_c_while_the_reducers_thread_ends():
+    assert run_ranks(interrupted_at_the_end, 2) == [((2, {"loss": 0.5}, []), [])] * 2

@@ -13,8 +13,17 @@ from ignite.engine import Engine, Events
 from ignite.handlers import TensorboardLogger
 from torch.utils.data import DataLoader, DistributedSampler
 
-from ignite_trackers import MetricLogger, MetricLoggingHandler, SmoothedValue, add_time_handlers
+from ignite_trackers import (
+    MetricLogger,
+    MetricLoggingHandler,
+    SmoothedValue,
+    TrackerLogger,
+    add_time_handlers,
+    read_run,
+    setup_tracking,
+)
 from ignite_trackers.meters import link
+from ignite_trackers.meters.result import WindowResult
 from tests.distributed.training import ddp_engine, summary
 from tests.support.engines import batch, echo, reduced, weighed
 from tests.support.events import EventFiles
@@ -66,7 +75,7 @@ def any_split(rank, world):
         event = [Events.COMPLETED, ITERATION(every=1 + seed % 7)][seed % 3 > 0]
         windows = reduced(engine, event, reductions=REDUCTIONS)
         engine.run(iter(random_split(seed, world)[1][rank]))
-        results.append(type(windows[0]).of_several(windows).losses)
+        results.append(WindowResult.of_several([window._result for window in windows]).section("loss"))
     return results
 
 
@@ -275,3 +284,41 @@ def printed(rank):
 
 def test_only_rank_0_prints():
     assert [outcome.value for outcome in run_ranks(printed, 2)] == [True, False]
+
+
+def metrics_of_two_ranks(rank, folder):
+    engine = Engine(lambda engine, batch: engine.state.metrics.update(own=10 + rank) or batch[1])
+    with setup_tracking(folder / str(rank), engine, rank=1, trackers=["jsonl"]):
+        engine.run([(torch.zeros((9, 1)[rank]), {"metrics_dict": {"m": (1, 3)[rank]}, "timings_dict": {"t": rank}})])
+
+
+def test_metrics_are_weighted_state_metrics_are_not_reduced_and_rank_1_can_write(tmp_path):
+    run_ranks(metrics_of_two_ranks, 2, tmp_path)
+    run = read_run(tmp_path / "1")
+    keys = ("metrics-train/m", "metrics-train/own", "timing-train/t")
+    assert [run.scalars(key) for key in keys] == [[(1, 1.2)], [(1, 11)], [(1, 0.5)]]
+    assert not (tmp_path / "0").exists()
+
+
+def late_key(rank):
+    engine = echo()
+    windows = reduced(engine, ITERATION(every=200))
+    engine.run([{"loss_dict": {"a": 1.0, **({"late": n} if rank and n >= 500 else {})}} for n in range(1, 801)])
+    return [window.losses.get("late") for window in windows]
+
+
+def test_a_key_that_starts_in_the_middle_of_a_window_on_one_rank():
+    assert run_ranks(late_key, 2) == [([None, None, 550, 700.5], [])] * 2
+
+
+def handler_alone(rank, folder):
+    engine = ddp_engine()
+    if rank == 0:
+        (logger := TrackerLogger(folder)).attach(engine, MetricLoggingHandler("t"))
+    engine.run([rank + 1] * 3)
+    rank or logger.close()
+
+
+def test_our_logger_on_rank_0_with_no_reducer_beside_ddp(tmp_path):
+    assert run_ranks(handler_alone, 2, tmp_path) == [(None, [])] * 2
+    assert read_run(tmp_path).scalars("loss-t/loss") == [(1, 1), (2, 1), (3, 1)]

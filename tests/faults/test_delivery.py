@@ -8,7 +8,12 @@ import tracemalloc
 import pytest
 import torch
 
-from ignite_trackers import Image, MemoryTracker, TrackerError, TrackerLogger
+from ignite_trackers import (
+    Image,
+    MemoryTracker,
+    TrackerError,
+    TrackerLogger,
+)
 from tests.support.engines import our_warnings
 from tests.support.waiting import eventually
 
@@ -91,7 +96,7 @@ def test_a_slow_tracker_holds_training_back_and_loses_nothing(tmp_path):
 def test_a_hung_tracker_stops_neither_training_nor_the_others_nor_the_exit(tmp_path):
     released, healthy = threading.Event(), MemoryTracker()
     hung = Troubled(lambda record: record.step == 3 and released.wait())
-    options = {"timeout": 1, "max_queue_bytes": 20_000}
+    options = {"tracker_timeout": 1, "max_queue_bytes": 20_000}
     with our_warnings() as warned, TrackerLogger(tmp_path, [hung, healthy], **options) as logger:
         for step in range(500):
             logger.log({"a": step}, step)
@@ -104,7 +109,7 @@ def test_a_hung_tracker_stops_neither_training_nor_the_others_nor_the_exit(tmp_p
 
 def test_closing_has_a_deadline_even_for_a_tracker_that_makes_progress(tmp_path):
     crawling = Troubled(lambda record: time.sleep(0.01))
-    with our_warnings(), TrackerLogger(tmp_path, [crawling], timeout=0.2) as logger:
+    with our_warnings(), TrackerLogger(tmp_path, [crawling], tracker_timeout=0.2) as logger:
         for step in range(5000):
             logger.log({"a": step}, step)
     assert logger.missed["Troubled"] > 0
@@ -185,3 +190,19 @@ def test_threads_may_log_at_once(tmp_path):
         for thread in threads:
             thread.join()
     assert [memory.scalars(key) for key in "abc"] == [[(step, step) for step in range(500)]] * 3
+
+
+def test_a_users_own_object_is_a_tracker_and_does_not_hold_up_another(tmp_path):
+    released = threading.Event()
+
+    class Own:
+        def write(self, record):
+            released.wait(30)
+
+        flush = close = lambda self: None
+
+    with TrackerLogger(tmp_path, [Own(), memory := MemoryTracker()]) as logger:
+        for step in range(5):
+            logger.log({"a": step}, step)
+        eventually(lambda: len(memory.records) == 5)
+        released.set()

@@ -1,8 +1,11 @@
+import builtins
+import io
 import os
 import resource
 import shutil
 import sys
 import threading
+import time
 
 import psutil
 import pytest
@@ -172,3 +175,26 @@ def test_two_open_loggers_of_one_process_lose_nothing(tmp_path):
         log(second, [3])
     assert (read_run(first.log_dir).scalars("a"), read_run(tmp_path).scalars("a")) == (points(1, 2), points(3))
     assert "Another logger" in warned[0]
+
+
+def test_slow_file_operations_do_not_reach_the_step(tmp_path, monkeypatch):
+    main, on_main = threading.get_ident(), []
+
+    def slow(owner, name):
+        real = getattr(owner, name)
+
+        def slowly(*args, **kwargs):
+            on_main.append(name) if threading.get_ident() == main else time.sleep(0.02)
+            return real(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, slowly)
+
+    trainer = echo()
+    with setup_tracking(tmp_path, trainer, log_every_iters=1):
+        trainer.run([1.0])
+        for name in ("write", "fsync", "open", "stat", "fstat", "mkdir", "replace", "scandir", "listdir"):
+            slow(os, name)
+        slow(builtins, "open"), slow(io, "open")
+        trainer.run([{"loss_dict": {"a": 1}, "metrics_dict": {"b": Image(torch.ones(2, 2))}}] * 20)
+        monkeypatch.undo()
+    assert on_main == []

@@ -1,12 +1,14 @@
 import copy
 import json
 
+import numpy as np
 import pytest
 from ignite.engine import Engine, Events
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ignite_trackers import (
     DistributedReducer,
+    Image,
     MetricLoggingHandler,
     TensorboardLogger,
     TrackerLogger,
@@ -15,7 +17,7 @@ from ignite_trackers import (
 )
 from tests.faults import kills
 from tests.support.engines import echo
-from tests.support.events import EventFiles
+from tests.support.events import EventFiles, decode
 from tests.support.tensorboard_server import dashboard
 from tests.support.waiting import eventually
 from tests.support.wandb_runs import offline_runs
@@ -329,3 +331,11 @@ def test_a_checkpoint_does_not_call_the_users_filter(folder):
 def test_a_newer_state_is_refused_by_name(folder):
     with TrackerLogger(folder) as logger, pytest.raises(ValueError, match="format 1, not 2"):
         logger.load_state_dict({"format": 2})
+
+
+def test_a_resume_keeps_the_pictures_that_it_replaces(tmp_path):
+    for shade, steps in [(10, (1, 2, 3)), (20, (3,))]:
+        with TrackerLogger(tmp_path) as logger:
+            for step in steps:
+                logger.log({"a": 1, "image": Image(np.full((2, 2), shade + step, np.uint8))}, step)
+    assert sorted(decode(path.read_bytes())[0, 0] for path in tmp_path.rglob("*.png")) == [11, 12, 13, 23]

@@ -7,23 +7,29 @@ import threading
 
 import ignite.handlers.tensorboard_logger as stock
 import matplotlib.figure
+import numpy as np
+import PIL.Image
 import pytest
 import torch
 from ignite.engine import Events
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ignite_trackers import (
+    Image,
     MemoryTracker,
     MetricLoggingHandler,
     TensorboardLogger,
+    TensorboardTracker,
     TrackerError,
     TrackerLogger,
     TrackerWarning,
+    Video,
     VisualizationHandler,
     read_run,
 )
 from tests.support.engines import echo, our_warnings
 from tests.support.events import EventFiles
+from tests.support.values import FRAMES
 
 
 def test_attach_needs_no_event_and_close_detaches(tmp_path):
@@ -152,9 +158,18 @@ def test_the_graph_is_drawn_and_the_model_left_as_it_was(tmp_path, inputs):
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
+def test_the_arguments_of_ignites_logger(tmp_path):
+    for purge_step, steps in ((None, [1, 2, 3]), (2, [3])):
+        with TensorboardLogger(logdir=tmp_path, purge_step=purge_step, max_queue=1, filename_suffix=".x") as logger:
+            for step in steps:
+                logger.log({"a": step}, step)
+    assert EventFiles(tmp_path).steps("a") == [1, 3]
+    assert len(list(tmp_path.glob("*.x"))) == 2
+
+
 def test_phases_as_sub_runs(tmp_path):
     trainer, evaluator = echo(), echo()
-    with TensorboardLogger(logdir=tmp_path, split_phases=True, filename_suffix=".x") as logger:
+    with TrackerLogger(tmp_path, [TensorboardTracker(split_phases=True, filename_suffix=".x")]) as logger:
         logger.attach(trainer, MetricLoggingHandler("train"))
         logger.attach(evaluator, MetricLoggingHandler("val"), Events.COMPLETED)
         trainer.run([1])
@@ -206,3 +221,34 @@ def test_wrong_calls_raise_at_once(tmp_path):
             logger.log(1.0, 1)
         with pytest.raises(ValueError, match="no step"):
             logger.attach(echo(), MetricLoggingHandler("t"), Events.TERMINATE)
+
+
+def test_the_rest_of_the_writers_calls(tmp_path):
+    with TrackerLogger(tmp_path, strict=True) as logger:
+        writer = logger.writer
+        writer.add_tensor("tensor", torch.ones(2), 1)
+        writer.add_histogram_raw("raw", 0, 1, 2, 1, 1, [0.5, 1], [1, 1], 1)
+        writer.add_pr_curve_raw("pr", *np.ones((6, 3)), 1, 3)
+        writer.add_custom_scalars({"a": {"b": ["Multiline", ["c"]]}})
+        writer.add_custom_scalars_multilinechart(["c"])
+        writer.add_histogram("edges", torch.rand(9), 1, bins=np.linspace(0, 1, 5))
+        writer.add_graph(torch.nn.ReLU(), torch.ones(1))
+    assert EventFiles(tmp_path).keys() >= {"tensor", "raw", "pr", "edges", "custom_scalars__config__"}
+
+
+def test_the_graph_of_a_model_in_eval_mode(tmp_path):
+    model = Counting().eval()
+    with TensorboardLogger(tmp_path, strict=True) as logger:
+        logger.log_graph(model, torch.ones(3, 2))
+    assert not any(module.training for module in model.modules())
+    assert model.calls == 0
+
+
+def test_pictures_are_encoded_off_the_training_thread(tmp_path, monkeypatch):
+    save, threads = PIL.Image.Image.save, []
+    monkeypatch.setattr(PIL.Image.Image, "save", lambda *a, **k: threads.append(threading.get_ident()) or save(*a, **k))
+    with TrackerLogger(tmp_path) as logger:
+        logger.log({"image": Image(torch.rand(3, 8, 8)), "video": Video(FRAMES)}, 1)
+        logger.writer.add_image("other", torch.rand(3, 8, 8), 1)
+    assert threads
+    assert threading.get_ident() not in threads

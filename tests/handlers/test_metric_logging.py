@@ -12,7 +12,11 @@ from ignite.handlers import TerminateOnNan, global_step_from_engine
 from ignite.handlers.base_logger import BaseHandler
 from ignite.metrics import Metric
 
-from ignite_trackers import Image, MetricLoggingHandler, VisualizationHandler
+from ignite_trackers import (
+    Image,
+    MetricLoggingHandler,
+    VisualizationHandler,
+)
 from tests.support.engines import echo, our_warnings
 
 ITERATION = Events.ITERATION_COMPLETED
@@ -286,7 +290,7 @@ def test_wrong_arguments_raise_at_once(arguments):
 @pytest.mark.parametrize("handler", [MetricLoggingHandler("a"), VisualizationHandler("a", lambda *_: None)])
 def test_another_logger_is_refused(handler):
     assert isinstance(handler, BaseHandler)
-    with pytest.raises(TypeError, match=r"TensorboardLogger.*not with dict"):
+    with pytest.raises(TypeError, match=r"TrackerLogger.*TensorboardLogger.*WandBLogger, not with dict"):
         handler(echo(), {}, ITERATION)
 
 

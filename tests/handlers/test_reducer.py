@@ -4,6 +4,7 @@ import io
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 from ignite.engine import Engine, Events
@@ -121,12 +122,14 @@ def test_no_reduction_hides_a_nan(how):
     assert math.isnan(windows[0].losses["loss"])
 
 
-def test_a_timing_that_has_the_name_of_a_timer():
+def test_a_key_with_brackets_is_its_own_pattern(logger, written):
     engine = echo()
-    add_time_handlers(engine)
-    windows = reduced(engine, Events.COMPLETED)
-    engine.run([{"timings_dict": {"secs_per_iter": seconds}} for seconds in (2.0, 4.0)])
-    assert windows[0].timings["secs_per_iter"] == 3
+    DistributedReducer(reductions={"n[car]": "sum"}).attach(engine, Events.COMPLETED)
+    logger.attach(engine, MetricLoggingHandler("a", exclude="iou[car]"), Events.COMPLETED)
+    engine.run([{"metrics_dict": {"n[car]": 1, "iou[car]": 1}}] * 2)
+    events = written()
+    assert events.scalars("metrics-a/n[car]") == [(1, 2)]
+    assert "metrics-a/iou[car]" not in events.values
 
 
 def test_a_thousand_bfloat16_ones():
@@ -256,3 +259,25 @@ def test_a_reducer_serves_one_engine():
     reducer.attach(first, ITERATION)
     with pytest.raises(ValueError, match="another engine"):
         reducer.attach(echo(), ITERATION)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_nested_tensor_in_a_list_has_its_weight():
+    engine = weighed()
+    windows = reduced(engine, Events.COMPLETED)
+    engine.run([[torch.nested.nested_tensor([torch.ones(2)] * size), loss] for size, loss in [(9, 1.0), (1, 3.0)]])
+    assert windows[0].losses == {"loss": 1.2}
+
+
+def test_ctrl_c_in_a_fold_does_not_spoil_the_next_run(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    engine = echo()
+    windows = reduced(engine, ITERATION(every=2))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(np, "fromiter", interrupted)
+        engine.run([{"loss_dict": {"a": 1.0}}] * 4)
+    engine.state.max_epochs = None
+    engine.run([{"loss_dict": {"a": 2.0}}] * 4)
+    assert [window.losses for window in windows] == [{"a": 2}] * 2

@@ -1,13 +1,28 @@
+import logging
+import math
+import random
+import signal
+
+import numpy as np
 import pytest
 import torch
 from ignite.engine import Engine, Events
-from ignite.metrics import RunningAverage
+from ignite.metrics import Accuracy, RunningAverage
 
-from ignite_trackers import read_run, setup_tracking
+from ignite_trackers import (
+    DistributedReducer,
+    MetricLoggingHandler,
+    TrackerError,
+    add_time_handlers,
+    read_run,
+    setup_tracking,
+)
 from ignite_trackers.handlers.attachment import attached_handlers
 from tests.distributed.training import ddp_engine
 from tests.support.engines import echo
 from tests.support.processes import run_ranks
+
+ITERATION = Events.ITERATION_COMPLETED
 
 FILES = {"trackers": ["jsonl"]}
 
@@ -107,3 +122,93 @@ def test_a_wrong_argument_changes_nothing(tmp_path, options):
         setup_tracking(tmp_path / "run", trainer, **options)
     assert not list(attached_handlers(trainer))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("what", ["value", "nan", "visualizer"])
+def test_strict_through_setup_tracking(tmp_path, what):
+    trainer, visualizers = echo(), {"train": lambda *_: 1 / (what != "visualizer")}
+    with (
+        pytest.raises(TrackerError),
+        setup_tracking(tmp_path, trainer, strict=True, visualizers=visualizers, trackers=["jsonl"]),
+    ):
+        trainer.run([{"loss_dict": {"a": {"value": object(), "nan": math.nan}.get(what, 1)}}])
+
+
+def test_setup_tracking_replaces_parts_that_were_attached_by_hand(tmp_path):
+    trainer = echo()
+    add_time_handlers(trainer)
+    (first := DistributedReducer()).attach(trainer, ITERATION)
+    with setup_tracking(tmp_path, trainer, log_every_iters=2, trackers=["jsonl"]):
+        trainer.run([1, 3, 5])
+    assert (first.result, read_run(tmp_path).scalars("loss-train/loss")) == (None, [(2, 2), (3, 5)])
+
+
+def test_setup_tracking_takes_ignites_keywords(tmp_path):
+    trainer, evaluator, optimizer = echo(), echo(), torch.optim.SGD([torch.zeros(1)], 0.5)
+    options = {"optimizers": {"g": optimizer}, "evaluators": evaluator, "log_every_iters": None}
+    with setup_tracking(output_path=str(tmp_path), trainer=trainer, **options, trackers=["jsonl"]):
+        trainer.run([1, 2])
+    assert read_run(tmp_path).scalars("lr-train/g/0") == [(1, 0.5), (2, 0.5)]
+
+
+class OnlyEpochCompleted(Engine):
+    def run(self):
+        self.state.epoch += 1
+        self.state.output = self.state.metrics = {"AP": 0.5}
+        self.fire_event(Events.EPOCH_COMPLETED)
+
+
+@pytest.mark.parametrize("how", ["reducer", "setup_tracking"])
+def test_an_engine_that_fires_only_epoch_completed_in_the_other_ways(tmp_path, how):
+    trainer, evaluator = echo(), OnlyEpochCompleted(lambda engine, batch: None)
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run())
+    with setup_tracking(tmp_path, trainer, None, None if how == "reducer" else evaluator, trackers=["jsonl"]) as logger:
+        if how == "reducer":
+            DistributedReducer().attach(evaluator, Events.EPOCH_COMPLETED)
+            logger.attach(evaluator, MetricLoggingHandler("val"), Events.EPOCH_COMPLETED)
+        trainer.run([1])
+    assert "metrics-val/AP" in read_run(tmp_path).keys()  # noqa: SIM118
+
+
+def test_pairs_and_no_data_through_setup_tracking(tmp_path):
+    trainer, evaluator = Engine(lambda engine, batch: 2.0), echo()
+    Accuracy().attach(evaluator, "accuracy")
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(iter([(torch.eye(2), torch.arange(2))])))
+    with setup_tracking(tmp_path, trainer, None, evaluator):
+        trainer.run(None, epoch_length=3)
+    run = read_run(tmp_path)
+    assert (run.scalars("loss-train/loss"), run.scalars("metrics-val/accuracy")) == ([(3, 2)], [(3, 1)])
+
+
+def test_the_rate_after_a_resume(tmp_path, clock):
+    trainer = Engine(lambda engine, batch: clock.spend(0.5))
+    trainer.load_state_dict({"iteration": 90, "epoch_length": 100, "max_epochs": 1})
+    with setup_tracking(tmp_path, trainer, log_every_iters=20, trackers=["jsonl"]):
+        trainer.run([0] * 100)
+    assert read_run(tmp_path).scalars("throughput-train/iters_per_sec") == [(100, 2)]
+
+
+def test_all_of_setup_tracking_only_observes(tmp_path):
+    def train(track):
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2), torch.nn.Dropout())
+        optimizer = torch.optim.Adam(model.parameters())
+
+        def step(engine, batch):
+            optimizer.zero_grad()
+            (loss := model(torch.rand(4, 2)).square().mean()).backward()
+            optimizer.step()
+            return {"loss_dict": {"a": loss}}
+
+        trainer = Engine(step)
+        trackers = ["tensorboard", "jsonl", "console", "wandb"]
+        logger = track and setup_tracking(tmp_path, trainer, optimizer, None, 2, model=model, trackers=trackers)
+        output = trainer.run([0] * 5).output
+        logger and logger.flush()
+        process = [signal.getsignal(number) for number in signal.valid_signals()], logging.root.handlers[:]
+        process += (logging.root.level,)
+        logger and logger.close()
+        tensors = [*model.state_dict().values(), *(p.grad for p in model.parameters()), torch.get_rng_state()]
+        return [t.tolist() for t in tensors], repr(output), model.training, random.random(), np.random.rand(), process
+
+    assert train(False) == train(True)

@@ -6,9 +6,11 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 import torch
-from ignite.engine import Events
+from ignite.engine import Engine, Events
 
-from ignite_trackers import add_time_handlers
+from ignite_trackers import (
+    add_time_handlers,
+)
 from ignite_trackers.handlers.reducing.shortcut import Shortcut
 from tests.support.engines import echo, our_warnings, reduced
 
@@ -56,3 +58,15 @@ def test_it_changes_no_result(seed, clock, monkeypatch):
     assert any(rows)
     monkeypatch.setattr(Shortcut, "learn", lambda *_: None)
     assert quick == windows_of(seed, clock)
+
+
+def test_the_shortcut_sees_a_users_time_that_takes_the_place_of_another():
+    def step(engine, batch):
+        if engine.state.iteration == 3:
+            engine.state.times = {"own": 5.0, "other": 7.0}
+        return 1.0
+
+    engine = Engine(step)
+    windows = reduced(engine, Events.COMPLETED)
+    engine.run([0] * 4)
+    assert windows[0].timings == {"own": 5, "other": 7}

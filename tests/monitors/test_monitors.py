@@ -2,6 +2,7 @@ import math
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -10,11 +11,14 @@ from ignite.engine import Engine, Events
 from pytest import approx  # noqa: PT013
 
 from ignite_trackers import (
+    DistributedReducer,
     GradientMonitor,
     MetricLoggingHandler,
     SystemMonitor,
     ThroughputMonitor,
     TimeMonitor,
+    TrackerLogger,
+    add_time_handlers,
     read_run,
     setup_tracking,
     timed,
@@ -22,6 +26,8 @@ from ignite_trackers import (
 from tests.support.engines import echo, our_warnings
 from tests.support.events import EventFiles
 from tests.support.processes import needs_fully_shard, run_ranks
+
+ITERATION = Events.ITERATION_COMPLETED
 
 FILES = {"trackers": ["jsonl", "tensorboard"]}
 
@@ -241,3 +247,24 @@ def test_a_failing_token_count_only_warns(tmp_path):
 def test_wrong_arguments_raise_at_once(make):
     with pytest.raises((TypeError, ValueError)):
         make()
+
+
+def monitors_on_rank_0(rank, folder):
+    now = [0.0]
+    time.perf_counter = lambda: now[0]
+    engine, every = Engine(lambda engine, batch: now.append(now.pop() + 0.5) or 1.0), ITERATION(every=4)
+    add_time_handlers(engine)
+    DistributedReducer().attach(engine, every)
+    with TrackerLogger(folder, ["jsonl"]) as logger:
+        if rank == 0:
+            ThroughputMonitor().attach(engine)
+            TimeMonitor().attach(engine)
+            logger.attach(engine, MetricLoggingHandler("t"), every)
+        engine.run([0] * 4)
+
+
+def test_monitors_on_rank_0_only(tmp_path):
+    warned = [outcome.warnings for outcome in run_ranks(monitors_on_rank_0, 2, tmp_path)]
+    run = read_run(tmp_path)
+    got = [run.scalars(key)[0][1] for key in ("throughput-t/iters_per_sec", "health-t/time_share/step")]
+    assert (got, warned) == ([2, 1], [[], []])

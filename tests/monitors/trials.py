@@ -57,7 +57,7 @@ def made_up(seed, fault=None):
 @functools.cache
 def _digits():
     digits = load_digits()
-    return TensorDataset(torch.tensor(digits.data, dtype=torch.float32) / 16, torch.tensor(digits.target))
+    return TensorDataset(torch.tensor(digits.data, dtype=torch.float32) / 16, torch.tensor(digits.target).long())
 
 
 def digits(seed, fault=None):

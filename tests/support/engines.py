@@ -4,7 +4,7 @@ from contextlib import contextmanager
 import torch
 from ignite.engine import Engine, Events
 
-from ignite_trackers import DistributedReducer, TrackerWarning
+from ignite_trackers import DistributedReducer, MemoryTracker, MetricLoggingHandler, TrackerLogger, TrackerWarning
 
 
 def echo():
@@ -42,3 +42,15 @@ def weighed():
 
 def batch(samples, **losses):
     return torch.zeros(samples), {"loss_dict": losses}
+
+
+def one_window(folder, outputs, reduce=True, prepare=lambda engine: None, **options):
+    """The logged numbers, and the warnings, for one window over the outputs."""
+    engine, every = echo(), Events.ITERATION_COMPLETED(every=len(outputs))
+    prepare(engine)
+    if reduce:
+        DistributedReducer().attach(engine, every)
+    with our_warnings() as warned, TrackerLogger(folder, [memory := MemoryTracker()]) as logger:
+        logger.attach(engine, MetricLoggingHandler("t", **options), every)
+        engine.run(outputs)
+    return {key: value for record in memory.records for key, value in record.scalars.items()}, warned

@@ -1,10 +1,21 @@
 import io
+import sys
+import time
 
 import pytest
 import torch
 from ignite.engine import Engine, Events
 
-from ignite_trackers import ConsoleTracker, Image, TrackerLogger, setup_tracking
+from ignite_trackers import (
+    ConsoleTracker,
+    Image,
+    MetricLogger,
+    Record,
+    TrackerLogger,
+    setup_tracking,
+)
+from ignite_trackers.runs.cli import main
+from ignite_trackers.values.record import Progress
 from tests.support.engines import echo
 
 
@@ -33,7 +44,7 @@ def test_plain_lines_when_redirected(train):
     output = train(io.StringIO())
     lines = output.splitlines()
     assert "\r" not in output
-    assert lines[0].startswith("train  epoch 1/2  iter 5/100  ce 0.5  lr 2.5e-08  step 750 ms  data 250 ms  ")
+    assert lines[0].startswith("train  epoch 1/2  iter 5/100  ce 0.5  lr 2.5e-08  step time 750 ms  data 250 ms  ")
     assert lines[0].endswith("/s  eta 0:01:35")
     assert lines[10] == "val  step 50  accuracy 0.9"
     assert lines[14].endswith("eta 0:00:51")  # 70 iterations and one validation took 120 s, and 30 are left.
@@ -62,8 +73,37 @@ def test_users_text_cannot_steer_the_terminal_and_media_are_mentioned_once(tmp_p
     assert not list(tmp_path.iterdir())
 
 
+def test_a_log_file_that_lacks_a_script_gets_it_spelled_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="cp1252", write_through=True))
+    metrics, trainer = MetricLogger(), echo()
+    with setup_tracking(tmp_path, trainer, trackers=["jsonl", ConsoleTracker(bar=True)]):
+        trainer.run([{"损": 1}])
+    for _ in metrics.log_every([1], 1):
+        metrics.update(损=2)
+    assert main(["report", str(tmp_path)]) == 0
+    output = sys.stdout.buffer.getvalue().decode("cp1252")
+    assert all(shown in output for shown in (r"\u635f 1", r"\u635f: 2.0", r"loss-train/\u635f"))
+
+
+def test_peak_memory_and_a_reminder_of_the_server_every_ten_minutes(monkeypatch):
+    stream, progress = io.StringIO(), Progress("train", 1, None, 1, None, None, None, "http://127.0.0.1:1/")
+    monkeypatch.setattr(time, "monotonic", lambda: 0)
+    console = ConsoleTracker(stream)
+    for now in (1, 601, 602):
+        monkeypatch.setattr(time, "monotonic", lambda now=now: now)
+        console.write(Record(1, {"system/gpu_peak_memory_gib": 1.5}, phase="train", progress=progress))
+    line = "train  epoch 1  iter 1  peak 1.5 GiB"
+    assert stream.getvalue().splitlines() == [line, line, "TensorBoard is at http://127.0.0.1:1/", line]
+
+
 def test_a_run_of_unknown_length(tmp_path):
     trainer, stream = echo(), Terminal()
     with setup_tracking(tmp_path, trainer, log_every_iters=1, trackers=[ConsoleTracker(stream)]):
         trainer.run(iter([1, 2]))
     assert "loss 2" in stream.getvalue()
+
+
+def test_odd_keys_on_the_console(tmp_path):
+    with TrackerLogger(tmp_path, [ConsoleTracker(stream := io.StringIO())]) as logger:
+        logger.log({"acc@1(%)": 1, "val/a b": 2, "损失": 3}, 1)
+    assert stream.getvalue() == "step 1  acc@1(%) 1  val/a b 2  损失 3\n"

@@ -4,6 +4,7 @@ import enum
 import html
 import io
 import json
+import math
 import re
 import wave
 from pathlib import Path
@@ -13,11 +14,18 @@ import numpy as np
 import PIL.Image
 import PIL.ImageSequence
 import pytest
+import torch
 from omegaconf import OmegaConf
 
-from ignite_trackers import TrackerLogger, read_run
+from ignite_trackers import (
+    Histogram,
+    Image,
+    TrackerLogger,
+    read_run,
+)
 from ignite_trackers.runs.cli import main
-from tests.support.events import decode
+from tests.support.engines import our_warnings
+from tests.support.events import EventFiles, decode
 from tests.support.tensorboard_server import dashboard
 from tests.support.values import FRAMES, PIXELS, POINTS, SCALARS, SOUND, TEXT, every_kind
 from tests.support.waiting import eventually
@@ -213,3 +221,23 @@ def test_every_line_is_strict_json_and_every_file_is_inside_the_folder(folder):
     assert {line["format"] for line in lines} == {1}
     assert (lines[-1]["scalars"]["nan"], lines[-1]["scalars"]["-inf"]) == ("NaN", "-Infinity")
     assert re.fullmatch(r"media/\w+\.png", lines[-1]["media"]["../image"]["path"])
+
+
+def test_awkward_histograms_and_pictures_in_every_destination(tmp_path):
+    histograms = {"nan": [math.nan] * 3, "inf": [1, 2, math.inf], "none": [], "same": [7.0] * 5}
+    histograms["bf16"] = torch.tensor([1, 1e5], dtype=torch.bfloat16)
+    rgba = np.random.default_rng(0).integers(0, 256, (5, 7, 4), dtype=np.uint8)
+    pictures = {"rgba": rgba, "hw": rgba[..., 0]}
+    with our_warnings() as warned, TrackerLogger(tmp_path, ["tensorboard", "jsonl", "wandb", "console"]) as logger:
+        logger.log({key: Histogram(values) for key, values in histograms.items()}, 1)
+        logger.log({key: Image(pixels) for key, pixels in pictures.items()}, 2)
+        logger.writer.add_scalar("scalar", 3, 2)
+    assert sorted(text.split("'")[1] for text in warned) == ["inf", "nan", "none"]
+    events, (wandb,), run = EventFiles(tmp_path), offline_runs(tmp_path), read_run(tmp_path)
+    assert wandb.curve("scalar") == [(2, 3)]
+    for key, count in {"inf": 2, "same": 5, "bf16": 2}.items():
+        assert events.histogram(key).num == sum(wandb.last(f"{key}.values")) == count
+    for key, pixels in pictures.items():
+        stored = run.file(run.media[key][0][1]["path"]).read_bytes()
+        for shown in (events.image(key), decode(wandb.file(key)), decode(stored)):
+            assert np.array_equal(shown, pixels)

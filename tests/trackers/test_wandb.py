@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 
 import ignite.handlers
@@ -7,11 +8,21 @@ import torch
 import wandb
 from ignite.engine import Events
 
-from ignite_trackers import Image, MetricLoggingHandler, TrackerLogger, VisualizationHandler, WandbTracker, read_run
+from ignite_trackers import (
+    DistributedReducer,
+    Image,
+    MetricLoggingHandler,
+    TrackerLogger,
+    VisualizationHandler,
+    WandbTracker,
+    read_run,
+)
 from tests.support.engines import echo, our_warnings
 from tests.support.events import decode
 from tests.support.processes import free_port, in_process
 from tests.support.wandb_runs import offline_runs
+
+ITERATION = Events.ITERATION_COMPLETED
 
 
 def train_by_iteration_and_validate_by_epoch(logger, also=lambda trainer: None):
@@ -80,6 +91,18 @@ def test_odd_keys_and_kinds_cost_no_row(tmp_path):
     assert [row["a*b"] for row in offline_runs(tmp_path)[0].rows] == [1, 2]
 
 
+def test_rows_wait_while_the_disk_is_full(tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)
+    with our_warnings() as warned, TrackerLogger(tmp_path, ["wandb"]) as logger:
+        with monkeypatch.context() as patch:
+            patch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=0))
+            logger.log({"a": 1}, 1)
+            logger.flush()
+        logger.log({"a": 2}, 2)
+    assert ["No space left" in text for text in warned] == [True]
+    assert offline_runs(tmp_path)[0].curve("a") == [(1, 1), (2, 2)]
+
+
 def online_without_a_server(folder, key, advice):
     # The address is a closed port on loopback.
     os.environ.update(WANDB_MODE="online", WANDB_BASE_URL=f"http://127.0.0.1:{free_port()}", HOME=str(folder))
@@ -105,3 +128,14 @@ def test_wrong_arguments_and_a_missing_client(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(ModuleNotFoundError, match=r"ignite-trackers\[wandb\]"):
         WandbTracker()
+
+
+def test_a_reducer_through_ignites_wandb_logger(tmp_path):
+    engine, every = echo(), ITERATION(every=2)
+    with ignite.handlers.WandBLogger(dir=tmp_path, settings={"console": "off"}) as logger:
+        DistributedReducer().attach(engine, every)
+        logger.attach(engine, MetricLoggingHandler("t"), every | Events.COMPLETED)
+        logger.attach(engine, VisualizationHandler("v", lambda *_: {"损失 (%)": 1}), every)
+        engine.run([1, 3, 5])
+    (run,) = offline_runs(tmp_path)
+    assert (run.curve("loss-t/loss"), run.curve("v/损失 (%)")) == ([(2, 2), (3, 5)], [(2, 1)])

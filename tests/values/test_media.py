@@ -10,7 +10,13 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
-from ignite_trackers import Audio, PointCloud, Video
+from ignite_trackers import (
+    Audio,
+    PointCloud,
+    TrackerLogger,
+    Video,
+    read_run,
+)
 from ignite_trackers.values.config import plain_config
 from ignite_trackers.values.problems import Problems
 from tests.support.engines import our_warnings
@@ -109,3 +115,8 @@ def test_a_config_loses_only_what_cannot_be_read():
     assert plain == {"hydra": {"fine": 1, "broken": "(not logged)"}, "itself": "(not logged)"}
     assert "'config/hydra/broken'" in warned[0]
     assert "contains itself" in warned[1]
+
+
+def test_an_omegaconf_config_as_it_is(tmp_path):
+    TrackerLogger(tmp_path, config=OmegaConf.create({"lr": 0.1, "a": {"copy": "${lr}", "in": ["${lr}"]}})).close()
+    assert read_run(tmp_path).config == {"lr": 0.1, "a": {"copy": 0.1, "in": [0.1]}}

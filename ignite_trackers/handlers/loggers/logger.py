@@ -46,7 +46,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         strict: raise `TrackerError` in place of each warning.
         on_existing: what to do about a run that is already in the folder. "auto" continues it if training goes on
             from a later step, and otherwise moves it aside; "append" only adds to it; "new" always moves it aside.
-        timeout: a tracker that makes no progress for this many seconds counts as failed.
+        tracker_timeout: a tracker that makes no progress for this many seconds counts as failed.
         max_queue_bytes: how much may wait for one tracker.
 
     Attributes:
@@ -68,19 +68,19 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         rank: int = 0,
         strict: bool = False,
         on_existing: str = "auto",
-        timeout: float = 20.0,
+        tracker_timeout: float = 20.0,
         max_queue_bytes: int = 256 * 2**20,
     ) -> None:
         if name is not None:
             check_name(name, "name")
         if on_existing not in MODES:
             raise ValueError(f"on_existing must be one of {MODES}, not {on_existing!r}")
-        check_seconds(timeout, "timeout")
+        check_seconds(tracker_timeout, "tracker_timeout")
         if as_step(rank, "rank") < 0 or as_step(max_queue_bytes, "max_queue_bytes") < 0:
             raise ValueError("rank and max_queue_bytes can't be negative")
         config = None if config is None else as_mapping(config)
         self._problems, self._spans = Problems(strict), Spans()
-        settings = Settings(name, on_existing, max_queue_bytes, timeout)
+        settings = Settings(name, on_existing, max_queue_bytes, tracker_timeout)
         self._outlet = Outlet(log_dir, trackers, settings, self._problems, writes=rank == global_rank())
         self._wiring = Wiring(self, self._outlet, self._problems)
         self._outlet.before_close = self._wiring.write_open_windows

@@ -16,7 +16,7 @@ class TensorboardLogger(TrackerLogger):
         log_dir, logdir: the run's folder; by default `runs/`, the time, the host and `comment`.
         purge_step: hide what the folder's run logged from this step on.
         max_queue: ignored, since the queue is bounded in bytes.
-        flush_secs, filename_suffix, split_phases, keep_open: as for `TensorboardTracker`.
+        flush_secs, filename_suffix: as for `TensorboardTracker`.
         write_to_disk: False writes nothing.
         options: as for `TrackerLogger`.
 
@@ -37,14 +37,10 @@ class TensorboardLogger(TrackerLogger):
         write_to_disk: bool = True,
         *,
         logdir: str | os.PathLike[str] | None = None,
-        split_phases: bool = False,
-        keep_open: bool = True,
         **options: Any,
     ) -> None:
         folder = log_dir or logdir or f"runs/{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}{comment}"
-        tracker = TensorboardTracker(
-            split_phases=split_phases, flush_secs=flush_secs, keep_open=keep_open, filename_suffix=filename_suffix
-        )
+        tracker = TensorboardTracker(flush_secs=flush_secs, filename_suffix=filename_suffix)
         super().__init__(folder, [tracker] if write_to_disk else [], **options)
         if purge_step and (session := self._outlet.session()):
             session.timeline.purge_from(purge_step)

@@ -80,7 +80,8 @@ class ThroughputMonitor(Monitor):
         seconds = (clock["wall"] - clock["evaluation"]) / present if present else 0
         if seconds <= 0:
             return
-        rates = {"iters_per_sec": sum(iterations_by_rank(result).tolist()) / present / seconds}
+        iterations = [count for count in iterations_by_rank(result).tolist() if count]
+        rates = {"iters_per_sec": sum(iterations) / len(iterations) / seconds}
         counts, weight = dict(result.section(_COUNTED.section)), result.section(COUNTS.section)["samples"]
         if weight != counts.get("tokens"):
             counts.setdefault("samples", weight)

@@ -14,7 +14,7 @@ from ignite_trackers.handlers.reducing.readings import Readings
 from ignite_trackers.handlers.reducing.shortcut import Shortcut
 from ignite_trackers.meters.budget import COUNTS
 from ignite_trackers.meters.gpu import peak_gpu_bytes
-from ignite_trackers.meters.window import Rows, Source, Weight, Window
+from ignite_trackers.meters.window import Layout, Source, Weight, Window
 from ignite_trackers.values.entries import as_scalar
 from ignite_trackers.values.problems import Problems, describe
 
@@ -40,7 +40,7 @@ class Feed:
         self._observer, self._window, self._problems = observe(engine), window, problems
         self._batch_size, self._transform, self._views = batch_size, transform, views
         self._shortcut: Shortcut | None = None
-        self._known_times = 0  # How many entries `state.times` had then, none of them the user's.
+        self._strays: dict[tuple[str, str, str], tuple[int, str]] = {}
 
     def add_iteration(self, engine: Engine) -> None:
         state, observer, shortcut = engine.state, self._observer, self._shortcut
@@ -48,30 +48,32 @@ class Feed:
         output: Any = state.output
         if type(output) is not dict:
             output = {"loss": output}
-        usual = not (self._transform or self._views or observer.fresh) and type(weight) in (int, float)
-        if usual and shortcut and len(state.times) == self._known_times:
+        usual = not (self._transform or self._views or observer.fresh) and observer.timer_keys.issuperset(state.times)
+        if usual and shortcut and isinstance(weight, (int, float)):
             row: Any = shortcut.read(output, observer.fresh_times)
             if row is not None:
                 row.append(weight)
-                self._window.add_row(shortcut.rows, row, weight, state.iteration)
+                self._window.add_row((shortcut.layout, row, weight, state.iteration))
                 observer.fresh_times.clear()
                 return
         times = [*observer.fresh_times]
-        rows = self._read_in_full(engine, weight)
-        if usual and rows and observer.timer_keys.issuperset(state.times):
-            self._shortcut, self._known_times = Shortcut.learn(output, times, rows), len(state.times)
+        layout = self._read_in_full(engine, weight)
+        if usual and layout:
+            self._shortcut = Shortcut.learn(output, times, layout)
 
-    def _read_in_full(self, engine: Engine, weight: Weight) -> Rows | None:
-        """Gives the rows that took the numbers, if those were all on the host."""
-        readings = Readings(self._problems)
+    def _read_in_full(self, engine: Engine, weight: Weight) -> Layout | None:
+        """Gives the layout of the numbers, if they were all on the host."""
+        readings, iteration = Readings(self._problems), engine.state.iteration
+        readings.add_measurements(self._observer)
+        readings.add_users_times(engine, self._observer)
         readings.add_output(engine, self._transform)
         for view, transform in self._views.items():
             readings.add_output(engine, transform, view)
-        readings.add_measurements(self._observer)
-        readings.add_users_times(engine, self._observer)
         (readings.device if isinstance(weight, torch.Tensor) else readings.host).append((COUNTS, {"samples": weight}))
-        rows = self._window.add(readings.host, readings.device, weight, engine.state.iteration)
-        return None if readings.device else rows
+        for source, key, value in readings.others:
+            self._strays.setdefault((source.section, key, source.view), (iteration, type(value).__name__))
+        layout = self._window.add(readings.host, readings.device, weight, iteration)
+        return None if readings.device else layout
 
     def add_last_readings(self, engine: Engine) -> None:
         """What was measured since the last step, such as an epoch's time. Alone it would make no window."""
@@ -83,6 +85,17 @@ class Feed:
             if (peak := peak_gpu_bytes()) is not None:
                 readings.add(_PEAKS, {"gpu_peak_memory_gib": peak / 2**30})
             self._window.add(readings.host, readings.device, 1, engine.state.iteration)
+        if self._strays:
+            self._report_strays(engine.state.iteration)
+
+    def _report_strays(self, now: int) -> None:
+        """Keys that were numbers at some iterations and not at others. A handler sees only the last iteration."""
+        strays, self._strays = self._strays, {}
+        for meter in (meter for tally in self._window.tallies() for meter in tally.meters):
+            iteration, kind = strays.get((meter.section, meter.key, meter.view), (now, ""))
+            if iteration != now:
+                message = f"{meter.key!r} was no real number at iteration {iteration}, but of type {kind}."
+                self._problems.report(("stray", meter.key), f"{message} Its mean covers the other iterations.")
 
     def _weigh(self, batch: Any) -> Weight:
         assert self._batch_size

@@ -10,7 +10,7 @@ from ignite.engine import Engine
 from ignite_trackers.handlers.observer import Observer
 from ignite_trackers.handlers.outputs import OutputTransform, output_sections
 from ignite_trackers.meters.window import Source
-from ignite_trackers.values.entries import Entries
+from ignite_trackers.values.entries import DUPLICATE, Entries
 from ignite_trackers.values.problems import Problems, describe
 
 _TIMING = Source("timing")
@@ -18,11 +18,13 @@ _source = functools.cache(Source)
 
 
 class Readings:
-    """Numbers by their source, apart by where they are. What is not a number is left to the handlers."""
+    """Numbers by their source, apart by where they are. The `others` are left to the handlers."""
 
     def __init__(self, problems: Problems) -> None:
         self.host: list[tuple[Source, Mapping[str, Any]]] = []
         self.device: list[tuple[Source, Mapping[str, Any]]] = []
+        self.others: list[tuple[Source, str, Any]] = []
+        self._timed: set[str] = set()
         self._problems = problems
 
     def add_output(self, engine: Engine, transform: OutputTransform | None, view: str = "") -> None:
@@ -33,6 +35,7 @@ class Readings:
         """What timers and monitors have measured since this was last called."""
         if observer.fresh_times:
             self.host.append((_TIMING, observer.fresh_times.copy()))
+            self._timed.update(observer.fresh_times)
             observer.fresh_times.clear()
         while observer.fresh:
             self.add(*observer.fresh.popitem())
@@ -48,6 +51,10 @@ class Readings:
         except Exception as error:  # A mapping of the user's own can fail in any way.
             self._problems.report_value(f"{source.section}/*", describe(error))
             return
+        if entries.other:
+            self.others += [(source, key, value) for key, value in entries.other.items()]
+        if source == _TIMING:
+            self._drop_repeated_times(entries)
         for key, dtensor in entries.shares.items():
             numbers: dict[str, Any] = entries.host if key in entries.host else entries.device
             share = {key: numbers.pop(key) * self._scale(key, dtensor)}
@@ -55,6 +62,14 @@ class Readings:
         self.host.append((source, entries.host))
         if entries.device:
             self.device.append((source, entries.device))
+
+    def _drop_repeated_times(self, entries: Entries) -> None:
+        for numbers in (entries.host, entries.device):
+            for key in self._timed.intersection(numbers):
+                del numbers[key]
+                entries.shares.pop(key, None)
+                self._problems.report_value(f"timing/{key}", DUPLICATE)
+            self._timed.update(numbers)
 
     def _scale(self, key: str, dtensor: Any) -> int:
         """What makes the mean of the ranks' shares the whole, with no collective of the DTensor's own."""

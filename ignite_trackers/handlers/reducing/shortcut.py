@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ignite_trackers.handlers.outputs import SECTIONS
-from ignite_trackers.meters.window import Rows
+from ignite_trackers.meters.window import Layout
 from ignite_trackers.values.entries import PLAIN_TENSORS
 
 _PLAIN = {float, int, *PLAIN_TENSORS}
@@ -16,20 +16,20 @@ _is_cpu = operator.attrgetter("is_cpu")
 
 
 class Shortcut:
-    """The keys of an iteration that held nothing but plain numbers on the host, and the rows that took them."""
+    """The keys of an iteration that held nothing but plain numbers on the host, and the layout of their row."""
 
-    def __init__(self, output: dict[Any, Any], names: list[str], times: list[str], rows: Rows) -> None:
-        self.rows, self._entries, self._times = rows, [*output], times
+    def __init__(self, output: dict[Any, Any], names: list[str], times: list[str], layout: Layout) -> None:
+        self.layout, self._entries, self._times = layout, [*output], times
         self._groups = [(name, [*(output[name] if name else output)]) for name in names]
 
     @classmethod
-    def learn(cls, output: dict[Any, Any], times: list[str], rows: Rows) -> "Shortcut | None":
-        """None unless the full reading put exactly these values into `rows`, followed by the times and the weight."""
+    def learn(cls, output: dict[Any, Any], times: list[str], layout: Layout) -> "Shortcut | None":
+        """None unless the full reading found exactly the times, these values and the weight."""
         names = [name for name in SECTIONS if name in output] or [_WHOLE_OUTPUT]
         groups = [output[name] if name else output for name in names]
         plain = all(type(group) is dict and _PLAIN.issuperset(map(type, group.values())) for group in groups)
-        whole = plain and sum(map(len, groups)) + len(times) + 1 == len(rows.meters)
-        return cls(output, names, times, rows) if whole else None
+        whole = plain and sum(map(len, groups)) + len(times) + 1 == len(layout.meters)
+        return cls(output, names, times, layout) if whole else None
 
     def read(self, output: dict[Any, Any], times: dict[str, float]) -> list[float] | None:
         """The row without its weight, or None if this iteration is different.
@@ -40,6 +40,8 @@ class Shortcut:
             return None
         row: list[Any] = []
         try:
+            for key in self._times:
+                row.append(times[key])
             for name, keys in self._groups:
                 group = output[name] if name else output
                 if type(group) is not dict or len(group) != len(keys):
@@ -58,8 +60,6 @@ class Shortcut:
                             return None
                         value = float(value)
                     row.append(value)
-            for key in self._times:
-                row.append(times[key])
         except (KeyError, RuntimeError, OverflowError):  # The second: a tensor has several elements.
             return None
         return row
