@@ -1,6 +1,7 @@
 """Closes the loggers that are still open when the program ends, without touching signals or the exception hook."""
 
 import atexit
+import concurrent.futures.thread  # noqa: F401  W&B needs it, and it can't be imported once the exit has begun.
 import contextlib
 import os
 import threading

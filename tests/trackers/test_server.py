@@ -27,7 +27,8 @@ def test_it_serves_the_new_run_on_loopback_until_close(tmp_path, monkeypatch, ca
         assert server.wait() == f"http://127.0.0.1:{port}/"
         logger.log({"new": 2}, 1)
         eventually(lambda: Dashboard(server.url).tags() == {".": {"new"}})
-        listening = [c for p in servers_of(folder) for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+        connections = getattr(psutil.Process, "net_connections", None) or psutil.Process.connections  # Before 6.0.
+        listening = [c for p in servers_of(folder) for c in connections(p) if c.status == psutil.CONN_LISTEN]
         assert all(connection.laddr.ip.endswith(("127.0.0.1", "::1")) for connection in listening)
     eventually(lambda: not servers_of(folder))
     assert f"TensorBoard is at http://127.0.0.1:{port}/" in capsys.readouterr().out
