@@ -21,7 +21,7 @@ from ignite_trackers.trackers.jsonl import JsonlTracker
 from ignite_trackers.trackers.memory import MemoryTracker
 from ignite_trackers.trackers.protocol import Tracker
 from ignite_trackers.trackers.tensorboard.tracker import TensorboardTracker
-from ignite_trackers.trackers.wandb import WandbTracker
+from ignite_trackers.trackers.wandb.tracker import WandbTracker
 from ignite_trackers.values.audio import Audio
 from ignite_trackers.values.histogram import Histogram
 from ignite_trackers.values.image import Figure, Image

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from ignite_trackers.meters.deadline import Errand
 from ignite_trackers.meters.link import Link, buffer_device
+from ignite_trackers.meters.ranks import global_rank
 from ignite_trackers.meters.result import Arrival, WindowResult
 from ignite_trackers.meters.roll_call import Answer, RollCall, Verdict, membership
 from ignite_trackers.meters.window import Window
@@ -21,19 +22,6 @@ _NO_LINK = ["", ""]
 _MOST_RANKS_NAMED = 8
 
 
-def is_distributed() -> bool:
-    # Never ask Ignite: with a group that it did not start, its first answer is a collective.
-    return dist.is_available() and dist.is_initialized()
-
-
-def global_rank() -> int:
-    """Also right before `init_process_group`, under a launcher that sets RANK and WORLD_SIZE."""
-    if is_distributed():
-        return dist.get_rank()
-    rank = os.environ.get("RANK", "")
-    return int(rank) if rank.isdigit() and "WORLD_SIZE" in os.environ else 0
-
-
 class _PerGroup:
     """What all exchanges on one group share. One link serves them, since each NCCL communicator costs GPU memory."""
 
@@ -44,14 +32,6 @@ class _PerGroup:
 
 
 _per_group: weakref.WeakKeyDictionary[Any, _PerGroup] = weakref.WeakKeyDictionary()
-
-
-def resolve_group(group: Any, local: bool = False) -> Any:
-    """The process group to combine over, or None if this process is on its own."""
-    if local or not is_distributed() or group == dist.GroupMember.NON_GROUP_MEMBER:
-        return None
-    group = group or dist.group.WORLD
-    return group if dist.get_world_size(group) > 1 else None
 
 
 def _store_of(group: Any, name: str) -> Any:

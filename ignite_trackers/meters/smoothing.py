@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from ignite_trackers.meters import tally as fields
-from ignite_trackers.meters.exchange import Exchange, global_rank, resolve_group
+from ignite_trackers.meters.exchange import Exchange
 from ignite_trackers.meters.gpu import peak_gpu_bytes
+from ignite_trackers.meters.ranks import global_rank, resolve_group
 from ignite_trackers.meters.tally import Meter, Tally
 from ignite_trackers.meters.window import Source, Window, on_host
 from ignite_trackers.values.device import Array, HostCopy

@@ -14,7 +14,7 @@ from ignite_trackers.runs.replay import replay
 from ignite_trackers.runs.report import as_json, as_text
 from ignite_trackers.runs.run import read_run
 from ignite_trackers.trackers.tensorboard.tracker import TensorboardTracker
-from ignite_trackers.trackers.wandb import WandbTracker
+from ignite_trackers.trackers.wandb.tracker import WandbTracker
 from ignite_trackers.values.problems import TrackerWarning
 from ignite_trackers.values.wording import encodable, printable
 

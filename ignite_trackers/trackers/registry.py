@@ -7,7 +7,7 @@ from ignite_trackers.trackers.console import ConsoleTracker
 from ignite_trackers.trackers.jsonl import JsonlTracker
 from ignite_trackers.trackers.protocol import Tracker
 from ignite_trackers.trackers.tensorboard.tracker import TensorboardTracker
-from ignite_trackers.trackers.wandb import WandbTracker
+from ignite_trackers.trackers.wandb.tracker import WandbTracker
 
 Trackers = str | Tracker | Iterable[str | Tracker]
 

@@ -17,7 +17,7 @@ from ignite_trackers.handlers.checks import check_name, check_seconds
 from ignite_trackers.handlers.loggers.own_sink import OwnSink
 from ignite_trackers.handlers.loggers.wiring import Wiring
 from ignite_trackers.handlers.loggers.writer import Writer
-from ignite_trackers.meters.exchange import global_rank
+from ignite_trackers.meters.ranks import global_rank
 from ignite_trackers.meters.spans import Spans
 from ignite_trackers.trackers.outlet import Outlet
 from ignite_trackers.trackers.registry import Trackers

@@ -10,7 +10,7 @@ from ignite_trackers.handlers.loggers.sink import Sink
 from ignite_trackers.handlers.loggers.writer import Writer
 from ignite_trackers.trackers.protocol import report_unshown
 from ignite_trackers.trackers.tensorboard.summaries import record_values
-from ignite_trackers.trackers.wandb import WandbRows
+from ignite_trackers.trackers.wandb.rows import WandbRows
 from ignite_trackers.values.draft import Draft
 from ignite_trackers.values.problems import Problems
 from ignite_trackers.values.record import Record

@@ -18,8 +18,8 @@ from ignite.engine import Engine, Events
 from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order
 from ignite_trackers.handlers.monitors.base import Monitor
 from ignite_trackers.handlers.observer import observe
-from ignite_trackers.meters.exchange import global_rank, is_distributed
 from ignite_trackers.meters.gpu import training_gpu
+from ignite_trackers.meters.ranks import global_rank, is_distributed
 from ignite_trackers.values.media import storable
 from ignite_trackers.values.problems import BackgroundThread
 

@@ -12,8 +12,9 @@ from ignite_trackers.handlers.outputs import OutputTransform
 from ignite_trackers.handlers.reducing import cautions
 from ignite_trackers.handlers.reducing.feed import Feed
 from ignite_trackers.handlers.reducing.inbox import Inboxes, counts_iterations
-from ignite_trackers.meters.exchange import Exchange, resolve_group
+from ignite_trackers.meters.exchange import Exchange
 from ignite_trackers.meters.pace import Pace
+from ignite_trackers.meters.ranks import resolve_group
 from ignite_trackers.meters.reductions import Reductions
 from ignite_trackers.meters.result import WindowResult
 from ignite_trackers.meters.saved import SavedWindows

@@ -1,0 +1,115 @@
+"""Records as the rows of a W&B run, ours or that of Ignite's logger."""
+
+import hashlib
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ignite_trackers.trackers.disk import safe_name
+from ignite_trackers.trackers.protocol import report_unshown
+from ignite_trackers.values.audio import Audio
+from ignite_trackers.values.files import File
+from ignite_trackers.values.histogram import Histogram
+from ignite_trackers.values.image import Picture
+from ignite_trackers.values.media import Media, Text
+from ignite_trackers.values.point_cloud import PointCloud
+from ignite_trackers.values.problems import Problems
+from ignite_trackers.values.record import Record
+from ignite_trackers.values.video import Video
+
+_AXIS = "global_step"
+_LONGEST_MEDIA_KEY_BYTES = 180
+
+
+class WandbRows:
+    """Writes records into a W&B run, each key on a step axis of its own choosing, so that no row is dropped.
+
+    W&B has one counter for a run, and silently drops a row whose `step=` is behind it.
+
+    Args:
+        shared: someone else logs to this run with `step=`, so our rows join theirs and leave the counter alone.
+        lead: also move the counter up to our step, as Ignite's own handlers do.
+    """
+
+    def __init__(self, run: Any, problems: Problems, shared: bool = False, lead: bool = False) -> None:
+        self.run = run
+        self._problems, self._shared, self._lead = problems, shared, lead
+        self._axes: dict[str, str] = {}
+        self._open_row: tuple[int, set[str]] = (-1, set())
+
+    def write(self, record: Record) -> None:
+        if record.config is not None:
+            self.run.config.update(record.config, allow_val_change=True)
+        for finding in (record.notes or {}).get("findings", ()):
+            self.run.summary[f"findings/{finding['kind']}"] = finding["message"]
+        if not record.media:
+            self._log(dict(record.scalars), record)
+            return
+        # As files, W&B takes our encoding and needs no other library. Windows can't delete one that it still holds.
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            row: dict[str, Any] = dict(record.scalars)
+            for index, (key, media) in enumerate(record.media.items()):
+                if (value := self._convert(key, media, Path(scratch, str(index)))) is not None:
+                    row[_media_key(key)] = value
+            self._log(row, record)
+
+    def _log(self, row: dict[str, Any], record: Record) -> None:
+        if not row:
+            return
+        axis = f"{_AXIS}/{record.phase}" if record.phase else _AXIS
+        for key in row.keys() - self._axes.keys():
+            self._axes[key] = axis
+            if "*" not in key and key != axis:  # Each by its exact name: overlapping globs resolve at random.
+                self.run.define_metric(key, step_metric=axis)
+        row = {**{self._axes[key]: record.step for key in row}, **row}
+        if not self._shared:
+            self.run.log(row)
+            return
+        counter, (open_at, open_keys) = self.run.step, self._open_row
+        if self._lead and record.step > counter:
+            counter = record.step
+        elif counter == open_at and not open_keys.isdisjoint(row):
+            counter += 1
+        self.run.log(row, step=counter, commit=False)
+        self._open_row = (counter, {*row, *(open_keys if counter == open_at else ())})
+
+    def _convert(self, key: str, media: Media, stem: Path) -> Any:
+        wandb = sys.modules["wandb"]
+
+        def as_file(suffix: str, data: bytes) -> str:
+            stem.with_suffix(suffix).write_bytes(data)
+            return str(stem.with_suffix(suffix))
+
+        if isinstance(media, Picture):
+            return wandb.Image(as_file(".png", media.png.data), caption=media.caption)
+        if isinstance(media, Video):
+            return wandb.Video(as_file(f".{media.format}", media.file), caption=media.caption, format=media.format)
+        if isinstance(media, Audio):
+            return wandb.Audio(as_file(".wav", media.wav), sample_rate=media.sample_rate, caption=media.caption)
+        if isinstance(media, Text):
+            return media.text
+        if isinstance(media, Histogram):
+            return wandb.Histogram(np_histogram=(media.bins.counts, media.bins.edges)) if media.bins.counts else None
+        if isinstance(media, PointCloud):
+            clouds = [wandb.Object3D(points, caption=media.caption) for points in media.points]
+            return clouds[0] if len(clouds) == 1 else clouds
+        if isinstance(media, File):
+            # `run.save` only links to a file, so it gets a copy in its own folder.
+            path = Path(self.run.dir, "attached", safe_name(key))
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(media.data)
+            self.run.save(str(path), base_path=self.run.dir, policy="now")
+        else:
+            report_unshown(self._problems, "W&B", key, media.kind)
+        return None
+
+
+def _media_key(key: str) -> str:
+    """W&B makes a file name of it. It is changed only where this system could not store that."""
+    usable = re.sub(r'[<>:"\\|?*\x00-\x1f]' if os.name == "nt" else r"\x00", "_", key)
+    if len(usable.encode()) <= _LONGEST_MEDIA_KEY_BYTES:
+        return usable
+    return f"{usable.encode()[:160].decode(errors='ignore')}_{hashlib.sha256(key.encode()).hexdigest()[:8]}"
