@@ -58,4 +58,6 @@ class Means:
 
     def by_rank(self, section: str, key: str) -> dict[int, float]:
         """Each rank's own value, for the ranks that have one. `section` is "loss", "metrics" or "timing"."""
+        if section not in ("loss", "metrics", "timing"):
+            raise ValueError(f"section must be 'loss', 'metrics' or 'timing', not {section!r}")
         return self._result.by_rank(section, key)

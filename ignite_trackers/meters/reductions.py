@@ -26,6 +26,6 @@ class Reductions:
             if matches(key, [pattern]) or matches(f"{section}/{key}", [_TAG.sub(r"\1/", pattern)]):
                 how = chosen
                 break
-        if how == "mean" and section == "timing":
-            return "rate" if key.endswith("_per_sec") else "each"
-        return how
+        if section == "timing" and key.endswith("_per_sec") and how in ("mean", "sum"):
+            return "rate"  # A sum of rates means nothing, and a pattern such as "num_*" matches num_iter_per_sec.
+        return "each" if section == "timing" and how == "mean" else how

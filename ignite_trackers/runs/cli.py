@@ -74,6 +74,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:
             args.command(args)
+        except BrokenPipeError:  # As with `| head`.
+            return 1
         except (OSError, ValueError, ModuleNotFoundError) as error:
             _say("error", error)
             return 1

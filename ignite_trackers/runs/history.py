@@ -34,6 +34,8 @@ class History:
     @classmethod
     def read(cls, log_dir: str | os.PathLike[str]) -> "History":
         path = Path(log_dir).expanduser()
+        if not path.exists():
+            raise FileNotFoundError(f"There is no folder {path}.")
         path = path if path.is_file() else path / METRICS
         if not path.is_file():
             raise FileNotFoundError(f"There is no {path}. A run has one if 'jsonl' is among its trackers.")

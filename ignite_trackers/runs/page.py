@@ -14,7 +14,7 @@ from ignite_trackers.values.config import config_rows
 from ignite_trackers.values.libraries import import_extra
 from ignite_trackers.values.wording import number, short_time
 
-_MOST_IMAGES, _LARGEST_IMAGE = 24, (720, 720)
+_MOST_OF_A_KIND, _LARGEST_IMAGE = 24, (720, 720)
 _ALSO_DRAWN = ("throughput-*/samples_per_sec", "throughput-*/tokens_per_sec", "grad-*/norm", "system/*_memory_gib")
 
 
@@ -33,6 +33,7 @@ def render(runs: Sequence[Run], whole_page: bool) -> str:
         values={run: report.values_of(run) for run in runs},
         budgets={run: report.time_budget(run) for run in runs},
         images={run: list(_latest_images(run)) for run in runs},
+        texts={run: _latest(run, "text") for run in runs},
         charts={title: _chart(title, found[title], labels) for title in list(found)[:MOST_CHARTS]},
         charts_left_out=max(0, len(found) - MOST_CHARTS),
         config=report.config_table(runs),
@@ -54,11 +55,14 @@ def _chart(title: str, curves: Any, names: dict[Run, str]) -> str:
     return _data_url("svg+xml", file.getvalue())
 
 
+def _latest(run: Run, kind: str) -> list[tuple[str, int, dict[str, Any]]]:
+    return [(key, *points[-1]) for key, points in run.media.items() if points[-1][1]["kind"] == kind][:_MOST_OF_A_KIND]
+
+
 def _latest_images(run: Run) -> Iterator[dict[str, Any]]:
     import PIL.Image
 
-    latest = {key: points[-1] for key, points in run.media.items() if points[-1][1]["kind"] == "image"}
-    for key, (step, entry) in list(latest.items())[:_MOST_IMAGES]:
+    for key, step, entry in _latest(run, "image"):
         url = None
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # The page then says that it is missing.
             picture, file = PIL.Image.open(run.file(entry["path"]), formats=["PNG"]), io.BytesIO()

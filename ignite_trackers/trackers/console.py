@@ -59,7 +59,8 @@ class ConsoleTracker:
             self.show_progress(progress)
         elif progress and training:
             position = f"iter {progress.iteration}" + (f"/{progress.total}" if progress.total else "")
-            self._print(progress.phase, _epoch(progress), position, *parts, *_pace(progress, parts))
+            step = "" if record.step == progress.iteration else f"step {record.step}"
+            self._print(progress.phase, _epoch(progress), position, step, *parts, *_pace(progress, parts))
         elif parts:
             self._print(record.phase or "", f"step {record.step}", *parts)
         for key, media in record.media.items():

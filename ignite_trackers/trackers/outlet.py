@@ -100,7 +100,7 @@ class Outlet:
             return
         with self._problems.holding():
             try:
-                self.before_close()
+                self._problems.attempt("Writing the last window", self.before_close)  # As after a CUDA error.
             finally:
                 self._session = None
                 at_exit.forget(self)

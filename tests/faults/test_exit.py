@@ -5,8 +5,11 @@ import sys
 import time
 
 import pytest
+from ignite.engine import Engine
 
-from ignite_trackers import TrackerLogger, read_run
+from ignite_trackers import TrackerLogger, read_run, setup_tracking
+from ignite_trackers.meters import window
+from tests.support.engines import our_warnings
 from tests.support.events import EventFiles
 from tests.support.processes import in_process
 from tests.support.wandb_runs import offline_runs
@@ -63,3 +66,20 @@ def log_then(folder, number):
 def test_a_signal_or_a_childs_end_loses_nothing_older_than_half_a_second(tmp_path, number):
     assert in_process(log_then, tmp_path, number) == -number
     assert read_run(tmp_path).scalars("a") == EventFiles(tmp_path).scalars("a") == [(n, n) for n in range(250)]
+
+
+def test_a_device_that_has_failed_for_good_does_not_replace_the_users_error(tmp_path, monkeypatch):
+    def broken(*_):
+        raise RuntimeError("device-side assert triggered")
+
+    def step(engine, loss):
+        if loss == 4:
+            monkeypatch.setattr(window, "tally_rows", broken)
+            raise KeyError("mine")
+        return loss
+
+    trainer = Engine(step)
+    with our_warnings() as warned, pytest.raises(KeyError), setup_tracking(tmp_path, trainer, log_every_iters=2):
+        trainer.run([1, 2, 3, 4])
+    assert ["device-side assert" in text for text in warned] == [True]
+    assert read_run(tmp_path).scalars("loss-train/loss") == [(2, 1.5)]

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import json
 
@@ -14,6 +15,7 @@ from ignite_trackers import (
     TrackerLogger,
     read_run,
     setup_tracking,
+    timed,
 )
 from tests.faults import kills
 from tests.support.engines import echo
@@ -339,3 +341,30 @@ def test_a_resume_keeps_the_pictures_that_it_replaces(tmp_path):
             for step in steps:
                 logger.log({"a": 1, "image": Image(np.full((2, 2), shade + step, np.uint8))}, step)
     assert sorted(decode(path.read_bytes())[0, 0] for path in tmp_path.rglob("*.png")) == [11, 12, 13, 23]
+
+
+@pytest.mark.parametrize("saved", ["while running", "after an error"])
+def test_a_resumed_window_has_the_time_of_all_its_iterations(folder, clock, saved):
+    def step(engine, batch):
+        with timed(engine, "forward"):
+            clock.spend(0.5)
+        return 1.0
+
+    trainer, states = Engine(step), []
+    with (
+        contextlib.suppress(ZeroDivisionError),
+        setup_tracking(folder, trainer, None, None, 10, trackers=FILES) as logger,
+    ):
+        at_eight = Events.ITERATION_COMPLETED(once=8)
+        trainer.add_event_handler(at_eight, lambda: saved == "while running" and states.append(logger.state_dict()))
+        trainer.add_event_handler(at_eight, lambda: 1 / 0)
+        trainer.run([0] * 20)
+    state, trainer = (states or [logger.state_dict()])[0], Engine(step)
+    trainer.load_state_dict({"iteration": 8, "epoch_length": 20, "max_epochs": 1})
+    with setup_tracking(folder, trainer, None, None, 10, trackers=FILES) as logger:
+        logger.load_state_dict(state)
+        trainer.run([0] * 20)
+    run = read_run(folder)
+    assert run.scalars("throughput-train/iters_per_sec") == [(10, 2), (20, 2)]
+    assert run.scalars("health-train/time_share/step/forward") == [(10, 1), (20, 1)]
+    assert run.seconds["wall"] == 10

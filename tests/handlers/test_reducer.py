@@ -113,6 +113,16 @@ def test_reductions():
     assert windows[0].losses == {"mean": 4.3, "n_tokens": 15, "low": 2, "high": 9, "scale": 4}
 
 
+def test_a_pattern_for_counts_does_not_sum_the_rate_of_iterations(clock):
+    engine = Engine(lambda engine, batch: clock.spend(0.5) or {"metrics_dict": {"num_tokens": 3}})
+    add_time_handlers(engine)
+    windows = reduced(engine, Events.COMPLETED, reductions={"num_*": "sum"})
+    engine.run([0] * 4)
+    assert (windows[0].metrics, windows[0].by_rank("timing", "num_iter_per_sec")) == ({"num_tokens": 12}, {0: 2})
+    with pytest.raises(ValueError, match="'loss', 'metrics' or 'timing'"):
+        windows[0].by_rank("timings", "num_iter_per_sec")
+
+
 @pytest.mark.parametrize("how", ["mean", "sum", "min", "max", "last"])
 def test_no_reduction_hides_a_nan(how):
     engine = echo()

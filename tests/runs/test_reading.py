@@ -111,6 +111,11 @@ def test_what_cannot_be_read_is_refused_with_the_cause(folder, change, message):
         read_run(folder)
 
 
+def test_a_mistyped_folder_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"no folder .*typo"):
+        read_run(tmp_path / "typo")
+
+
 def test_data_frames_and_plots(tmp_path):
     with TrackerLogger(tmp_path) as logger:
         for step, values in [(2, {"$a$_": 1}), (1, {"b": 2}), (2, {"$a$_": 3, "b": math.nan})]:

@@ -29,7 +29,9 @@ def runs(tmp_path_factory):
         options = {
             "name": name,
             "config": {"lr": rate, "seed": 0, HOSTILE: name},
-            "visualizers": {"val": lambda *_: {HOSTILE: Image(torch.rand(20, 20), HOSTILE)}},
+            "visualizers": {
+                "val": lambda *_: {HOSTILE: Image(torch.rand(20, 20), HOSTILE), "sample": f"once {HOSTILE}"}
+            },
         }
         with (
             our_warnings(),
@@ -77,6 +79,7 @@ def test_the_page_in_a_browser(runs, tmp_path):
     assert len(widths) >= 6
     assert all(widths)
     assert text.count(HOSTILE[:-6]) >= 6
+    assert text.count(f"once {HOSTILE[:-6]}") == 2
     assert all(title in text for title in ("Findings", "Where the time went", "Latest images", "Config differences"))
 
 

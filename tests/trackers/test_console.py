@@ -96,6 +96,14 @@ def test_peak_memory_and_a_reminder_of_the_server_every_ten_minutes(monkeypatch)
     assert stream.getvalue().splitlines() == [line, line, "TensorBoard is at http://127.0.0.1:1/", line]
 
 
+def test_a_line_has_the_step_too_where_that_is_not_the_iteration(tmp_path):
+    trainer, stream = echo(), io.StringIO()
+    options = {"trackers": [ConsoleTracker(stream)], "global_step_transform": lambda e, _: e.state.iteration // 4}
+    with setup_tracking(tmp_path, trainer, log_every_iters=8, **options):
+        trainer.run([1] * 8)
+    assert stream.getvalue().startswith("train  epoch 1/1  iter 8/8  step 2  loss 1")
+
+
 def test_a_run_of_unknown_length(tmp_path):
     trainer, stream = echo(), Terminal()
     with setup_tracking(tmp_path, trainer, log_every_iters=1, trackers=[ConsoleTracker(stream)]):

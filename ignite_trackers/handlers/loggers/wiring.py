@@ -1,5 +1,6 @@
 """Keeps track of what a logger has attached to engines, and of which engine is its trainer."""
 
+import contextlib
 import functools
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -154,7 +155,8 @@ class Wiring:
                 write_unread(handler, engine, self._logger, event)
 
     def detach(self) -> None:
-        self._saved_windows = self.window_states()  # For a checkpoint that is saved after `close`.
+        with contextlib.suppress(RuntimeError):  # After a CUDA error they can't be read, and nor can the model.
+            self._saved_windows = self.window_states()  # For a checkpoint that is saved after `close`.
         while self._attachments:
             self._attachments.pop().remove()
         self._follower = None

@@ -43,6 +43,9 @@ class Monitor:
     def before_close(self, engine: Engine) -> None:
         """The last chance to measure something for the window."""
 
+    def before_save(self, engine: Engine) -> None:
+        """Measure what the open window would otherwise lack when it is checkpointed, or cut short by an error."""
+
     def examine(self, result: WindowResult, speaks: bool) -> None:
         """Called once for each window, on any thread. One rank `speaks` for all."""
 

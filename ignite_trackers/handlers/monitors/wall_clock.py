@@ -75,3 +75,5 @@ class WallClock(Monitor):
 
     def before_close(self, engine: Engine) -> None:
         observe(engine).measured(CLOCK, self.lap())
+
+    before_save = before_close  # Else a resumed window would have all its iterations in a part of its time.

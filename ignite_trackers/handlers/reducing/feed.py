@@ -1,6 +1,7 @@
 """Puts the numbers of each iteration into a reducer's window."""
 
 import math
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -38,6 +39,7 @@ class Feed:
         problems: Problems,
     ) -> None:
         self._observer, self._window, self._problems = observe(engine), window, problems
+        self._engine = weakref.ref(engine)
         self._batch_size, self._transform, self._views = batch_size, transform, views
         self._shortcut: Shortcut | None = None
         self._strays: dict[tuple[str, str, str], tuple[int, str]] = {}
@@ -80,13 +82,23 @@ class Feed:
         if self._window:
             for monitor in self._observer.monitors.values():
                 self._problems.attempt(type(monitor).__name__, monitor.before_close, engine)
-            readings = Readings(self._problems)
-            readings.add_measurements(self._observer)
             if (peak := peak_gpu_bytes()) is not None:
-                readings.add(_PEAKS, {"gpu_peak_memory_gib": peak / 2**30})
-            self._window.add(readings.host, readings.device, 1, engine.state.iteration)
+                self._observer.measured(_PEAKS, {"gpu_peak_memory_gib": peak / 2**30})
+            self._add_measurements(engine)
         if self._strays:
             self._report_strays(engine.state.iteration)
+
+    def catch_up(self) -> None:
+        """Before the open window is saved."""
+        if self._window and (engine := self._engine()):
+            for monitor in self._observer.monitors.values():
+                monitor.before_save(engine)
+            self._add_measurements(engine)
+
+    def _add_measurements(self, engine: Engine) -> None:
+        readings = Readings(self._problems)
+        readings.add_measurements(self._observer)
+        self._window.add(readings.host, readings.device, 1, engine.state.iteration)
 
     def _report_strays(self, now: int) -> None:
         """Keys that were numbers at some iterations and not at others. A handler sees only the last iteration."""

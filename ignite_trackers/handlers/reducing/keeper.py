@@ -121,6 +121,7 @@ class WindowKeeper:
     def close_alone(self) -> None:
         """End a run that an error has cut short. Other ranks may be anywhere, so its window is this rank's only."""
         if self._running:
+            self._feed.catch_up()
             self._running, self._last_window = False, self._window.close()
             self._publish(self._exchange.alone(self._last_window, self._fed_until))
 
@@ -157,6 +158,8 @@ class WindowKeeper:
     def state_dict(self) -> dict[str, Any]:
         saved = SavedWindows(self._fed_until, [], {})
         if self._exchange.is_alone:
+            if self._running:
+                self._feed.catch_up()
             # A run that was stopped has written its last window early. If it goes on, that window is still open.
             saved.open.extend(self._window.tallies() if self._running else self._last_window)
             for tag, inboxes in self.inboxes.by_tag().items() if self._running else ():

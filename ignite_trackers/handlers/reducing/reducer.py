@@ -67,7 +67,7 @@ class DistributedReducer:
 
     @property
     def result(self) -> Means | None:
-        """The last window of the current or last run, the same on every rank. Reading it waits for the GPU."""
+        """The last window of the current or last run, or None before its first. Reading it waits for the GPU."""
         latest = self._keeper.inboxes.latest
         return self._means_of(latest) if latest else None
 
