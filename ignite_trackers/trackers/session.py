@@ -105,10 +105,10 @@ class Session:
             if start := self.timeline.begin_iteration(iteration, window_restored):
                 self._open(start, position=iteration - 1)
 
-    def show_progress(self, progress: Any) -> None:
+    def show_progress(self, progress: Callable[[], object]) -> None:
         for lane in self._watching:
             if not lane.backlog.slots and getattr(lane.tracker, "has_bar", True):
-                lane.put(operator.methodcaller("show_progress", progress))
+                lane.put(operator.methodcaller("show_progress", progress()))
 
     def _open(self, start: Start, position: float | None = None) -> None:
         opening = _Opening(self.folder, start, self._settings.name, self._problems)

@@ -52,10 +52,10 @@ def windows_of(seed, clock):
 
 @pytest.mark.parametrize("seed", range(25))
 def test_it_changes_no_result(seed, clock, monkeypatch):
-    read, rows = Shortcut.read, []
-    monkeypatch.setattr(Shortcut, "read", lambda *args: rows.append(read(*args)) or rows[-1])
+    take, taken = Shortcut.take, []
+    monkeypatch.setattr(Shortcut, "take", lambda *args: taken.append(take(*args)) or taken[-1])
     quick = windows_of(seed, clock)
-    assert any(rows)
+    assert any(taken)
     monkeypatch.setattr(Shortcut, "learn", lambda *_: None)
     assert quick == windows_of(seed, clock)
 

@@ -1,5 +1,6 @@
 """Follows the trainer for a logger: its position, for resumes, and its progress, for the console."""
 
+import functools
 import time
 
 from ignite.engine import Engine, Events
@@ -54,8 +55,7 @@ class Follower:
             keeper = observe(engine).keeper
             session.begin_iteration(iteration, keeper is not None and keeper.reopens_window(engine))
             self._steady = session.timeline
-            if session.wants_progress:
-                session.show_progress(self.progress(running_step=True))
+            session.show_progress(functools.partial(self.progress, running_step=True))
 
     def _end_run(self, engine: Engine) -> None:
         if session := self._outlet.session(quietly=True):

@@ -15,8 +15,6 @@ _MAX_DEPTH = 8
 def count_samples(batch: Any) -> int:
     """The length of the first tensor in the batch, else 1."""
     try:
-        if type(batch) is list and batch and type(batch[0]) is torch.Tensor and batch[0].ndim:  # From a DataLoader.
-            return batch[0].size(0)
         length = _first_length(batch, _MAX_DEPTH)
     except Exception:  # A container of the user's own can fail in any way, and then has no first tensor.
         length = None

@@ -15,7 +15,7 @@ from ignite_trackers.handlers.reducing.readings import Readings
 from ignite_trackers.handlers.reducing.shortcut import Shortcut
 from ignite_trackers.meters.budget import COUNTS
 from ignite_trackers.meters.gpu import peak_gpu_bytes
-from ignite_trackers.meters.window import Layout, Source, Weight, Window
+from ignite_trackers.meters.window import Source, Weight, Window
 from ignite_trackers.values.entries import as_scalar
 from ignite_trackers.values.problems import Problems, describe
 
@@ -41,31 +41,15 @@ class Feed:
         self._observer, self._window, self._problems = observe(engine), window, problems
         self._engine = weakref.ref(engine)
         self._batch_size, self._transform, self._views = batch_size, transform, views
-        self._shortcut: Shortcut | None = None
+        self.shortcut = Shortcut(self._observer, window, self._weigh if batch_size else None)
         self._strays: dict[tuple[str, str, str], tuple[int, str]] = {}
 
     def add_iteration(self, engine: Engine) -> None:
-        state, observer, shortcut = engine.state, self._observer, self._shortcut
+        """Read one that the shortcut has not taken, and show the shortcut what to expect next."""
+        state, observer = engine.state, self._observer
         weight = self._weigh(state.batch) if self._batch_size else count_samples(state.batch)
-        output: Any = state.output
-        if type(output) is not dict:
-            output = {"loss": output}
         usual = not (self._transform or self._views or observer.fresh) and observer.timer_keys.issuperset(state.times)
-        if usual and shortcut and isinstance(weight, (int, float)):
-            row: Any = shortcut.read(output, observer.fresh_times)
-            if row is not None:
-                row.append(weight)
-                self._window.add_row((shortcut.layout, row, weight, state.iteration))
-                observer.fresh_times.clear()
-                return
-        times = [*observer.fresh_times]
-        layout = self._read_in_full(engine, weight)
-        if usual and layout:
-            self._shortcut = Shortcut.learn(output, times, layout)
-
-    def _read_in_full(self, engine: Engine, weight: Weight) -> Layout | None:
-        """Gives the layout of the numbers, if they were all on the host."""
-        readings, iteration = Readings(self._problems), engine.state.iteration
+        readings, iteration, times = Readings(self._problems), state.iteration, [*observer.fresh_times]
         readings.add_measurements(self._observer)
         readings.add_users_times(engine, self._observer)
         readings.add_output(engine, self._transform)
@@ -75,7 +59,8 @@ class Feed:
         for source, key, value in readings.others:
             self._strays.setdefault((source.section, key, source.view), (iteration, type(value).__name__))
         layout = self._window.add(readings.host, readings.device, weight, iteration)
-        return None if readings.device else layout
+        if usual and layout and not readings.device:
+            self.shortcut.learn(state.output, times, layout)
 
     def add_last_readings(self, engine: Engine) -> None:
         """What was measured since the last step, such as an epoch's time. Alone it would make no window."""

@@ -93,7 +93,8 @@ class WindowKeeper:
         if self._restored:
             self._restore(engine, self._restored)
         self._fed_until = iteration = engine.state.iteration
-        self._feed.add_iteration(engine)
+        if self.inboxes.views or not self._feed.shortcut.take(engine.state):
+            self._feed.add_iteration(engine)
         for passes in self._closing_filters:
             if passes is None or passes(engine, iteration):
                 self.close_window(engine)

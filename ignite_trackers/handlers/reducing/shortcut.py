@@ -1,12 +1,16 @@
-"""Reads an iteration's numbers in a few microseconds, if it has the same keys as the last one."""
+"""Feeds an iteration's numbers in a few microseconds, if it has the same keys as the last one."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from ignite.engine import State
 
+from ignite_trackers.handlers.observer import Observer
 from ignite_trackers.handlers.outputs import SECTIONS
-from ignite_trackers.meters.window import Layout
+from ignite_trackers.handlers.reducing.batches import count_samples
+from ignite_trackers.meters.window import Layout, Weight, Window
 from ignite_trackers.values.entries import PLAIN_TENSORS
 
 _PLAIN = {float, int, *PLAIN_TENSORS}
@@ -16,28 +20,42 @@ _is_cpu = operator.attrgetter("is_cpu")
 
 
 class Shortcut:
-    """The keys of an iteration that held nothing but plain numbers on the host, and the layout of their row."""
+    """Remembers the keys of an iteration that held nothing but plain numbers on the host, and the layout of its row.
 
-    def __init__(self, output: dict[Any, Any], names: list[str], times: list[str], layout: Layout) -> None:
-        self.layout, self._entries, self._times = layout, [*output], times
-        self._groups = [(name, [*(output[name] if name else output)]) for name in names]
+    Args:
+        weigh: the user's `batch_size`, if there is one.
+    """
 
-    @classmethod
-    def learn(cls, output: dict[Any, Any], times: list[str], layout: Layout) -> "Shortcut | None":
-        """None unless the full reading found exactly the times, these values and the weight."""
+    def __init__(self, observer: Observer, window: Window, weigh: Callable[[Any], Weight] | None) -> None:
+        self._observer, self._add_row, self._weigh = observer, window.add_row, weigh
+        self._layout: Layout | None = None
+
+    def learn(self, output: Any, times: list[str], layout: Layout) -> None:
+        """Only if the full reading, which gave `layout`, found exactly the times, these values and the weight."""
+        output = output if type(output) is dict else {"loss": output}
         names = [name for name in SECTIONS if name in output] or [_WHOLE_OUTPUT]
         groups = [output[name] if name else output for name in names]
         plain = all(type(group) is dict and _PLAIN.issuperset(map(type, group.values())) for group in groups)
-        whole = plain and sum(map(len, groups)) + len(times) + 1 == len(layout.meters)
-        return cls(output, names, times, layout) if whole else None
+        self._layout = None
+        if plain and sum(map(len, groups)) + len(times) + 1 == len(layout.meters):
+            self._groups = [(name, [*group]) for name, group in zip(names, groups, strict=True)]
+            self._entries, self._times, self._layout = [*output], times, layout
 
-    def read(self, output: dict[Any, Any], times: dict[str, float]) -> list[float] | None:
-        """The row without its weight, or None if this iteration is different.
+    def take(self, state: State) -> bool:
+        """Feed the iteration. False, with nothing done, if it is different.
 
-        Right after a step the processor's caches are cold, and there plain loops beat calls and comprehensions.
+        Right after a step the processor's caches are cold, and there one function of plain loops is quickest.
         """
+        observer, layout = self._observer, self._layout
+        if layout is None or observer.fresh or not observer.timer_keys.issuperset(state.times):
+            return False
+        output: Any = state.output
+        batch: Any = state.batch
+        times = observer.fresh_times
+        if type(output) is not dict:
+            output = {"loss": output}
         if [*output] != self._entries or len(times) != len(self._times):
-            return None
+            return False
         row: list[Any] = []
         try:
             for key in self._times:
@@ -45,11 +63,11 @@ class Shortcut:
             for name, keys in self._groups:
                 group = output[name] if name else output
                 if type(group) is not dict or len(group) != len(keys):
-                    return None
+                    return False
                 if len(keys) > _MANY and [*group] == keys and _are_cpu_tensors(values := group.values()):
                     row += map(torch.Tensor.item, values)
                     if type(sum(row)) is complex:
-                        return None
+                        return False
                     continue
                 for key in keys:
                     value = group[key]
@@ -57,12 +75,23 @@ class Shortcut:
                         value = value.item()
                     if type(value) is not float:
                         if not isinstance(value, int):
-                            return None
+                            return False
                         value = float(value)
                     row.append(value)
-        except (KeyError, RuntimeError, OverflowError):  # The second: a tensor has several elements.
-            return None
-        return row
+            if self._weigh:
+                weight = self._weigh(batch)
+            elif type(batch) is list and type(batch[0]) is torch.Tensor:  # As from a DataLoader.
+                weight = batch[0].shape[0]
+            else:
+                weight = count_samples(batch)
+        except (LookupError, RuntimeError, OverflowError):  # The second: a tensor has several elements.
+            return False
+        if type(weight) is not int and type(weight) is not float:
+            return False
+        row.append(weight)
+        self._add_row((layout, row, weight, state.iteration))
+        times.clear()
+        return True
 
 
 def _are_cpu_tensors(values: Any) -> bool:
