@@ -8,7 +8,6 @@ from ignite.engine import Engine, Events
 from ignite_trackers.handlers.attachment import Attachment
 from ignite_trackers.handlers.reducing.inbox import Inboxes
 from ignite_trackers.meters.spans import Spans
-from ignite_trackers.meters.stopwatch import Stopwatch
 from ignite_trackers.meters.window import Source
 
 if TYPE_CHECKING:
@@ -24,7 +23,7 @@ class Observer:
     """Kept on the engine itself, so that it lives exactly as long.
 
     Attributes:
-        timers, watches: the state of each `TimeHandler`, and its stopwatch by name.
+        timers: the stopwatch of each `TimeHandler`, by its name, `freq` and `period`.
         fresh_times, fresh: what timers and monitors have measured since the reducer last took it, so that it counts
             each time once, however long that stays in `state.times`.
         spans: the `timed` parts of the step that is running.
@@ -37,7 +36,6 @@ class Observer:
     """
 
     def __init__(self) -> None:
-        self.watches: dict[str, Stopwatch] = {}
         self.spans = Spans()
         self.span_times: dict[str, float] = {}
         self.timer_keys = {_NEVER_LOGGED, _EPOCH}
@@ -45,7 +43,7 @@ class Observer:
         self.keeper: WindowKeeper | None = None
         self.monitors: dict[str, Monitor] = {}
         self.wirings: list[Wiring] = []
-        self.timers: dict[Any, Any] = {}
+        self.timers: dict[tuple[str, bool, bool], Any] = {}
         self.fresh_times: dict[str, float] = {}
         self.fresh: dict[Source, dict[str, Any]] = {}
         self._parts: dict[str, Attachment] = {}

@@ -71,7 +71,6 @@ class _Timer(Stopwatch):
         self._freq_key = f"num_{name}_per_sec" if freq else ""
         self._device_key = f"device_secs_per_{name}" if period or freq else ""
         observer.timer_keys.update([self._period_key, self._freq_key, self._device_key])
-        observer.watches[name] = self
 
     def end(self, engine: Engine) -> None:
         times, started = engine.state.times, self._started

@@ -12,7 +12,6 @@ from ignite_trackers.values.device import Array
 
 CLOCK = Source("clock", how="sum")
 COUNTS = Source("counts", how="sum")
-PARTS = ("data", "step", "evaluation", "handlers", "logging")
 
 
 def iterations_by_rank(result: WindowResult) -> Array:
@@ -40,7 +39,7 @@ def timer_by_rank(result: WindowResult, key: str) -> tuple[Array, Array]:
 
 @functools.lru_cache(maxsize=2)  # Both the findings and the time monitor ask.
 def budget_by_rank(result: WindowResult) -> dict[str, Array]:
-    """Each rank's `wall` seconds, and the `PARTS` that add up to them."""
+    """Each rank's `wall` seconds, and the five parts that add up to them."""
     wall = clock_by_rank(result, "wall")
     known = {
         "data": timer_by_rank(result, "secs_per_get_batch")[0],

@@ -65,7 +65,9 @@ class Exchange:
         return self.ranks[self._member]
 
     def serves(self, group: Any) -> bool:
-        return self._group() is group if self._group else group is None and self.rank == global_rank()
+        if self._group:
+            return self._group() is group
+        return group is None and self.rank == global_rank()
 
     def begin_run(self, at_least: int = 0) -> None:
         self._place = [max(self._place[0] + 1, at_least), 0]

@@ -15,7 +15,7 @@ from ignite_trackers.values.record import Record
 
 def stored_records(history: History, problems: Problems) -> Iterator[Record]:
     """The records that no resume has replaced, one at a time, with their media."""
-    visible = set(history.lines)
+    visible, find_file = set(history.lines), Run(history).file
     for number, text in numbered_lines(history.path):
         if number not in visible:
             continue
@@ -27,7 +27,7 @@ def stored_records(history: History, problems: Problems) -> Iterator[Record]:
         for key, entry in line.get("media", {}).items():
             try:
                 if history.shows(key, number):
-                    media = restore(entry, Run(history).file)
+                    media = restore(entry, find_file)
                     media.prepare()
                     record.media[key] = media
             except Exception as error:  # A stored file can be damaged in any way.

@@ -26,9 +26,9 @@ _BYTES_PER_RECORD = 1000
 
 
 @functools.lru_cache(maxsize=256)
-def _full_keys(prefix: str, keys: tuple[Any, ...], exclude: tuple[str, ...]) -> tuple[str, ...] | None:
-    """The names of the keys in the record, or None if one is no string, is excluded or is too long."""
-    names = tuple(_full_key(prefix, key, exclude) if type(key) is str else "" for key in keys)
+def _full_keys(prefix: str, keys: tuple[str, ...], exclude: tuple[str, ...]) -> tuple[str, ...] | None:
+    """The names of the keys in the record, or None if one is excluded or too long."""
+    names = tuple(_full_key(prefix, key, exclude) for key in keys)
     return names if all(0 < len(name) <= MAX_KEY_LENGTH for name in names) else None
 
 

@@ -37,7 +37,7 @@ class WallClock(Monitor):
             self._attachment.remove()
 
     def _connect(self, engine: Engine, attachment: Attachment) -> None:
-        self._cost, self._watches = own_cost(engine), observe(engine).watches
+        self._cost, self._timers = own_cost(engine), observe(engine).timers
         if not observe(engine).has("time handlers"):
             attachment.on_remove(add_time_handlers(engine).remove)
 
@@ -57,7 +57,7 @@ class WallClock(Monitor):
         if (since := self._evaluating_since.pop(id(evaluator), None)) is not None:
             seconds = time.perf_counter() - since
             self._evaluation += seconds
-            if "iter" in self._watches and self._watches["iter"].running:
+            if any(name == "iter" and timer.running for (name, _, _), timer in self._timers.items()):
                 self._evaluation_in_step += seconds
 
     def lap(self) -> dict[str, float]:

@@ -158,15 +158,16 @@ class WindowKeeper:
 
     def state_dict(self) -> dict[str, Any]:
         saved = SavedWindows(self._fed_until, [], {})
-        if self._exchange.is_alone:
-            if self._running:
-                self._feed.catch_up()
-            # A run that was stopped has written its last window early. If it goes on, that window is still open.
-            saved.open.extend(self._window.tallies() if self._running else self._last_window)
-            for tag, inboxes in self.inboxes.by_tag().items() if self._running else ():
+        if self._exchange.is_alone and self._running:
+            self._feed.catch_up()
+            saved.open.extend(self._window.tallies())
+            for tag, inboxes in self.inboxes.by_tag().items():
                 if inboxes and inboxes[0].unread:
                     unread = WindowResult.of_several(inboxes[0].unread)
                     saved.unread[tag] = (unread.iteration, unread.tally())
+        elif self._exchange.is_alone:
+            # A run that was stopped has written its last window early. If it goes on, that window is still open.
+            saved.open.extend(self._last_window)
         return (self._restored or saved).to_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

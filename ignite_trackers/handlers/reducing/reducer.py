@@ -6,11 +6,7 @@ from typing import Any
 
 from ignite.engine import Engine
 
-from ignite_trackers.handlers.attachment import (
-    AnyEvents,
-    Attachment,
-    check_events,
-)
+from ignite_trackers.handlers.attachment import AnyEvents, Attachment, check_events
 from ignite_trackers.handlers.checks import check_function, check_name, check_seconds
 from ignite_trackers.handlers.outputs import OutputTransform
 from ignite_trackers.handlers.reducing.keeper import Options, WindowKeeper

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ignite_trackers.trackers.disk import safe_name
+from ignite_trackers.trackers.layout import FILES
 from ignite_trackers.trackers.protocol import report_unshown
 from ignite_trackers.values.audio import Audio
 from ignite_trackers.values.files import File
@@ -98,7 +99,7 @@ class WandbRows:
             return clouds[0] if len(clouds) == 1 else clouds
         if isinstance(media, File):
             # `run.save` only links to a file, so it gets a copy in its own folder.
-            path = Path(self.run.dir, "attached", safe_name(key))
+            path = Path(self.run.dir, FILES, safe_name(key))
             path.parent.mkdir(exist_ok=True)
             path.write_bytes(media.data)
             self.run.save(str(path), base_path=self.run.dir, policy="now")
