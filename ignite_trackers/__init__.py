@@ -1,5 +1,8 @@
 """Logging for PyTorch-Ignite."""
 
+from ignite_trackers.core.errors import TrackerError, TrackerWarning
+from ignite_trackers.core.media import Text
+from ignite_trackers.core.record import Record
 from ignite_trackers.handlers.loggers.logger import TrackerLogger
 from ignite_trackers.handlers.loggers.tensorboard_logger import TensorboardLogger
 from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
@@ -13,23 +16,20 @@ from ignite_trackers.handlers.reducing.reducer import DistributedReducer
 from ignite_trackers.handlers.setup import setup_tracking
 from ignite_trackers.handlers.timing import TimeHandler, add_time_handlers, timed
 from ignite_trackers.handlers.visualization import VisualizationHandler
+from ignite_trackers.media.audio import Audio
+from ignite_trackers.media.histogram import Histogram
+from ignite_trackers.media.image import Figure, Image
+from ignite_trackers.media.point_cloud import PointCloud
+from ignite_trackers.media.video import Video
 from ignite_trackers.meters.smoothing import MetricLogger, SmoothedValue
 from ignite_trackers.runs.live import NotebookTracker
 from ignite_trackers.runs.run import read_run
+from ignite_trackers.trackers.base import Tracker
 from ignite_trackers.trackers.console import ConsoleTracker
 from ignite_trackers.trackers.jsonl import JsonlTracker
 from ignite_trackers.trackers.memory import MemoryTracker
-from ignite_trackers.trackers.protocol import Tracker
 from ignite_trackers.trackers.tensorboard.tracker import TensorboardTracker
 from ignite_trackers.trackers.wandb.tracker import WandbTracker
-from ignite_trackers.values.audio import Audio
-from ignite_trackers.values.histogram import Histogram
-from ignite_trackers.values.image import Figure, Image
-from ignite_trackers.values.media import Text
-from ignite_trackers.values.point_cloud import PointCloud
-from ignite_trackers.values.problems import TrackerError, TrackerWarning
-from ignite_trackers.values.record import Record
-from ignite_trackers.values.video import Video
 
 __all__ = [
     "Audio",

@@ -4,7 +4,7 @@ import inspect
 from pathlib import Path
 
 import ignite_trackers
-from ignite_trackers.meters.means import Means
+from ignite_trackers.metrics.means import Means
 from ignite_trackers.runs.run import Run
 
 PUBLIC = {**{name: getattr(ignite_trackers, name) for name in ignite_trackers.__all__}, "Means": Means, "Run": Run}

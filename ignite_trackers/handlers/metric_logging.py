@@ -6,12 +6,12 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
+from ignite_trackers.core.checks import check_function, check_name
+from ignite_trackers.core.patterns import Patterns, as_patterns
 from ignite_trackers.handlers.attachment import Event
-from ignite_trackers.handlers.checks import check_function, check_name
-from ignite_trackers.handlers.loggers.sink import Sink
+from ignite_trackers.handlers.context import context_of, known_times
 from ignite_trackers.handlers.loggers.stock_sinks import sink_of
 from ignite_trackers.handlers.monitors.base import report_monitors
-from ignite_trackers.handlers.observer import known_times, observe
 from ignite_trackers.handlers.outputs import (
     OutputTransform,
     as_optimizers,
@@ -19,11 +19,11 @@ from ignite_trackers.handlers.outputs import (
     output_sections,
     state_metrics,
 )
-from ignite_trackers.handlers.reducing.inbox import Inbox, Inboxes, WindowReader, counts_iterations
+from ignite_trackers.handlers.reducing.subscriptions import Inbox, Inboxes, WindowReader, counts_iterations
 from ignite_trackers.handlers.steps import StepTransform, step_for
-from ignite_trackers.meters.result import WindowResult
-from ignite_trackers.values.draft import Draft
-from ignite_trackers.values.patterns import Patterns, as_patterns
+from ignite_trackers.metrics.result import WindowResult
+from ignite_trackers.writer.pending import PendingRecord
+from ignite_trackers.writer.sink import Sink
 
 
 class MetricLoggingHandler(WindowReader):
@@ -78,16 +78,16 @@ class MetricLoggingHandler(WindowReader):
         self._class_names = _as_class_names(class_names)
 
     def __call__(self, engine: Engine, logger: Any, event_name: Event) -> None:
-        sink, observer = sink_of(logger), observe(engine)
-        inboxes = observer.inboxes
+        sink, context = sink_of(logger), context_of(engine)
+        inboxes = context.inboxes
         if inboxes is not None and not inboxes.only_monitors:
             self._write_reduced(engine, sink, inboxes, inboxes.of(self, logger, event_name), event_name)
         elif sink.active:
             draft = self._draft(sink, step_for(engine, event_name, self.global_step_transform))
             self._add_current(draft, engine, sink, reduced=False)
-            if inboxes is not None and observer.keeper is not None:  # The monitors' window ends at each write.
+            if inboxes is not None and context.keeper is not None:  # The monitors' window ends at each write.
                 inbox = inboxes.of(self, logger, event_name)
-                observer.keeper.close_window(engine)
+                context.keeper.close_window(engine)
                 self._add_monitors(draft, engine, inbox, inbox.take())
             sink.submit(draft)
         if self.clear_output:
@@ -119,18 +119,18 @@ class MetricLoggingHandler(WindowReader):
         inbox.metrics_written, inbox.last_iteration = dict(state.metrics), state.iteration
         sink.submit(draft)
 
-    def _draft(self, sink: Sink, step: int) -> Draft:
-        return Draft(step, sink.problems, self.tag, self._exclude, self._class_names)
+    def _draft(self, sink: Sink, step: int) -> PendingRecord:
+        return PendingRecord(step, sink.errors, self.tag, self._exclude, self._class_names)
 
-    def _add_current(self, draft: Draft, engine: Engine, sink: Sink, reduced: bool) -> None:
+    def _add_current(self, draft: PendingRecord, engine: Engine, sink: Sink, reduced: bool) -> None:
         """What this process has right now, but for the numbers that come in a window if they are `reduced`."""
-        tag, observer = self.tag, observe(engine)
-        sections = output_sections(engine, self.output_transform, sink.problems)
+        tag, context = self.tag, context_of(engine)
+        sections = output_sections(engine, self.output_transform, sink.errors)
         if self.log_loss and "loss" in sections:
             before = len(draft.head.scalars)
             draft.add(f"loss-{tag}/", sections["loss"], not reduced)
             for key in list(draft.head.scalars)[before:] if reduced else ():
-                sink.problems.report(
+                sink.errors.report(
                     ("unreduced", key),
                     f"{key!r} is this rank's last value and no mean: the reducer takes only single numbers, "
                     "and calls no function.",
@@ -143,20 +143,20 @@ class MetricLoggingHandler(WindowReader):
             draft.add(f"timing-{tag}/", times)
         if self.log_timings and "timing" in sections:
             draft.add(f"timing-{tag}/", sections["timing"], not reduced)
-        if self.log_timings and observer.span_times:
-            draft.add(f"timing-{tag}/", observer.span_times, not reduced)
+        if self.log_timings and context.span_times:
+            draft.add(f"timing-{tag}/", context.span_times, not reduced)
         if self._optimizers:
             draft.add(f"lr-{tag}/", learning_rates(self._optimizers))
 
-    def _add_monitors(self, draft: Draft, engine: Engine, inbox: Inbox, result: WindowResult | None) -> None:
-        monitors = list(observe(engine).monitors.values())
+    def _add_monitors(self, draft: PendingRecord, engine: Engine, inbox: Inbox, result: WindowResult | None) -> None:
+        monitors = list(context_of(engine).monitors.values())
         notes, inbox.notes = inbox.notes, {}
         for monitor in monitors if result else ():
             draft.add("", monitor.current(self.tag))
         if notes or (monitors and result):
             draft.add_later(functools.partial(report_monitors, monitors, self.tag, notes, result), 0)
 
-    def _add_window(self, result: WindowResult, view: str, draft: Draft) -> None:
+    def _add_window(self, result: WindowResult, view: str, draft: PendingRecord) -> None:
         """With our loggers this runs in the background, where it may wait for the GPU."""
         tag = self.tag
         result.read()
@@ -179,7 +179,7 @@ class MetricLoggingHandler(WindowReader):
 
 def write_unread(handler: MetricLoggingHandler, engine: Engine, logger: Any, event: Event) -> None:
     """Write the windows that have closed since the handler's last `event`, if any, without waiting for the next."""
-    inboxes = observe(engine).inboxes
+    inboxes = context_of(engine).inboxes
     if inboxes is None:
         return
     sink, inbox = sink_of(logger), inboxes.of(handler, logger, event)

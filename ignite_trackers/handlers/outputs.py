@@ -5,8 +5,8 @@ from typing import Any
 
 from ignite.engine import Engine
 
-from ignite_trackers.values.entries import as_scalar
-from ignite_trackers.values.problems import Problems, describe
+from ignite_trackers.core.errors import ErrorReporter, describe
+from ignite_trackers.core.flatten import as_scalar
 
 OutputTransform = Callable[[Any], Any]
 
@@ -14,7 +14,7 @@ SECTIONS = {"loss_dict": "loss", "metrics_dict": "metrics", "timings_dict": "tim
 
 
 def output_sections(
-    engine: Engine, transform: OutputTransform | None, problems: Problems
+    engine: Engine, transform: OutputTransform | None, errors: ErrorReporter
 ) -> dict[str, Mapping[Any, Any]]:
     """The step's "loss", "metrics" and "timing" values, each only if it has them."""
     output: Any = engine.state.output
@@ -24,7 +24,7 @@ def output_sections(
         try:
             output = transform(output)
         except Exception as error:
-            problems.report(("transform", transform), f"output_transform failed: {describe(error)}")
+            errors.report(("transform", transform), f"output_transform failed: {describe(error)}")
             return {}
     if type(output) is not dict and not isinstance(output, Mapping):
         return {} if as_scalar(output) is None else {"loss": {"loss": output}}
@@ -35,7 +35,7 @@ def output_sections(
             if type(values) is dict or isinstance(values, Mapping):
                 sections[section] = values
             elif values is not None:
-                problems.report_value(name, f"it must be a mapping, not a {type(values).__name__}")
+                errors.report_value(name, f"it must be a mapping, not a {type(values).__name__}")
     if sectioned or output is engine.state.metrics:
         return sections
     return {"loss": _scalar_entries(output, vars(engine).setdefault("_trackers_batch_keys", set()))}

@@ -6,8 +6,11 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
+from ignite_trackers.core.checks import check_function, check_name, check_seconds
+from ignite_trackers.core.flatten import as_step
+from ignite_trackers.core.patterns import Patterns, as_patterns
 from ignite_trackers.handlers.attachment import Attachment, Order, check_engine
-from ignite_trackers.handlers.checks import check_function, check_name, check_seconds
+from ignite_trackers.handlers.context import context_of
 from ignite_trackers.handlers.loggers.logger import TrackerLogger
 from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
 from ignite_trackers.handlers.monitors.base import Monitor
@@ -17,20 +20,17 @@ from ignite_trackers.handlers.monitors.health import HealthMonitor
 from ignite_trackers.handlers.monitors.system import SystemMonitor
 from ignite_trackers.handlers.monitors.throughput import ThroughputMonitor
 from ignite_trackers.handlers.monitors.time_budget import TimeMonitor
-from ignite_trackers.handlers.observer import observe
 from ignite_trackers.handlers.outputs import OutputTransform
 from ignite_trackers.handlers.reducing.reducer import DistributedReducer
 from ignite_trackers.handlers.steps import StepTransform, step_for
 from ignite_trackers.handlers.timing import add_time_handlers
 from ignite_trackers.handlers.visualization import VisualizationHandler, Visualizer
 from ignite_trackers.trackers.registry import Trackers, make_trackers
-from ignite_trackers.values.entries import as_step
-from ignite_trackers.values.patterns import Patterns, as_patterns
 
 _TRAIN = "train"
 _ITERATION = Events.ITERATION_COMPLETED
 # Some evaluators override `run` and fire no other event, so that their reducer never sees them start.
-_LONE_EPOCH = Events.EPOCH_COMPLETED(event_filter=lambda engine, _: observe(engine).inboxes is None)
+_LONE_EPOCH = Events.EPOCH_COMPLETED(event_filter=lambda engine, _: context_of(engine).inboxes is None)
 
 
 def setup_tracking(
@@ -131,7 +131,7 @@ def setup_tracking(
     pictures = {tag: VisualizationHandler(tag, function, trainers_step) for tag, function in visualizers.items()}
     trackers, monitors = make_trackers(trackers), _choose_monitors(monitors, model, optimizers)
 
-    replaced = observe(trainer).replace(trainer, "tracking")
+    replaced = context_of(trainer).replace(trainer, "tracking")
     logger = TrackerLogger(
         output_path, trackers, name=name, config=config, rank=rank, strict=strict, on_existing=on_existing
     )

@@ -5,8 +5,8 @@ from typing import Any
 
 from ignite.engine import Engine
 
+from ignite_trackers.core.flatten import as_step
 from ignite_trackers.handlers.attachment import Event
-from ignite_trackers.values.entries import as_step
 
 StepTransform = Callable[[Engine, Any], Any]
 

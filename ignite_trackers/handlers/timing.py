@@ -6,11 +6,11 @@ from contextlib import AbstractContextManager
 
 from ignite.engine import Engine, Events
 
+from ignite_trackers.core.checks import check_name
+from ignite_trackers.core.errors import TrackerWarning
 from ignite_trackers.handlers.attachment import AnyEvents, Attachment, Order, check_engine, check_events
-from ignite_trackers.handlers.checks import check_name
-from ignite_trackers.handlers.observer import Observer, observe
-from ignite_trackers.meters.stopwatch import Stopwatch
-from ignite_trackers.values.problems import TrackerWarning
+from ignite_trackers.handlers.context import EngineContext, context_of
+from ignite_trackers.metrics.stopwatch import Stopwatch
 
 _SHORTEST_SPAN = 1e-9  # A coarse clock can show no time at all, which has no inverse.
 
@@ -46,16 +46,16 @@ class TimeHandler:
         self._timer(engine).end(engine)
 
     def _timer(self, engine: Engine) -> "_Timer":
-        timers = observe(engine).timers
+        timers = context_of(engine).timers
         key = (self.name, self.freq, self.period)
-        timer: _Timer = timers.get(key) or timers.setdefault(key, _Timer(observe(engine), *key))
+        timer: _Timer = timers.get(key) or timers.setdefault(key, _Timer(context_of(engine), *key))
         return timer
 
     def attach(self, engine: Engine, start: AnyEvents, end: AnyEvents) -> Attachment:
         """Time from after the other handlers of `start` to before those of `end`. Replaces a timer of this name."""
         check_events(engine, start)
         check_events(engine, end)
-        attachment = observe(engine).replace(engine, f"timer {self.name}")
+        attachment = context_of(engine).replace(engine, f"timer {self.name}")
         attachment.on(start, self._timer(engine).start, Order.START_CLOCKS, tiny=True)
         attachment.on(end, self._timer(engine).end, Order.STOP_CLOCKS, tiny=True)
         return attachment
@@ -64,13 +64,13 @@ class TimeHandler:
 class _Timer(Stopwatch):
     """One `TimeHandler` on one engine, with all that can be worked out ahead, since it runs at every iteration."""
 
-    def __init__(self, observer: Observer, name: str, freq: bool, period: bool) -> None:
+    def __init__(self, context: EngineContext, name: str, freq: bool, period: bool) -> None:
         super().__init__()
-        self._fresh = observer.fresh_times
+        self._fresh = context.fresh_times
         self._period_key = f"secs_per_{name}" if period else ""
         self._freq_key = f"num_{name}_per_sec" if freq else ""
         self._device_key = f"device_secs_per_{name}" if period or freq else ""
-        observer.timer_keys.update([self._period_key, self._freq_key, self._device_key])
+        context.timer_keys.update([self._period_key, self._freq_key, self._device_key])
 
     def end(self, engine: Engine) -> None:
         times, started = engine.state.times, self._started
@@ -97,7 +97,7 @@ def add_time_handlers(engine: Engine) -> Attachment:
         ['num_iter_per_sec', 'secs_per_get_batch', 'secs_per_iter']
     """
     check_engine(engine)
-    both = observe(engine).replace(engine, "time handlers")
+    both = context_of(engine).replace(engine, "time handlers")
     step, data = TimeHandler("iter", freq=True, period=True), TimeHandler("get_batch", period=True)
     both.on_remove(step.attach(engine, Events.ITERATION_STARTED, Events.ITERATION_COMPLETED).remove)
     both.on_remove(data.attach(engine, Events.GET_BATCH_STARTED, Events.GET_BATCH_COMPLETED).remove)
@@ -114,13 +114,13 @@ def timed(engine: Engine, name: str) -> AbstractContextManager[None]:
     """
     check_engine(engine)
     check_name(name, "name")
-    observer = observe(engine)
-    if not observer.spans:
-        observer.replace(engine, "spans").on(Events.ITERATION_COMPLETED, _finish_spans, Order.STOP_CLOCKS)
-    return observer.spans.span(name)
+    context = context_of(engine)
+    if not context.spans:
+        context.replace(engine, "spans").on(Events.ITERATION_COMPLETED, _finish_spans, Order.STOP_CLOCKS)
+    return context.spans.span(name)
 
 
 def _finish_spans(engine: Engine) -> None:
-    observer = observe(engine)
-    observer.span_times = observer.spans.take()
-    observer.fresh_times.update(observer.span_times)
+    context = context_of(engine)
+    context.span_times = context.spans.take()
+    context.fresh_times.update(context.span_times)

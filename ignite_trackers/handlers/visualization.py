@@ -7,12 +7,12 @@ from typing import Any
 from ignite.engine import Engine
 from ignite.handlers.base_logger import BaseHandler
 
+from ignite_trackers.core.checks import check_function, check_name
+from ignite_trackers.core.errors import TrackerError, TrackerWarning, describe
 from ignite_trackers.handlers.attachment import Event
-from ignite_trackers.handlers.checks import check_function, check_name
 from ignite_trackers.handlers.loggers.stock_sinks import sink_of
 from ignite_trackers.handlers.steps import StepTransform, step_for
-from ignite_trackers.values.draft import Draft
-from ignite_trackers.values.problems import TrackerError, TrackerWarning, describe
+from ignite_trackers.writer.pending import PendingRecord
 
 Visualizer = Callable[[Engine, Any, int, str], Any]
 
@@ -49,9 +49,9 @@ class VisualizationHandler(BaseHandler):
         except Exception as error:
             where = inspect.trace(0)[-1]
             message = f"The visualizer of {self.tag!r} failed at {where.filename}:{where.lineno}: {describe(error)}"
-            sink.problems.report((self, type(error).__name__), message)
+            sink.errors.report((self, type(error).__name__), message)
             return
         if isinstance(values, Mapping) and sink.active:
-            draft = Draft(step, sink.problems, self.tag)
+            draft = PendingRecord(step, sink.errors, self.tag)
             draft.add(f"{self.tag}/", values)
             sink.submit(draft)

@@ -1,1 +1,1 @@
-"""How numbers combine: spans, windows, smoothing and the exchange between ranks."""
+"""Meters for plain loops. Users pickle them, so these modules keep their names."""

@@ -10,16 +10,16 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ignite_trackers.meters import tally as fields
-from ignite_trackers.meters.exchange import Exchange
-from ignite_trackers.meters.gpu import peak_gpu_bytes
-from ignite_trackers.meters.ranks import global_rank, resolve_group
-from ignite_trackers.meters.tally import Meter, Tally
-from ignite_trackers.meters.window import Source, Window, on_host
-from ignite_trackers.values.device import Array, HostCopy
-from ignite_trackers.values.entries import as_scalar
-from ignite_trackers.values.problems import Problems
-from ignite_trackers.values.wording import clock_time, encodable, printable
+from ignite_trackers.core.device import Array, HostCopy
+from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.flatten import as_scalar
+from ignite_trackers.core.formatting import clock_time, encodable, printable
+from ignite_trackers.core.gpu import peak_gpu_bytes
+from ignite_trackers.distributed.exchange import Exchange
+from ignite_trackers.distributed.ranks import global_rank, resolve_group
+from ignite_trackers.metrics import stats as fields
+from ignite_trackers.metrics.accumulator import MetricAccumulator, Source, on_host
+from ignite_trackers.metrics.stats import MetricKey, MetricStats
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class SmoothedValue:
             raise ValueError(f"window_size must be at least 1, not {window_size}")
         self.fmt = "{median:.4f} ({global_avg:.4f})" if fmt is None else fmt
         self._latest: deque[float | HostCopy] = deque(maxlen=window_size)
-        self._window = Window()
+        self._window = MetricAccumulator()
         self._other_ranks = np.zeros(len(_SUMS))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -135,11 +135,11 @@ def _synchronize(meters: Mapping[str, Any], timeout: float) -> None:
     if group is None:
         return
     if not _exchanges or not _exchanges[0].serves(group):
-        _exchanges[:] = [Exchange("synchronize", group, timeout, Problems())]
-    exchange, window = _exchanges[0], Window()
+        _exchanges[:] = [Exchange("synchronize", group, timeout, ErrorReporter())]
+    exchange, window = _exchanges[0], MetricAccumulator()
     exchange.timeout = timeout
     window.include(
-        Tally((Meter(_SOURCE.section, name),), tally.stats)
+        MetricStats((MetricKey(_SOURCE.section, name),), tally.stats)
         for name, meter in meters.items()
         if isinstance(meter, SmoothedValue)
         for tally in meter._window.tallies()
@@ -166,7 +166,11 @@ class MetricLogger:
     def __init__(self, delimiter: str = "\t") -> None:
         self.meters: defaultdict[str, SmoothedValue] = defaultdict(SmoothedValue)
         self.delimiter = delimiter
-        self._problems = Problems()
+        self._errors = ErrorReporter()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _errors=ErrorReporter())
+        vars(self).pop("_problems", None)  # From release 0.1.0.
 
     def update(self, /, **values: Any) -> None:
         """Add a value to each named meter, which is made if it is new. None is skipped."""
@@ -174,7 +178,7 @@ class MetricLogger:
             if (scalar := as_scalar(value)) is not None:
                 self.meters[name].update(scalar)
             elif value is not None:
-                self._problems.report_value(name, f"a meter takes single numbers, not a {type(value).__name__}")
+                self._errors.report_value(name, f"a meter takes single numbers, not a {type(value).__name__}")
 
     def add_meter(self, name: str, meter: SmoothedValue) -> None:
         """Give a name a meter with a window or a format of its own."""

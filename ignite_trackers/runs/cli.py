@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+from ignite_trackers.core.errors import TrackerWarning
+from ignite_trackers.core.formatting import encodable, printable
 from ignite_trackers.runs.history import History
 from ignite_trackers.runs.page import render
 from ignite_trackers.runs.replay import replay
@@ -15,8 +17,6 @@ from ignite_trackers.runs.report import as_json, as_text
 from ignite_trackers.runs.run import read_run
 from ignite_trackers.trackers.tensorboard.tracker import TensorboardTracker
 from ignite_trackers.trackers.wandb.tracker import WandbTracker
-from ignite_trackers.values.problems import TrackerWarning
-from ignite_trackers.values.wording import encodable, printable
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ignite_trackers.runs.lines import read_lines
-from ignite_trackers.trackers.layout import METRICS
+from ignite_trackers.storage.layout import METRICS
 
 
 class Series:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from ignite_trackers.values.patterns import matches
+from ignite_trackers.core.patterns import matches
 
 _DIAGNOSTIC = re.compile(r"(range|timing|throughput|grad|health)-|(system|timing)/")
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ignite_trackers.trackers.run_format import FORMAT
-from ignite_trackers.values.problems import TrackerWarning
+from ignite_trackers.core.errors import TrackerWarning
+from ignite_trackers.storage.run_format import FORMAT
 
 _MOST_LINES_NAMED = 10
 _TYPES: dict[str, Any] = {

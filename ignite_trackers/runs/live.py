@@ -4,13 +4,13 @@ import time
 from pathlib import Path
 from typing import Any
 
+from ignite_trackers.core.libraries import import_extra, require_extra
+from ignite_trackers.core.patterns import Patterns, as_patterns
+from ignite_trackers.core.record import Record
 from ignite_trackers.runs.history import History
 from ignite_trackers.runs.keys import chosen_keys
 from ignite_trackers.runs.plots import plot_run
 from ignite_trackers.runs.run import Run
-from ignite_trackers.values.libraries import import_extra, require_extra
-from ignite_trackers.values.patterns import Patterns, as_patterns
-from ignite_trackers.values.record import Record
 
 _REST_PER_DRAWING = 20  # Drawing holds the interpreter, so it gets a twentieth of the time at most.
 

@@ -7,12 +7,12 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ignite_trackers.core.config import config_rows
+from ignite_trackers.core.formatting import number, short_time
+from ignite_trackers.core.libraries import import_extra
 from ignite_trackers.runs import report
 from ignite_trackers.runs.plots import MOST_CHARTS, charts, draw, new_figure
 from ignite_trackers.runs.run import Run
-from ignite_trackers.values.config import config_rows
-from ignite_trackers.values.libraries import import_extra
-from ignite_trackers.values.wording import number, short_time
 
 _MOST_OF_A_KIND, _LARGEST_IMAGE = 24, (720, 720)
 _ALSO_DRAWN = ("throughput-*/samples_per_sec", "throughput-*/tokens_per_sec", "grad-*/norm", "system/*_memory_gib")

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ignite_trackers.core.device import Array
+from ignite_trackers.core.formatting import printable
+from ignite_trackers.core.libraries import import_extra
 from ignite_trackers.runs.keys import chosen_keys
 from ignite_trackers.runs.run import Run
-from ignite_trackers.values.device import Array
-from ignite_trackers.values.libraries import import_extra
-from ignite_trackers.values.wording import printable
 
 _BUCKETS = 500
 MOST_CHARTS = 60

@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from ignite_trackers.core.errors import ErrorReporter, describe
+from ignite_trackers.core.record import Record
 from ignite_trackers.runs.history import History
 from ignite_trackers.runs.lines import numbered_lines, parse
 from ignite_trackers.runs.run import Run
-from ignite_trackers.trackers.folder import new_run_id
-from ignite_trackers.trackers.protocol import RunInfo, Tracker
-from ignite_trackers.trackers.run_format import restore
-from ignite_trackers.values.problems import Problems, describe
-from ignite_trackers.values.record import Record
+from ignite_trackers.storage.folder import new_run_id
+from ignite_trackers.storage.run_format import restore
+from ignite_trackers.trackers.base import RunInfo, Tracker
 
 
-def stored_records(history: History, problems: Problems) -> Iterator[Record]:
+def stored_records(history: History, errors: ErrorReporter) -> Iterator[Record]:
     """The records that no resume has replaced, one at a time, with their media."""
     visible, find_file = set(history.lines), Run(history).file
     for number, text in numbered_lines(history.path):
@@ -31,7 +31,7 @@ def stored_records(history: History, problems: Problems) -> Iterator[Record]:
                     media.prepare()
                     record.media[key] = media
             except Exception as error:  # A stored file can be damaged in any way.
-                problems.report(("replay", key), f"{key!r} of line {number} was left out: {describe(error)}")
+                errors.report(("replay", key), f"{key!r} of line {number} was left out: {describe(error)}")
         yield record
 
 
@@ -39,13 +39,13 @@ def replay(history: History, tracker: Tracker, folder: Path, run_id: str | None 
     """On the caller's thread, so that a destination that fails raises."""
     from tqdm import tqdm
 
-    problems = Problems()
+    errors = ErrorReporter()
     try:
         if open_run := getattr(tracker, "open_run", None):
-            open_run(RunInfo(folder, folder, run_id or new_run_id(), history.name, None, problems))
+            open_run(RunInfo(folder, folder, run_id or new_run_id(), history.name, None, errors))
         if history.config:
             tracker.write(Record(0, config=history.config))
-        records = tqdm(stored_records(history, problems), total=len(history.lines), unit=" records", desc="Replaying")
+        records = tqdm(stored_records(history, errors), total=len(history.lines), unit=" records", desc="Replaying")
         for count, record in enumerate(records):
             tracker.write(record)
             if record.media or count % 1000 == 0:

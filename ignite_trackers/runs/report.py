@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ignite_trackers.core.config import config_rows
+from ignite_trackers.core.formatting import number, printable, short_time
 from ignite_trackers.runs.keys import chosen_keys
 from ignite_trackers.runs.run import Run
-from ignite_trackers.trackers.run_format import spell
-from ignite_trackers.values.config import config_rows
-from ignite_trackers.values.wording import number, printable, short_time
+from ignite_trackers.storage.run_format import encode_float
 
 _LOWER_IS_BETTER = re.compile(
     r"loss|err|entropy|perplexity|dist|(?<![a-z])(r?mse|ma[ep]e?|nll|ppl|[wc]er|fid|ce)(?![a-z])", re.I
@@ -95,7 +95,7 @@ def as_json(runs: Sequence[Run]) -> str:
             "name": name,
             "folder": str(run.folder),
             "findings": run.findings,
-            "values": [{**value._asdict(), "last": spell(value.last)} for value in values_of(run)],
+            "values": [{**value._asdict(), "last": encode_float(value.last)} for value in values_of(run)],
             "seconds": run.seconds,
             "config": run.config,
             "environment": run.environment,

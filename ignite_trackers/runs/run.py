@@ -7,9 +7,9 @@ from array import array
 from pathlib import Path
 from typing import Any
 
+from ignite_trackers.core.libraries import import_extra
+from ignite_trackers.core.patterns import Patterns, as_patterns
 from ignite_trackers.runs.history import History
-from ignite_trackers.values.libraries import import_extra
-from ignite_trackers.values.patterns import Patterns, as_patterns
 
 
 class Run:

@@ -1,1 +1,1 @@
-"""Where records go: the protocol, delivery, and one module for each destination."""
+"""The base class of destinations, and one module for each."""

@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterable
 from typing import Any, TextIO
 
-from ignite_trackers.values.media import Text
-from ignite_trackers.values.record import Progress, Record
-from ignite_trackers.values.wording import clock_time, encodable, number, printable, short_time
+from ignite_trackers.core.formatting import clock_time, encodable, number, printable, short_time
+from ignite_trackers.core.media import Text
+from ignite_trackers.core.record import Progress, Record
 
 _MOST_VALUES = 24
 _LONGEST_TEXT = 200

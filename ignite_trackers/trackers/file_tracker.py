@@ -5,10 +5,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-from ignite_trackers.trackers.disk import AppendFile
-from ignite_trackers.trackers.folder import new_run_id
-from ignite_trackers.trackers.protocol import RunInfo
-from ignite_trackers.values.record import Record
+from ignite_trackers.core.record import Record
+from ignite_trackers.storage.disk import AppendFile
+from ignite_trackers.storage.folder import new_run_id
+from ignite_trackers.trackers.base import RunInfo
 
 
 class FileTracker:
@@ -51,7 +51,7 @@ class FileTracker:
         self._files, self._begun = [], False
 
     def _open(self, path: Path, header: Callable[[], bytes]) -> AppendFile:
-        self._files.append(AppendFile(path, header, self._keep_open, self._run.problems))
+        self._files.append(AppendFile(path, header, self._keep_open, self._run.errors))
         return self._files[-1]
 
     def _begin(self) -> None:

@@ -8,11 +8,11 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from ignite_trackers.trackers.disk import set_tail_aside, write_whole
+from ignite_trackers.core.record import Record
+from ignite_trackers.storage.disk import set_tail_aside, write_whole
+from ignite_trackers.storage.layout import CONFIG, METRICS
+from ignite_trackers.storage.run_format import record_line, start_line, store
 from ignite_trackers.trackers.file_tracker import FileTracker
-from ignite_trackers.trackers.layout import CONFIG, METRICS
-from ignite_trackers.trackers.run_format import record_line, start_line, store
-from ignite_trackers.values.record import Record
 
 
 class JsonlTracker(FileTracker):

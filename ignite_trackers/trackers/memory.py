@@ -1,6 +1,6 @@
 """A destination for tests and notebooks."""
 
-from ignite_trackers.values.record import Record
+from ignite_trackers.core.record import Record
 
 
 class MemoryTracker:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ignite_trackers.trackers.base import Tracker
 from ignite_trackers.trackers.console import ConsoleTracker
 from ignite_trackers.trackers.jsonl import JsonlTracker
-from ignite_trackers.trackers.protocol import Tracker
 from ignite_trackers.trackers.tensorboard.tracker import TensorboardTracker
 from ignite_trackers.trackers.wandb.tracker import WandbTracker
 

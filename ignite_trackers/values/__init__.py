@@ -1,1 +1,1 @@
-"""What is logged: records, numbers, media and their encoding."""
+"""Only for pickles of release 0.1.0."""

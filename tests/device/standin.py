@@ -13,8 +13,8 @@ import torch
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_map, tree_map_only
 
-from ignite_trackers.meters import exchange, link
-from ignite_trackers.values import entries
+from ignite_trackers.core import flatten
+from ignite_trackers.distributed import exchange, side_group
 
 if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
     pytest.skip("this torch can't have a device written in Python", allow_module_level=True)
@@ -148,8 +148,8 @@ def install():
         "empty.memory_format", lambda size, dtype=None, **_: Standin(torch.empty(size, dtype=dtype)), "PrivateUse1"
     )
     Standin.record_stream = lambda self, stream: None
-    entries.PLAIN_TENSORS.add(Standin)
-    exchange.buffer_device, link._connect = lambda group: torch.device("standin:0"), Backend
+    flatten.PLAIN_TENSORS.add(Standin)
+    exchange.buffer_device, side_group._connect = lambda group: torch.device("standin:0"), Backend
     for name, value in {"is_initialized": True, "is_current_stream_capturing": False, "current_device": 0}.items():
         setattr(torch.cuda, name, lambda value=value: value)
     for name in ("max_memory_allocated", "memory_allocated", "memory_reserved"):

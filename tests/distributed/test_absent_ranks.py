@@ -16,7 +16,7 @@ from ignite_trackers import (
     read_run,
     setup_tracking,
 )
-from ignite_trackers.meters import link
+from ignite_trackers.distributed import side_group
 from tests.distributed.training import ddp_engine, summary
 from tests.support.engines import echo, reduced
 from tests.support.processes import run_ranks
@@ -66,7 +66,7 @@ def killed(rank, victim, in_collective):
     windows = reduced(engine, ITERATION, timeout=TIMEOUT)
     dist.barrier()
     if rank == victim and in_collective:
-        engine.add_event_handler(ITERATION(once=2), lambda: setattr(link, "_all_gather", lambda *_: die()))
+        engine.add_event_handler(ITERATION(once=2), lambda: setattr(side_group, "_all_gather", lambda *_: die()))
     elif rank == victim:
         engine.add_event_handler(Events.ITERATION_STARTED(once=3), lambda: (time.sleep(0.5), die()))
     engine.run([rank] * 100)

@@ -22,8 +22,8 @@ from ignite_trackers import (
     read_run,
     setup_tracking,
 )
-from ignite_trackers.meters import link
-from ignite_trackers.meters.result import WindowResult
+from ignite_trackers.distributed import side_group
+from ignite_trackers.metrics.result import WindowResult
 from tests.distributed.training import ddp_engine, summary
 from tests.support.engines import batch, echo, reduced, weighed
 from tests.support.events import EventFiles
@@ -102,8 +102,8 @@ def test_shards_of_three_two_and_no_batches():
 
 
 def beside_ddp(rank, folder):
-    collectives, all_gather = [], link._all_gather
-    link._all_gather = lambda *args: (collectives.append(1), all_gather(*args))
+    collectives, all_gather = [], side_group._all_gather
+    side_group._all_gather = lambda *args: (collectives.append(1), all_gather(*args))
     engine, every, store = ddp_engine(), ITERATION(every=2), dist.distributed_c10d._get_default_store()
     logger = TensorboardLogger(folder) if rank == 0 else None
     if logger:

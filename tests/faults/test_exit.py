@@ -8,7 +8,7 @@ import pytest
 from ignite.engine import Engine
 
 from ignite_trackers import TrackerLogger, read_run, setup_tracking
-from ignite_trackers.meters import window
+from ignite_trackers.metrics import accumulator
 from tests.support.engines import our_warnings
 from tests.support.events import EventFiles
 from tests.support.processes import in_process
@@ -74,7 +74,7 @@ def test_a_device_that_has_failed_for_good_does_not_replace_the_users_error(tmp_
 
     def step(engine, loss):
         if loss == 4:
-            monkeypatch.setattr(window, "tally_rows", broken)
+            monkeypatch.setattr(accumulator, "stats_of_rows", broken)
             raise KeyError("mine")
         return loss
 

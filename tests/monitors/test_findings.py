@@ -4,7 +4,7 @@ import pytest
 from ignite.engine import Events
 
 from ignite_trackers import read_run, setup_tracking
-from ignite_trackers.meters.findings.memory import _rises_steadily
+from ignite_trackers.diagnosis.memory import _rises_steadily
 from tests.monitors import trials
 from tests.support.engines import echo, our_warnings
 from tests.support.events import EventFiles

@@ -14,8 +14,8 @@ from ignite_trackers import (
     TrackerLogger,
     setup_tracking,
 )
+from ignite_trackers.core.record import Progress
 from ignite_trackers.runs.cli import main
-from ignite_trackers.values.record import Progress
 from tests.support.engines import echo
 
 

@@ -5,12 +5,12 @@ import time
 
 from ignite.engine import Engine, Events
 
+from ignite_trackers.core.record import Progress
 from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order
+from ignite_trackers.handlers.context import context_of
 from ignite_trackers.handlers.loggers.progress import ProgressClock
-from ignite_trackers.handlers.observer import observe
-from ignite_trackers.trackers.outlet import Outlet
-from ignite_trackers.trackers.timeline import Timeline
-from ignite_trackers.values.record import Progress
+from ignite_trackers.writer.outlet import Outlet
+from ignite_trackers.writer.resume import Timeline
 
 _SECONDS_BETWEEN_BAR_UPDATES = 0.25
 
@@ -52,7 +52,7 @@ class Follower:
             self._clock = ProgressClock(iteration - 1)
         self._iteration, self._next_look = iteration, time.monotonic() + _SECONDS_BETWEEN_BAR_UPDATES
         if session := self._outlet.session(quietly=True):
-            keeper = observe(engine).keeper
+            keeper = context_of(engine).keeper
             session.begin_iteration(iteration, keeper is not None and keeper.reopens_window(engine))
             self._steady = session.timeline
             session.show_progress(functools.partial(self.progress, running_step=True))

@@ -12,23 +12,23 @@ import ignite.handlers
 import torch
 from ignite.engine import Engine, Events
 
+from ignite_trackers.core.checks import check_name, check_seconds
+from ignite_trackers.core.config import as_mapping
+from ignite_trackers.core.errors import ErrorReporter, TrackerError, TrackerWarning
+from ignite_trackers.core.flatten import as_step
+from ignite_trackers.distributed.ranks import global_rank
 from ignite_trackers.handlers.attachment import AnyEvents, Attachment, Order
-from ignite_trackers.handlers.checks import check_name, check_seconds
+from ignite_trackers.handlers.loggers.attachments import Wiring
 from ignite_trackers.handlers.loggers.own_sink import OwnSink
-from ignite_trackers.handlers.loggers.wiring import Wiring
-from ignite_trackers.handlers.loggers.writer import Writer
-from ignite_trackers.meters.ranks import global_rank
-from ignite_trackers.meters.spans import Spans
-from ignite_trackers.trackers.outlet import Outlet
+from ignite_trackers.media.files import File, read_bounded
+from ignite_trackers.metrics.spans import Spans
 from ignite_trackers.trackers.registry import Trackers
-from ignite_trackers.trackers.session import Settings
 from ignite_trackers.trackers.tensorboard.server import Server
-from ignite_trackers.trackers.timeline import MODES
-from ignite_trackers.values.config import as_mapping
-from ignite_trackers.values.draft import Draft
-from ignite_trackers.values.entries import as_step
-from ignite_trackers.values.files import File, read_bounded
-from ignite_trackers.values.problems import Problems, TrackerError, TrackerWarning
+from ignite_trackers.writer.outlet import Outlet
+from ignite_trackers.writer.pending import PendingRecord
+from ignite_trackers.writer.resume import MODES
+from ignite_trackers.writer.run_writer import Settings
+from ignite_trackers.writer.summary_writer import Writer
 
 STATE_FORMAT = 1
 
@@ -79,12 +79,12 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         if as_step(rank, "rank") < 0 or as_step(max_queue_bytes, "max_queue_bytes") < 0:
             raise ValueError("rank and max_queue_bytes can't be negative")
         config = None if config is None else as_mapping(config)
-        self._problems, self._spans = Problems(strict), Spans()
+        self._errors, self._spans = ErrorReporter(strict), Spans()
         settings = Settings(name, on_existing, max_queue_bytes, tracker_timeout)
-        self._outlet = Outlet(log_dir, trackers, settings, self._problems, writes=rank == global_rank())
-        self._wiring = Wiring(self, self._outlet, self._problems)
+        self._outlet = Outlet(log_dir, trackers, settings, self._errors, writes=rank == global_rank())
+        self._wiring = Wiring(self, self._outlet, self._errors)
         self._outlet.before_close = self._wiring.write_open_windows
-        self._sink = OwnSink(self._outlet, self._wiring.progress, self._problems)
+        self._sink = OwnSink(self._outlet, self._wiring.progress, self._errors)
         self.writer: Any = Writer(self._sink)
         if config is not None:
             self.log_config(config)
@@ -117,7 +117,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
             raise TypeError(f"values must be a mapping of keys to values, not {type(values).__name__}")
         step, times = as_step(step), self._spans.take()
         if self._sink.active:
-            draft = Draft(step, self._problems)
+            draft = PendingRecord(step, self._errors)
             draft.add("", values)
             draft.add_numbers("timing/", times)
             self._sink.submit(draft)
@@ -161,7 +161,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
             self._outlet.close()
         finally:
             self._wiring.detach()
-        self._problems.raise_held()
+        self._errors.raise_held()
 
     def state_dict(self) -> dict[str, Any]:
         """For Ignite's `Checkpoint`. It needs no other rank, and waits until the files hold all that was logged."""

@@ -4,7 +4,7 @@ import time
 
 from ignite.engine import Engine
 
-from ignite_trackers.values.record import Progress
+from ignite_trackers.core.record import Progress
 
 
 class ProgressClock:

@@ -6,29 +6,29 @@ from typing import Any
 
 from ignite.handlers import TensorboardLogger, WandBLogger
 
-from ignite_trackers.handlers.loggers.sink import Sink
-from ignite_trackers.handlers.loggers.writer import Writer
-from ignite_trackers.trackers.protocol import report_unshown
+from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.record import Record
+from ignite_trackers.trackers.base import report_unshown
 from ignite_trackers.trackers.tensorboard.summaries import record_values
 from ignite_trackers.trackers.wandb.rows import WandbRows
-from ignite_trackers.values.draft import Draft
-from ignite_trackers.values.problems import Problems
-from ignite_trackers.values.record import Record
+from ignite_trackers.writer.pending import PendingRecord
+from ignite_trackers.writer.sink import Sink
+from ignite_trackers.writer.summary_writer import Writer
 
 
 class _StockSink(Sink):
     """Writes through one of Ignite's loggers, on the caller's thread."""
 
     def __init__(self, logger: Any) -> None:
-        super().__init__(Problems())
+        super().__init__(ErrorReporter())
         self._logger = weakref.proxy(logger)
 
-    def submit(self, draft: Draft, has_step: bool = True) -> None:
+    def submit(self, draft: PendingRecord, has_step: bool = True) -> None:
         if not draft:
             return
         record = draft.seal().record
         self._last_step = record.step
-        self.problems.attempt("Ignite's logger", self._write, record)
+        self.errors.attempt("Ignite's logger", self._write, record)
 
     def _write(self, record: Record) -> None:
         raise NotImplementedError
@@ -37,7 +37,7 @@ class _StockSink(Sink):
 class _StockTensorboard(_StockSink):
     def _write(self, record: Record) -> None:
         """One event for the whole record. The public `add_scalar` makes one for each value, and may rewrite tags."""
-        summary = {"value": record_values(record, self.problems)}
+        summary = {"value": record_values(record, self.errors)}
         self._logger.writer._get_file_writer().add_summary(summary, record.step, record.time)
 
 
@@ -52,7 +52,7 @@ class _StockWandb(_StockSink):
         if run is None:
             raise RuntimeError("W&B has no active run")
         if self._rows is None or self._rows.run is not run:
-            self._rows = WandbRows(run, self.problems, shared=True, lead=True)
+            self._rows = WandbRows(run, self.errors, shared=True, lead=True)
         self._rows.write(record)
 
     @property
@@ -60,7 +60,7 @@ class _StockWandb(_StockSink):
         return str(self._logger.run.dir)
 
     def log_graph(self, model: Any, inputs: Any) -> None:
-        report_unshown(self.problems, "W&B", "graph", "graph")
+        report_unshown(self.errors, "W&B", "graph", "graph")
 
 
 _STOCK_SINKS: dict[type, Callable[[Any], Sink]] = {TensorboardLogger: _StockTensorboard, WandBLogger: _StockWandb}

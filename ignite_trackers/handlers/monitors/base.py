@@ -6,10 +6,10 @@ from typing import Any
 from ignite.engine import Engine, Events
 
 from ignite_trackers.handlers.attachment import Attachment, check_engine
-from ignite_trackers.handlers.observer import observe
+from ignite_trackers.handlers.context import context_of
 from ignite_trackers.handlers.reducing.keeper import Options, WindowKeeper
-from ignite_trackers.meters.result import WindowResult
-from ignite_trackers.values.draft import Draft
+from ignite_trackers.metrics.result import WindowResult
+from ignite_trackers.writer.pending import PendingRecord
 
 
 class Monitor:
@@ -24,12 +24,12 @@ class Monitor:
         With a reducer, attach the monitor on every rank. Without one, it covers this process.
         """
         check_engine(engine)
-        observer, kind = observe(engine), type(self).__name__
-        if observer.keeper is None:
+        context, kind = context_of(engine), type(self).__name__
+        if context.keeper is None:
             WindowKeeper(Options(local=True, only_monitors=True)).attach(engine, Events.COMPLETED)
-        attachment = observer.replace(engine, kind)
-        observer.monitors[kind] = self
-        attachment.on_remove(lambda: observer.monitors.pop(kind))
+        attachment = context.replace(engine, kind)
+        context.monitors[kind] = self
+        attachment.on_remove(lambda: context.monitors.pop(kind))
         self._connect(engine, attachment)
         return attachment
 
@@ -53,16 +53,16 @@ class Monitor:
         """Values that come from this process at the time of the write."""
         return {}
 
-    def report(self, result: WindowResult, tag: str, draft: Draft, notes: dict[str, Any]) -> None:
+    def report(self, result: WindowResult, tag: str, draft: PendingRecord, notes: dict[str, Any]) -> None:
         """Add its keys for a window. With our loggers this runs in the background."""
 
 
 def report_monitors(
-    monitors: Sequence[Monitor], tag: str, notes: dict[str, Any], result: WindowResult | None, draft: Draft
+    monitors: Sequence[Monitor], tag: str, notes: dict[str, Any], result: WindowResult | None, draft: PendingRecord
 ) -> None:
     """A note may be a function, so that making it keeps only the background waiting."""
     notes = {name: note() if callable(note) else note for name, note in notes.items()}
     if result is not None:
         for monitor in monitors:
-            draft.problems.attempt(type(monitor).__name__, monitor.report, result.read(), tag, draft, notes)
+            draft.errors.attempt(type(monitor).__name__, monitor.report, result.read(), tag, draft, notes)
     draft.head.notes = notes or None

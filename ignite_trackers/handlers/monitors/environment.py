@@ -15,13 +15,13 @@ import torch
 import torch.distributed as dist
 from ignite.engine import Engine, Events
 
+from ignite_trackers.core.errors import BackgroundThread
+from ignite_trackers.core.gpu import training_gpu
+from ignite_trackers.core.media import storable
+from ignite_trackers.distributed.ranks import global_rank, is_distributed
 from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order
+from ignite_trackers.handlers.context import context_of
 from ignite_trackers.handlers.monitors.base import Monitor
-from ignite_trackers.handlers.observer import observe
-from ignite_trackers.meters.gpu import training_gpu
-from ignite_trackers.meters.ranks import global_rank, is_distributed
-from ignite_trackers.values.media import storable
-from ignite_trackers.values.problems import BackgroundThread
 
 _PACKAGES = ("torch", "pytorch-ignite", "ignite-trackers", "numpy")
 _GIT_SECONDS = 5
@@ -58,7 +58,7 @@ class EnvironmentMonitor(Monitor):
 
     def _note(self, engine: Engine) -> None:
         thread, self._thread = self._thread, None
-        if thread and (inboxes := observe(engine).inboxes):
+        if thread and (inboxes := context_of(engine).inboxes):
             inboxes.note("environment", lambda: thread.join(3 * _GIT_SECONDS) or dict(self._facts))  # type: ignore[func-returns-value]
 
 

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from ignite.engine import Engine
 
+from ignite_trackers.core.device import is_dtensor
+from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.patterns import Patterns, as_patterns, matches
 from ignite_trackers.handlers.attachment import Attachment
+from ignite_trackers.handlers.context import EngineContext, context_of
 from ignite_trackers.handlers.monitors.base import Monitor
-from ignite_trackers.handlers.observer import Observer, observe
 from ignite_trackers.handlers.outputs import as_optimizers
-from ignite_trackers.meters.result import WindowResult
-from ignite_trackers.meters.window import Source
-from ignite_trackers.values.device import is_dtensor
-from ignite_trackers.values.draft import Draft
-from ignite_trackers.values.histogram import Histogram
-from ignite_trackers.values.patterns import Patterns, as_patterns, matches
-from ignite_trackers.values.problems import Problems
+from ignite_trackers.media.histogram import Histogram
+from ignite_trackers.metrics.accumulator import Source
+from ignite_trackers.metrics.result import WindowResult
+from ignite_trackers.writer.pending import PendingRecord
 
 _SUMS, _STEPS, _READY = "gradient sums", "gradient steps", "gradient values"
 
@@ -67,18 +67,18 @@ class GradientMonitor(Monitor):
         self._per_layer, self._histograms = per_layer, histograms
         self._sharded = any(map(is_dtensor, self._names))
         self._gradient_histograms: dict[str, Histogram] = {}
-        self._problems = Problems()
+        self._errors = ErrorReporter()
 
     def _connect(self, engine: Engine, attachment: Attachment) -> None:
         for prefix, optimizer in self._optimizers.items():
-            hook = torch.compiler.disable(functools.partial(self._at_step, observe(engine), prefix))
+            hook = torch.compiler.disable(functools.partial(self._at_step, context_of(engine), prefix))
             attachment.on_remove(optimizer.register_step_pre_hook(hook).remove)
 
-    def _at_step(self, observer: Observer, prefix: str, optimizer: Any, args: Any, kwargs: Any) -> None:
-        self._problems.attempt("GradientMonitor", self._measure_gradients, observer, prefix, optimizer)
+    def _at_step(self, context: EngineContext, prefix: str, optimizer: Any, args: Any, kwargs: Any) -> None:
+        self._errors.attempt("GradientMonitor", self._measure_gradients, context, prefix, optimizer)
 
     @torch.no_grad()
-    def _measure_gradients(self, observer: Observer, prefix: str, optimizer: Any) -> None:
+    def _measure_gradients(self, context: EngineContext, prefix: str, optimizer: Any) -> None:
         weights = (weight for group in optimizer.param_groups for weight in group["params"] if weight in self._names)
         gradients = {self._names[weight]: weight.grad for weight in weights if weight.grad is not None}
         if not gradients:
@@ -87,10 +87,10 @@ class GradientMonitor(Monitor):
         scale, overflowed = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
         norms = self._norms(f"{prefix}norm", gradients, scale, overflowed)
         steps = {f"{prefix}norm": 1.0 if overflowed is None else (overflowed == 0).reshape(())}
-        observer.measured(Source(_SUMS, share=self._sharded, how="sum"), norms)
-        observer.measured(Source(_STEPS, share=self._sharded, how="sum"), steps)
+        context.measured(Source(_SUMS, share=self._sharded, how="sum"), norms)
+        context.measured(Source(_STEPS, share=self._sharded, how="sum"), steps)
         if not self._sharded:
-            observer.measured(Source(_READY, how="max"), {f"{prefix}norm_max": norms[f"{prefix}norm"]})
+            context.measured(Source(_READY, how="max"), {f"{prefix}norm_max": norms[f"{prefix}norm"]})
         for name, gradient in gradients.items() if self._histograms else ():
             if name in self._chosen and name not in self._gradient_histograms:
                 values = _dense(gradient)
@@ -114,7 +114,7 @@ class GradientMonitor(Monitor):
     def before_close(self, engine: Engine) -> None:
         if weights := {name: weight for weight, name in self._names.items() if not torch.nn.parameter.is_lazy(weight)}:
             source = Source(_READY, share=self._sharded, how="last")
-            observe(engine).measured(source, self._norms("weight_norm", weights))
+            context_of(engine).measured(source, self._norms("weight_norm", weights))
 
     def current(self, tag: str) -> Mapping[str, Any]:
         if not self._histograms:
@@ -123,7 +123,7 @@ class GradientMonitor(Monitor):
         weights = {name: functools.partial(Histogram, w) for w, name in self._names.items() if name in self._chosen}
         return {f"grad-{tag}": {"histogram": gradients, "weight_histogram": weights}}
 
-    def report(self, result: WindowResult, tag: str, draft: Draft, notes: dict[str, Any]) -> None:
+    def report(self, result: WindowResult, tag: str, draft: PendingRecord, notes: dict[str, Any]) -> None:
         if self._sharded and result.partial:
             return
         values, sums = dict(result.section(_READY)), result.section(_SUMS)

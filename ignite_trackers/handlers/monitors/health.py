@@ -6,18 +6,18 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
+from ignite_trackers.core.errors import announce
+from ignite_trackers.core.formatting import printable
+from ignite_trackers.diagnosis.finding import Detector, Finding
+from ignite_trackers.diagnosis.losses import Nonfinite, Spikes
+from ignite_trackers.diagnosis.memory import MemoryGrowth
+from ignite_trackers.diagnosis.waiting import Waiting
 from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order
+from ignite_trackers.handlers.context import context_of
 from ignite_trackers.handlers.monitors.base import Monitor
 from ignite_trackers.handlers.monitors.wall_clock import WallClock
-from ignite_trackers.handlers.observer import observe
-from ignite_trackers.meters.findings.finding import Detector, Finding
-from ignite_trackers.meters.findings.losses import Nonfinite, Spikes
-from ignite_trackers.meters.findings.memory import MemoryGrowth
-from ignite_trackers.meters.findings.waiting import Waiting
-from ignite_trackers.meters.result import WindowResult
-from ignite_trackers.values.draft import Draft
-from ignite_trackers.values.problems import announce
-from ignite_trackers.values.wording import printable
+from ignite_trackers.metrics.result import WindowResult
+from ignite_trackers.writer.pending import PendingRecord
 
 
 class HealthMonitor(Monitor):
@@ -54,7 +54,7 @@ class HealthMonitor(Monitor):
     def _begin(self, engine: Engine) -> None:
         if not self._detectors or not engine.state.iteration:
             self._nonfinite = Nonfinite()
-            self._detectors = [self._nonfinite, Spikes(), Waiting(observe(engine).spans), MemoryGrowth()]
+            self._detectors = [self._nonfinite, Spikes(), Waiting(context_of(engine).spans), MemoryGrowth()]
 
     def examine(self, result: WindowResult, speaks: bool) -> None:
         self._record(result, speaks, (finding for detector in self._detectors for finding in detector.see(result)))
@@ -73,13 +73,13 @@ class HealthMonitor(Monitor):
             if speaks and finding.kind != "nonfinite":  # The reducer has warned of that.
                 announce(_line(finding))
 
-    def report(self, result: WindowResult, tag: str, draft: Draft, notes: dict[str, Any]) -> None:
+    def report(self, result: WindowResult, tag: str, draft: PendingRecord, notes: dict[str, Any]) -> None:
         if result.findings:
             notes["findings"] = result.findings
 
     def _end(self, engine: Engine) -> None:
         """If the last window is still on the GPU, this is left to the logger's `close`."""
-        inboxes = observe(engine).inboxes
+        inboxes = context_of(engine).inboxes
         if inboxes and inboxes.latest and inboxes.latest.ready():
             self._sum_up()
 
@@ -100,7 +100,7 @@ class _EvaluatorHealth(Monitor):
     def examine(self, result: WindowResult, speaks: bool) -> None:
         self._health._record(result, speaks, self._health._nonfinite.see_evaluation(result, self._tag, self._iteration))
 
-    def report(self, result: WindowResult, tag: str, draft: Draft, notes: dict[str, Any]) -> None:
+    def report(self, result: WindowResult, tag: str, draft: PendingRecord, notes: dict[str, Any]) -> None:
         self._health.report(result, tag, draft, notes)
 
 

@@ -11,12 +11,12 @@ import psutil
 import torch
 from ignite.engine import Engine, Events
 
+from ignite_trackers.core.errors import BackgroundThread
+from ignite_trackers.core.gpu import used_gpus
 from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order
+from ignite_trackers.handlers.context import context_of
 from ignite_trackers.handlers.monitors.base import Monitor
-from ignite_trackers.handlers.observer import observe
-from ignite_trackers.meters.gpu import used_gpus
-from ignite_trackers.meters.window import Source
-from ignite_trackers.values.problems import BackgroundThread
+from ignite_trackers.metrics.accumulator import Source
 
 _HIGHEST, _MEAN = Source("system", how="max"), Source("system", how="each")
 _SHORTEST_GAP, _LONGEST_GAP = 0.05, 5.0
@@ -55,7 +55,7 @@ class SystemMonitor(Monitor):
     def before_close(self, engine: Engine) -> None:
         if self._sampler:
             for source, values in self._sampler.take().items():
-                observe(engine).measured(source, values)
+                context_of(engine).measured(source, values)
 
 
 class _Sampler:

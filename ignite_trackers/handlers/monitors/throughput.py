@@ -6,17 +6,17 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
+from ignite_trackers.core.checks import check_function
+from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.flatten import as_scalar
 from ignite_trackers.handlers.attachment import Attachment, Order
-from ignite_trackers.handlers.checks import check_function
+from ignite_trackers.handlers.context import context_of
 from ignite_trackers.handlers.monitors.base import Monitor
 from ignite_trackers.handlers.monitors.wall_clock import WallClock
-from ignite_trackers.handlers.observer import observe
-from ignite_trackers.meters.budget import CLOCK, COUNTS, iterations_by_rank
-from ignite_trackers.meters.result import WindowResult
-from ignite_trackers.meters.window import Source
-from ignite_trackers.values.draft import Draft
-from ignite_trackers.values.entries import as_scalar
-from ignite_trackers.values.problems import Problems
+from ignite_trackers.metrics.accumulator import Source
+from ignite_trackers.metrics.result import WindowResult
+from ignite_trackers.metrics.time_budget import CLOCK, COUNTS, iterations_by_rank
+from ignite_trackers.writer.pending import PendingRecord
 
 _COUNTED = Source("counted", how="sum")
 
@@ -59,7 +59,7 @@ class ThroughputMonitor(Monitor):
             raise ValueError("flops must be positive numbers")
         self._counters = {unit: count for unit, count in {"samples": samples, "tokens": tokens}.items() if count}
         self._peak_flops = peak_flops or 0.0
-        self._problems = Problems()
+        self._errors = ErrorReporter()
 
     def _connect(self, engine: Engine, attachment: Attachment) -> None:
         WallClock.of(engine, attachment)
@@ -68,14 +68,14 @@ class ThroughputMonitor(Monitor):
 
     def _count(self, engine: Engine) -> None:
         for unit in self._counters:
-            self._problems.attempt(f"ThroughputMonitor's {unit} function", self._count_unit, engine, unit)
+            self._errors.attempt(f"ThroughputMonitor's {unit} function", self._count_unit, engine, unit)
 
     def _count_unit(self, engine: Engine, unit: str) -> None:
         if (count := as_scalar(self._counters[unit](engine.state.batch))) is None:
             raise TypeError("the result is not one number")
-        observe(engine).measured(_COUNTED, {unit: count})
+        context_of(engine).measured(_COUNTED, {unit: count})
 
-    def report(self, result: WindowResult, tag: str, draft: Draft, notes: dict[str, Any]) -> None:
+    def report(self, result: WindowResult, tag: str, draft: PendingRecord, notes: dict[str, Any]) -> None:
         clock, present = result.section(CLOCK.section), len(result.by_rank(CLOCK.section, "wall"))
         seconds = (clock["wall"] - clock["evaluation"]) / present if present else 0
         if seconds <= 0:

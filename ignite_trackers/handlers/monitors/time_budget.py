@@ -6,12 +6,12 @@ from typing import Any
 from ignite.engine import Engine
 
 from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order, check_engine
+from ignite_trackers.handlers.context import context_of
 from ignite_trackers.handlers.monitors.base import Monitor
 from ignite_trackers.handlers.monitors.wall_clock import WallClock
-from ignite_trackers.handlers.observer import observe
-from ignite_trackers.meters.budget import mean_budget
-from ignite_trackers.meters.result import WindowResult
-from ignite_trackers.values.draft import Draft
+from ignite_trackers.metrics.result import WindowResult
+from ignite_trackers.metrics.time_budget import mean_budget
+from ignite_trackers.writer.pending import PendingRecord
 
 
 class TimeMonitor(Monitor):
@@ -34,7 +34,7 @@ class TimeMonitor(Monitor):
             check_engine(evaluator, "an evaluator")
 
     def _connect(self, engine: Engine, attachment: Attachment) -> None:
-        self._clock, self._spans = WallClock.of(engine, attachment), observe(engine).spans
+        self._clock, self._spans = WallClock.of(engine, attachment), context_of(engine).spans
         for evaluator in self._evaluators:
             attachment.on_remove(self._clock.time_runs_of(evaluator).remove)
         attachment.on(RUN_ENDS, self._note_the_rest, Order.LAST_MEASURE)
@@ -44,13 +44,13 @@ class TimeMonitor(Monitor):
 
     def _note_the_rest(self, engine: Engine) -> None:
         """The last evaluation and checkpoint often come after the last window."""
-        rest, inboxes = self._clock.lap(), observe(engine).inboxes
+        rest, inboxes = self._clock.lap(), context_of(engine).inboxes
         del rest["evaluation_in_step"]
         rest["handlers"] = max(0.0, rest["wall"] - rest["evaluation"] - rest["logging"])
         if inboxes is not None:
             inboxes.note("seconds", rest)
 
-    def report(self, result: WindowResult, tag: str, draft: Draft, notes: dict[str, Any]) -> None:
+    def report(self, result: WindowResult, tag: str, draft: PendingRecord, notes: dict[str, Any]) -> None:
         if seconds := mean_budget(result, self._spans.names):
             shares = {part: value / seconds["wall"] for part, value in seconds.items() if part != "wall"}
             draft.add_numbers(f"health-{tag}/time_share/", shares)

@@ -5,18 +5,18 @@ import time
 from ignite.engine import Engine, Events
 
 from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order, own_cost
+from ignite_trackers.handlers.context import context_of
 from ignite_trackers.handlers.monitors.base import Monitor
-from ignite_trackers.handlers.observer import observe
 from ignite_trackers.handlers.timing import add_time_handlers
-from ignite_trackers.meters.budget import CLOCK
+from ignite_trackers.metrics.time_budget import CLOCK
 
 
 class WallClock(Monitor):
     @classmethod
     def of(cls, engine: Engine, attachment: Attachment) -> "WallClock":
         """The engine's clock, which stays for as long as an `attachment` uses it."""
-        observer = observe(engine)
-        found = observer.monitors.get(cls.__name__)
+        context = context_of(engine)
+        found = context.monitors.get(cls.__name__)
         clock = found if isinstance(found, WallClock) else cls()
         if not clock._users:
             clock._attachment = clock.attach(engine)
@@ -37,8 +37,8 @@ class WallClock(Monitor):
             self._attachment.remove()
 
     def _connect(self, engine: Engine, attachment: Attachment) -> None:
-        self._cost, self._timers = own_cost(engine), observe(engine).timers
-        if not observe(engine).has("time handlers"):
+        self._cost, self._timers = own_cost(engine), context_of(engine).timers
+        if not context_of(engine).has("time handlers"):
             attachment.on_remove(add_time_handlers(engine).remove)
 
         attachment.on(Events.STARTED, lambda _: self.lap(), Order.STOP_CLOCKS)
@@ -74,6 +74,6 @@ class WallClock(Monitor):
         return seconds
 
     def before_close(self, engine: Engine) -> None:
-        observe(engine).measured(CLOCK, self.lap())
+        context_of(engine).measured(CLOCK, self.lap())
 
     before_save = before_close  # Else a resumed window would have all its iterations in a part of its time.

@@ -6,21 +6,21 @@ from typing import Any, NamedTuple
 
 from ignite.engine import Engine, Events
 
+from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.distributed.exchange import Exchange
+from ignite_trackers.distributed.ranks import resolve_group
+from ignite_trackers.distributed.schedule import TimeSchedule
 from ignite_trackers.handlers.attachment import RUN_ENDS, AnyEvents, Attachment, Order, each_event, step_name
-from ignite_trackers.handlers.observer import observe
+from ignite_trackers.handlers.context import context_of
 from ignite_trackers.handlers.outputs import OutputTransform
-from ignite_trackers.handlers.reducing import cautions
+from ignite_trackers.handlers.reducing import checks
 from ignite_trackers.handlers.reducing.feed import Feed
-from ignite_trackers.handlers.reducing.inbox import Inboxes, counts_iterations
-from ignite_trackers.meters.exchange import Exchange
-from ignite_trackers.meters.pace import Pace
-from ignite_trackers.meters.ranks import resolve_group
-from ignite_trackers.meters.reductions import Reductions
-from ignite_trackers.meters.result import WindowResult
-from ignite_trackers.meters.saved import SavedWindows
-from ignite_trackers.meters.tally import Tally
-from ignite_trackers.meters.window import Window
-from ignite_trackers.values.problems import Problems
+from ignite_trackers.handlers.reducing.subscriptions import Inboxes, counts_iterations
+from ignite_trackers.metrics.accumulator import MetricAccumulator
+from ignite_trackers.metrics.reductions import Reductions
+from ignite_trackers.metrics.result import WindowResult
+from ignite_trackers.metrics.saved import SavedWindows
+from ignite_trackers.metrics.stats import MetricStats
 
 _RUNS_PER_EPOCH = 2**20  # More than any evaluator makes.
 
@@ -41,22 +41,22 @@ class Options(NamedTuple):
 
 class WindowKeeper:
     def __init__(self, options: Options) -> None:
-        self._options, self._problems = options, Problems(options.strict)
+        self._options, self._errors = options, ErrorReporter(options.strict)
         self.inboxes = Inboxes(False, False, False)
-        self._window = Window(Reductions(options.reductions))
-        self._exchange = Exchange("", None, options.timeout, self._problems)  # Until a run shows the group.
+        self._window = MetricAccumulator(Reductions(options.reductions))
+        self._exchange = Exchange("", None, options.timeout, self._errors)  # Until a run shows the group.
         self._unchecked: deque[WindowResult] = deque(maxlen=1024)
-        self._pace: Pace | None = None
+        self._pace: TimeSchedule | None = None
         self._running = False
         self._fed_until = self._first_run = 0
-        self._last_window: list[Tally] = []
+        self._last_window: list[MetricStats] = []
         self._restored: SavedWindows | None = None
 
     def attach(self, engine: Engine, event: AnyEvents, every_secs: float | None = None) -> Attachment:
-        events, observer, options = each_event(event), observe(engine), self._options
-        attachment = observer.replace(engine, "reducer")
-        observer.keeper, self._monitors, self._every_secs = self, observer.monitors, every_secs
-        attachment.on_remove(observer.forget_keeper)
+        events, context, options = each_event(event), context_of(engine), self._options
+        attachment = context.replace(engine, "reducer")
+        context.keeper, self._monitors, self._every_secs = self, context.monitors, every_secs
+        attachment.on_remove(context.forget_keeper)
         self._pairing = options.name or ",".join([step_name(engine), *(getattr(e, "name", e) for e in events)])
         by_iteration = any(map(counts_iterations, events))
         self.inboxes = Inboxes(by_iteration, options.output_transform is None, options.only_monitors)
@@ -75,17 +75,17 @@ class WindowKeeper:
         options, iteration = self._options, engine.state.iteration
         group = resolve_group(options.group, options.local)
         if not self._exchange.serves(group):
-            self._exchange = Exchange(self._pairing, group, options.timeout, self._problems)
+            self._exchange = Exchange(self._pairing, group, options.timeout, self._errors)
         self._exchange.begin_run(self._first_run)
         if not 0 < self._fed_until <= iteration:
             self._window.close()  # What a failed run left belongs only to a run that goes on from there.
         self._running, self._last_window = True, []
-        self._pace = Pace(self._every_secs, iteration) if self._every_secs else None
+        self._pace = TimeSchedule(self._every_secs, iteration) if self._every_secs else None
         self.inboxes.begin_run(engine)
-        observe(engine).inboxes, views = self.inboxes, self.inboxes.views
-        self._feed = Feed(engine, self._window, options.batch_size, options.output_transform, views, self._problems)
+        context_of(engine).inboxes, views = self.inboxes, self.inboxes.views
+        self._feed = Feed(engine, self._window, options.batch_size, options.output_transform, views, self._errors)
         if not self._exchange.is_alone and self._speaks_for([]):
-            cautions.check_padding(engine, self.inboxes.by_iteration, self._problems)
+            checks.check_padding(engine, self.inboxes.by_iteration, self._errors)
 
     def _take_iteration(self, engine: Engine) -> None:
         if not self._running:  # Attached in the middle of a run.
@@ -137,7 +137,7 @@ class WindowKeeper:
             self._unchecked.append(result)
         while self._unchecked and self._unchecked[0].ready():
             self._unchecked.popleft().read()
-        self._problems.raise_held()
+        self._errors.raise_held()
 
     def _check(self, result: WindowResult) -> None:
         """Runs once for each window, on whichever thread first has its numbers."""
@@ -145,16 +145,16 @@ class WindowKeeper:
             self._exchange.collective_failed(f"no numbers from ranks {result.missing_ranks}")
         speaks = self._speaks_for(result.missing_ranks)
         for monitor in list(self._monitors.values()):
-            self._problems.attempt(type(monitor).__name__, monitor.examine, result, speaks)
+            self._errors.attempt(type(monitor).__name__, monitor.examine, result, speaks)
         if speaks:
-            cautions.check_numbers(result, self._options.name, self._problems)
+            checks.check_numbers(result, self._options.name, self._errors)
         if speaks and self.inboxes.views:
-            cautions.check_views(result, self._problems)
+            checks.check_views(result, self._errors)
 
     def _speaks_for(self, missing: list[int]) -> bool:
         """What all ranks know is said by the first of them. An error is raised on all."""
         first = next(rank for rank in self._exchange.ranks if rank not in missing)
-        return self._problems.strict or first == self._exchange.rank
+        return self._errors.strict or first == self._exchange.rank
 
     def state_dict(self) -> dict[str, Any]:
         saved = SavedWindows(self._fed_until, [], {})

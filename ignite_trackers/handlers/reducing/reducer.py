@@ -6,11 +6,11 @@ from typing import Any
 
 from ignite.engine import Engine
 
+from ignite_trackers.core.checks import check_function, check_name, check_seconds
 from ignite_trackers.handlers.attachment import AnyEvents, Attachment, check_events
-from ignite_trackers.handlers.checks import check_function, check_name, check_seconds
 from ignite_trackers.handlers.outputs import OutputTransform
 from ignite_trackers.handlers.reducing.keeper import Options, WindowKeeper
-from ignite_trackers.meters.means import Means
+from ignite_trackers.metrics.means import Means
 
 
 class DistributedReducer:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from ignite.engine import State
 
-from ignite_trackers.handlers.observer import Observer
+from ignite_trackers.core.flatten import PLAIN_TENSORS
+from ignite_trackers.handlers.context import EngineContext
 from ignite_trackers.handlers.outputs import SECTIONS
-from ignite_trackers.handlers.reducing.batches import count_samples
-from ignite_trackers.meters.window import Layout, Weight, Window
-from ignite_trackers.values.entries import PLAIN_TENSORS
+from ignite_trackers.metrics.accumulator import Layout, MetricAccumulator, Weight
+from ignite_trackers.metrics.batches import count_samples
 
 _PLAIN = {float, int, *PLAIN_TENSORS}
 _WHOLE_OUTPUT = ""
@@ -26,8 +26,10 @@ class Shortcut:
         weigh: the user's `batch_size`, if there is one.
     """
 
-    def __init__(self, observer: Observer, window: Window, weigh: Callable[[Any], Weight] | None) -> None:
-        self._observer, self._add_row, self._weigh = observer, window.add_row, weigh
+    def __init__(
+        self, context: EngineContext, window: MetricAccumulator, weigh: Callable[[Any], Weight] | None
+    ) -> None:
+        self._context, self._add_row, self._weigh = context, window.add_row, weigh
         self._layout: Layout | None = None
 
     def learn(self, output: Any, times: list[str], layout: Layout) -> None:
@@ -46,12 +48,12 @@ class Shortcut:
 
         Right after a step the processor's caches are cold, and there one function of plain loops is quickest.
         """
-        observer, layout = self._observer, self._layout
-        if layout is None or observer.fresh or not observer.timer_keys.issuperset(state.times):
+        context, layout = self._context, self._layout
+        if layout is None or context.fresh or not context.timer_keys.issuperset(state.times):
             return False
         output: Any = state.output
         batch: Any = state.batch
-        times = observer.fresh_times
+        times = context.fresh_times
         if type(output) is not dict:
             output = {"loss": output}
         if [*output] != self._entries or len(times) != len(self._times):

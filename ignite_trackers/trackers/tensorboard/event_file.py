@@ -11,8 +11,8 @@ from typing import Any
 import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-from ignite_trackers.trackers.disk import safe_name, set_tail_aside
-from ignite_trackers.trackers.layout import EVENT_MARK, event_files
+from ignite_trackers.storage.disk import safe_name, set_tail_aside
+from ignite_trackers.storage.layout import EVENT_MARK, event_files
 
 _LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 _POSITION = "position "

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ignite_trackers.values.device import is_dtensor
-from ignite_trackers.values.files import Graph
+from ignite_trackers.core.device import is_dtensor
+from ignite_trackers.media.files import Graph
 
 
 class Model(torch.nn.Module):

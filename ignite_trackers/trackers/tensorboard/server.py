@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from ignite_trackers.values.problems import BackgroundThread, Problems, describe
+from ignite_trackers.core.errors import BackgroundThread, ErrorReporter, describe
 
 # TensorBoard doesn't end with its parent. This ends it when our end of its input closes, which a kill does too.
 _MAIN = """
@@ -31,9 +31,9 @@ def is_disabled() -> bool:
 class Server:
     """`url` is its address once it is up. `wait` waits for that, and gives None if it could not start."""
 
-    def __init__(self, folder: Path, host: str, port: int | None, problems: Problems) -> None:
+    def __init__(self, folder: Path, host: str, port: int | None, errors: ErrorReporter) -> None:
         self.url: str | None = None
-        self._folder, self._host, self._problems = folder, host, problems
+        self._folder, self._host, self._errors = folder, host, errors
         self._port = os.environ.get("TENSORBOARD_PORT") or "0" if port is None else str(port)
         self._cell = _reserve_notebook_output()
         self._process: subprocess.Popen[str] | None = None
@@ -76,7 +76,7 @@ class Server:
                     raise RuntimeError(last_words or "it printed nothing")
         except (OSError, RuntimeError) as error:
             what = "stopped" if self.url else "could not start"
-            self._problems.report("server", f"TensorBoard's server {what}, and training goes on. {describe(error)}")
+            self._errors.report("server", f"TensorBoard's server {what}, and training goes on. {describe(error)}")
         finally:
             self.url = None
             self._settled.set()

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from ignite_trackers.values.audio import Audio
-from ignite_trackers.values.config import config_rows
-from ignite_trackers.values.files import Summary
-from ignite_trackers.values.histogram import Bins, Histogram
-from ignite_trackers.values.image import Encoded, Picture
-from ignite_trackers.values.media import Media, Text
-from ignite_trackers.values.point_cloud import PointCloud
-from ignite_trackers.values.problems import Problems, describe
-from ignite_trackers.values.record import Record
-from ignite_trackers.values.video import Video
+from ignite_trackers.core.config import config_rows
+from ignite_trackers.core.errors import ErrorReporter, describe
+from ignite_trackers.core.media import Media, Text
+from ignite_trackers.core.record import Record
+from ignite_trackers.media.audio import Audio
+from ignite_trackers.media.files import Summary
+from ignite_trackers.media.histogram import Bins, Histogram
+from ignite_trackers.media.image import Encoded, Picture
+from ignite_trackers.media.point_cloud import PointCloud
+from ignite_trackers.media.video import Video
 
 Value = dict[str, Any]
 
@@ -33,13 +33,13 @@ def literal(text: str) -> str:
     return re.sub(r"\r\n?|\n", "<br>", escaped)
 
 
-def record_values(record: Record, problems: Problems) -> list[Value]:
+def record_values(record: Record, errors: ErrorReporter) -> list[Value]:
     values: list[Value] = [{"tag": key, "simple_value": number} for key, number in record.scalars.items()]
     for key, media in record.media.items():
         try:
             values += _media_values(key, media)
         except Exception as error:  # Only what TensorBoard alone needs can fail here, such as a GIF of an MP4.
-            problems.report(("TensorBoard", key), f"TensorBoard can't show {key!r}: {describe(error)}")
+            errors.report(("TensorBoard", key), f"TensorBoard can't show {key!r}: {describe(error)}")
     if record.config is not None:
         values += _config(record.config)
     notes = record.notes or {}

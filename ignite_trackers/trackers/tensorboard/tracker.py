@@ -5,12 +5,12 @@ import functools
 import os
 from typing import Any
 
-from ignite_trackers.trackers.disk import AppendFile, safe_name
+from ignite_trackers.core.record import Record
+from ignite_trackers.media.files import File, Graph
+from ignite_trackers.storage.disk import AppendFile, safe_name
+from ignite_trackers.storage.layout import event_files, store_file
 from ignite_trackers.trackers.file_tracker import FileTracker
-from ignite_trackers.trackers.layout import event_files, store_file
 from ignite_trackers.trackers.tensorboard.summaries import record_values
-from ignite_trackers.values.files import File, Graph
-from ignite_trackers.values.record import Record
 
 
 class TensorboardTracker(FileTracker):
@@ -79,7 +79,7 @@ class TensorboardTracker(FileTracker):
                 value.simple_value = number
             return [event] if values else []
         contents: list[dict[str, Any]] = []
-        if values := record_values(record, self._run.problems):
+        if values := record_values(record, self._run.errors):
             contents.append({"summary": {"value": values}})
         for key, media in record.media.items():
             if isinstance(media, Graph):

@@ -8,18 +8,18 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ignite_trackers.trackers.disk import safe_name
-from ignite_trackers.trackers.layout import FILES
-from ignite_trackers.trackers.protocol import report_unshown
-from ignite_trackers.values.audio import Audio
-from ignite_trackers.values.files import File
-from ignite_trackers.values.histogram import Histogram
-from ignite_trackers.values.image import Picture
-from ignite_trackers.values.media import Media, Text
-from ignite_trackers.values.point_cloud import PointCloud
-from ignite_trackers.values.problems import Problems
-from ignite_trackers.values.record import Record
-from ignite_trackers.values.video import Video
+from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.media import Media, Text
+from ignite_trackers.core.record import Record
+from ignite_trackers.media.audio import Audio
+from ignite_trackers.media.files import File
+from ignite_trackers.media.histogram import Histogram
+from ignite_trackers.media.image import Picture
+from ignite_trackers.media.point_cloud import PointCloud
+from ignite_trackers.media.video import Video
+from ignite_trackers.storage.disk import safe_name
+from ignite_trackers.storage.layout import FILES
+from ignite_trackers.trackers.base import report_unshown
 
 _AXIS = "global_step"
 _LONGEST_MEDIA_KEY_BYTES = 180
@@ -35,9 +35,9 @@ class WandbRows:
         lead: also move the counter up to our step, as Ignite's own handlers do.
     """
 
-    def __init__(self, run: Any, problems: Problems, shared: bool = False, lead: bool = False) -> None:
+    def __init__(self, run: Any, errors: ErrorReporter, shared: bool = False, lead: bool = False) -> None:
         self.run = run
-        self._problems, self._shared, self._lead = problems, shared, lead
+        self._errors, self._shared, self._lead = errors, shared, lead
         self._axes: dict[str, str] = {}
         self._open_row: tuple[int, set[str]] = (-1, set())
 
@@ -104,7 +104,7 @@ class WandbRows:
             path.write_bytes(media.data)
             self.run.save(str(path), base_path=self.run.dir, policy="now")
         else:
-            report_unshown(self._problems, "W&B", key, media.kind)
+            report_unshown(self._errors, "W&B", key, media.kind)
         return None
 
 

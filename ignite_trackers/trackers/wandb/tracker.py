@@ -8,13 +8,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ignite_trackers.trackers.folder import new_run_id
-from ignite_trackers.trackers.protocol import RunInfo
+from ignite_trackers.core.config import plain_config
+from ignite_trackers.core.errors import ErrorReporter, describe
+from ignite_trackers.core.libraries import import_extra, require_extra
+from ignite_trackers.core.record import Record
+from ignite_trackers.storage.folder import new_run_id
+from ignite_trackers.trackers.base import RunInfo
 from ignite_trackers.trackers.wandb.rows import WandbRows
-from ignite_trackers.values.config import plain_config
-from ignite_trackers.values.libraries import import_extra, require_extra
-from ignite_trackers.values.problems import Problems, describe
-from ignite_trackers.values.record import Record
 
 _LEAST_FREE_BYTES = 2**20
 _OFFLINE_ADVICE = 'Or log with WandbTracker(mode="offline"), or send the run later with `ignite-trackers replay`.'
@@ -59,7 +59,7 @@ class WandbTracker:
         tags = [tags] if isinstance(tags, str) else tags
         given = {"project": project, "entity": entity, "group": group, "name": name, "tags": tags, "mode": mode}
         self._options = {key: value for key, value in {**given, **init_options}.items() if value is not None}
-        self._config = None if config is None else plain_config(config, Problems())
+        self._config = None if config is None else plain_config(config, ErrorReporter())
         self._joined = run or self._active_run()
         self._rows: WandbRows | None = None
 
@@ -75,7 +75,7 @@ class WandbTracker:
         if self._rows:
             return  # W&B can't take rows back.
         self._joined = self._joined or self._active_run()
-        self._rows = WandbRows(self._joined or self._start(run), run.problems, shared=bool(self._joined))
+        self._rows = WandbRows(self._joined or self._start(run), run.errors, shared=bool(self._joined))
         if self._config:
             self._rows.write(Record(0, config=self._config))
 

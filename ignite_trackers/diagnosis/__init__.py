@@ -1,0 +1,1 @@
+"""Detectors that turn windows into findings."""

@@ -1,0 +1,1 @@
+"""Combining a window over the ranks."""

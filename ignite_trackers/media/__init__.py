@@ -1,0 +1,1 @@
+"""Values that are not scalars, one kind to a file, and their encodings."""

@@ -1,0 +1,103 @@
+"""Pictures: arrays, PIL images and Matplotlib figures, all encoded as PNG."""
+
+import io
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ignite_trackers.core.device import Array
+from ignite_trackers.core.libraries import if_imported, import_extra, is_instance
+from ignite_trackers.core.media import Media
+from ignite_trackers.core.once import computed_once
+from ignite_trackers.media.pixels import Pixels
+
+
+class Encoded(NamedTuple):
+    """A picture or a film as the bytes of a file."""
+
+    data: bytes
+    height: int
+    width: int
+
+
+class Picture(Media):
+    """Anything that is shown as one PNG."""
+
+    kind = "image"
+
+    def pixels(self) -> Array:
+        """uint8 of shape (H, W, C)."""
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        _ = self.png
+
+    @computed_once
+    def png(self) -> Encoded:
+        import PIL.Image
+
+        pixels, file = self.pixels(), io.BytesIO()
+        # The lowest level is several times quicker than the default, for slightly larger files.
+        PIL.Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "PNG", compress_level=1)
+        return Encoded(file.getvalue(), *pixels.shape[:2])
+
+
+class Image(Picture):
+    """One picture, or a batch shown as a grid.
+
+    Args:
+        data: a tensor, an array or a PIL image, or a list of them. Floats run from 0 to 1 and integers from 0 to
+            255; values outside are clipped.
+        caption: shown with the picture.
+        layout: the order of the axes, such as "HWC" or "NHW". By default it is read from the shape, and channels
+            come first if both readings fit, as for (3, 8, 3).
+        value_range: the values that mean black and white, such as (-1, 1).
+
+    Example:
+        >>> logger.log({"inputs": Image(torch.rand(16, 3, 32, 32), "first batch")}, step=1)
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        caption: str | None = None,
+        *,
+        layout: str | None = None,
+        value_range: tuple[float, float] | None = None,
+    ) -> None:
+        self._pixels = Pixels(data, layout, value_range, outer="N")
+        super().__init__(self._pixels.nbytes, caption)
+
+    def pixels(self) -> Array:
+        return np.asarray(self._pixels.frames()[0])
+
+
+def is_figure(value: object) -> bool:
+    return is_instance(value, "matplotlib.figure", "Figure")
+
+
+class Figure(Image):
+    """A Matplotlib figure. It is drawn at once, because Matplotlib can't be used from two threads.
+
+    With `close`, pyplot then forgets the figure, so that a figure for each step does not fill the memory.
+
+    Example:
+        >>> import matplotlib.pyplot as plt
+        >>> figure, axes = plt.subplots()
+        >>> _ = axes.plot([1, 4, 9])
+        >>> logger.log({"squares": Figure(figure)}, step=1)
+    """
+
+    def __init__(self, data: Any, caption: str | None = None, *, close: bool = True) -> None:
+        agg = import_extra("matplotlib.backends.backend_agg", "plot")
+        if not is_figure(data):
+            raise TypeError(f"Figure takes a Matplotlib figure, not {type(data).__name__}")
+        own_canvas = data.canvas
+        try:
+            canvas = agg.FigureCanvasAgg(data)
+            canvas.draw()
+            super().__init__(np.asarray(canvas.buffer_rgba()), caption, layout="HWC")
+        finally:
+            data.set_canvas(own_canvas)
+        if close and (forget := if_imported("matplotlib.pyplot", "close")):
+            forget(data)

@@ -1,0 +1,93 @@
+"""Turns arrays in any layout and dtype into 8-bit pixels, for pictures and video alike."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ignite_trackers.core.device import Array, HostCopy, real_array
+from ignite_trackers.core.libraries import import_pillow, is_instance
+
+CHANNEL_COUNTS = (1, 3, 4)
+_GRID_GAP = 2
+
+
+def is_pil_image(value: object) -> bool:
+    return is_instance(value, "PIL.Image", "Image")
+
+
+def _guess_layout(shape: tuple[int, ...], outer: str) -> str:
+    """Channels come first wherever the shape could be read both ways."""
+    extra = len(shape) - 3
+    if extra < 0 or extra > len(outer):
+        return "HW"
+    lead = outer[len(outer) - extra :]
+    if shape[-3] in CHANNEL_COUNTS:
+        return lead + "CHW"
+    if shape[-1] in CHANNEL_COUNTS:
+        return lead + "HWC"
+    return outer[-extra - 1 :] + "HW"
+
+
+class Pixels:
+    """A copy of a picture, a batch (axis N) or a film (axis T). `outer` names which of those axes may occur."""
+
+    def __init__(self, data: Any, layout: str | None, value_range: tuple[float, float] | None, outer: str) -> None:
+        several = isinstance(data, (list, tuple)) and data and is_pil_image(data[0])
+        if several or is_pil_image(data):
+            pictures = data if several else [data]
+            mode = "RGBA" if any(picture.has_transparency_data for picture in pictures) else "RGB"
+            data, layout = [np.asarray(picture.convert(mode)) for picture in pictures], outer[-1] + "HWC"
+        array = real_array(data)
+        shape = tuple(array.shape)
+        if layout is None and len(shape) == 3 and "T" in outer:
+            layout = "THW"
+        self._layout = layout = (layout or _guess_layout(shape, outer)).upper()
+        sizes = dict(zip(layout, shape, strict=False))
+        if not (
+            len(sizes) == len(layout) == len(shape)
+            and {"H", "W"} <= set(layout) <= set(outer + "CHW")
+            and sizes.get("C", 1) in CHANNEL_COUNTS
+            and all(shape)
+        ):
+            raise ValueError(
+                f"can't read shape {shape} as {layout}: pixels need the axes H and W, may have "
+                f"{', '.join(outer)} and C (1, 3 or 4 channels), and can't be empty"
+            )
+        if value_range is not None and not value_range[0] < value_range[1]:
+            raise ValueError(f"value_range must be (low, high), not {value_range!r}")
+        import_pillow()
+        self._range = value_range
+        self._copy = HostCopy(array)
+        self.nbytes = self._copy.nbytes
+
+    def frames(self) -> Array:
+        """uint8 of shape (T, H, W, C), with a batch laid out as a grid."""
+        missing = "".join(axis for axis in "NTC" if axis not in self._layout)
+        pixels = to_bytes(self._copy.read(), self._range)[(None,) * len(missing)]
+        return _grid(pixels.transpose([(missing + self._layout).index(axis) for axis in "NTHWC"]))
+
+
+def to_bytes(pixels: Array, value_range: tuple[float, float] | None) -> Array:
+    if value_range is None and pixels.dtype.kind in "iu":
+        return pixels if pixels.dtype == np.uint8 else pixels.astype(np.int64).clip(0, 255).astype(np.uint8)
+    low, high = value_range or (0.0, 1.0)
+    # fmax and fmin clip, and turn NaN into black.
+    scaled = np.fmin(np.fmax(pixels, low, dtype=np.result_type(pixels, np.float32)), high)
+    scaled -= low
+    scaled *= 255 / (high - low)
+    return np.asarray(np.rint(scaled, out=scaled), dtype=np.uint8)
+
+
+def _grid(batch: Array) -> Array:
+    count, length, height, width, channels = batch.shape
+    if count == 1:
+        return np.asarray(batch[0])
+    columns = count if count <= 8 else max(8, math.ceil(math.sqrt(count)))
+    down, across = height + _GRID_GAP, width + _GRID_GAP
+    shape = (length, math.ceil(count / columns) * down - _GRID_GAP, columns * across - _GRID_GAP, channels)
+    grid = np.full(shape, 128, np.uint8)
+    for index, item in enumerate(batch):
+        top, left = index // columns * down, index % columns * across
+        grid[:, top : top + height, left : left + width] = item
+    return grid

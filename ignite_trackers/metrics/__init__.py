@@ -1,0 +1,1 @@
+"""From a step's output to the statistics of a window."""

@@ -1,0 +1,63 @@
+"""What users see of a closed window."""
+
+from ignite_trackers.metrics.result import WindowResult
+
+
+class Means:
+    """The numbers of one window, combined over its iterations and ranks. They are the same on every rank.
+
+    Example:
+        >>> reducer = DistributedReducer()
+        >>> handle = reducer.attach(evaluator, Events.COMPLETED)
+        >>> state = evaluator.run(loader)
+        >>> reducer.result.partial, list(reducer.result.losses), list(reducer.result.by_rank("loss", "mse"))
+        (False, ['mse'], [0])
+    """
+
+    def __init__(self, result: WindowResult) -> None:
+        self._result = result.read()
+
+    def __repr__(self) -> str:
+        return f"<Means at iteration {self.iteration}: losses={self.losses}, metrics={self.metrics}>"
+
+    @property
+    def iteration(self) -> int:
+        """Where the window closed."""
+        return self._result.iteration
+
+    @property
+    def losses(self) -> dict[str, float]:
+        """By their keys in `loss_dict`."""
+        return dict(self._result.section("loss"))
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """By their keys in `metrics_dict`."""
+        return dict(self._result.section("metrics"))
+
+    @property
+    def timings(self) -> dict[str, float]:
+        """Those of timers, `timed` parts and `timings_dict`."""
+        return dict(self._result.section("timing"))
+
+    @property
+    def partial(self) -> bool:
+        """Whether a rank's part is missing."""
+        return self._result.partial
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        """The global ranks whose parts are missing."""
+        return self._result.missing_ranks
+
+    @property
+    def slowest_rank(self) -> int | None:
+        """The rank that waited longest for data, if the engine has time handlers."""
+        waits = self.by_rank("timing", "device_secs_per_get_batch") or self.by_rank("timing", "secs_per_get_batch")
+        return max(waits, key=waits.__getitem__, default=None)
+
+    def by_rank(self, section: str, key: str) -> dict[int, float]:
+        """Each rank's own value, for the ranks that have one. `section` is "loss", "metrics" or "timing"."""
+        if section not in ("loss", "metrics", "timing"):
+            raise ValueError(f"section must be 'loss', 'metrics' or 'timing', not {section!r}")
+        return self._result.by_rank(section, key)

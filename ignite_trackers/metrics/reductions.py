@@ -1,0 +1,31 @@
+"""Which reduction a key gets."""
+
+import re
+from collections.abc import Mapping
+
+from ignite_trackers.core.patterns import matches
+
+REDUCTIONS = ("mean", "sum", "min", "max", "last")
+
+# The reducer serves handlers with any tag, so a pattern copied from a curve, "loss-train/a", counts as "loss/a".
+_TAG = re.compile(r"^(loss|metrics|timing)-[^/]*/")
+
+
+class Reductions:
+    def __init__(self, patterns: Mapping[str, str] | None) -> None:
+        if not isinstance(patterns or {}, Mapping):
+            raise TypeError(f"reductions must map key patterns to one of {REDUCTIONS}, not be {patterns!r}")
+        self._patterns = dict(patterns or {})
+        for pattern, how in self._patterns.items():
+            if not isinstance(pattern, str) or how not in REDUCTIONS:
+                raise ValueError(f"reductions must map key patterns to one of {REDUCTIONS}, not {pattern!r} to {how!r}")
+
+    def __call__(self, section: str, key: str) -> str:
+        how = "mean"
+        for pattern, chosen in self._patterns.items():
+            if matches(key, [pattern]) or matches(f"{section}/{key}", [_TAG.sub(r"\1/", pattern)]):
+                how = chosen
+                break
+        if section == "timing" and key.endswith("_per_sec") and how in ("mean", "sum"):
+            return "rate"  # A sum of rates means nothing, and a pattern such as "num_*" matches num_iter_per_sec.
+        return "each" if section == "timing" and how == "mean" else how

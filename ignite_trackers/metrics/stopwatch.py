@@ -1,0 +1,66 @@
+"""The one way time is measured: on the host's monotonic clock and, on a GPU, with events that nobody waits for."""
+
+import time
+from collections import deque
+from typing import Any
+
+import torch
+
+from ignite_trackers.core.gpu import training_gpu
+
+# A host that runs further ahead of its GPU than this many laps forgets the oldest.
+_MAX_UNFINISHED_LAPS = 1024
+
+
+def _mark(gpu: int) -> Any:
+    """An event at this point of the GPU's queue. None while a CUDA graph is captured, whose events can't be timed."""
+    if torch.cuda.is_current_stream_capturing():
+        return None
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(gpu))
+    return event
+
+
+class Stopwatch:
+    """Adds up the spans between `start` and `stop` until `lap` takes them."""
+
+    def __init__(self) -> None:
+        self._started: float | None = None
+        self._gpu = 0
+        self._start_mark: Any = None
+        self._seconds: float | None = None
+        self._marks: list[tuple[Any, Any]] = []
+        self._unfinished: deque[list[tuple[Any, Any]]] = deque(maxlen=_MAX_UNFINISHED_LAPS)
+
+    @property
+    def running(self) -> bool:
+        return self._started is not None
+
+    def start(self, _: object = None) -> None:
+        if torch.cuda.is_initialized() and (gpu := training_gpu()) is not None:
+            self._gpu, self._start_mark = gpu, _mark(gpu)
+        self._started = time.perf_counter()
+
+    def stop(self) -> None:
+        if self._started is None:
+            return
+        self._seconds = (self._seconds or 0.0) + time.perf_counter() - self._started
+        self._started = None
+        if self._start_mark is not None and (end := _mark(self._gpu)) is not None:
+            self._marks.append((self._start_mark, end))
+
+    def lap(self) -> tuple[float | None, float | None]:
+        """Host seconds since the last lap, and device seconds per lap that the GPU has finished since then.
+
+        Either is None if there is nothing new. Device time trails by as many laps as the host runs ahead.
+        """
+        seconds, self._seconds = self._seconds, None
+        if self._marks:
+            self._unfinished.append(self._marks)
+            self._marks = []
+        if not self._unfinished or torch.cuda.is_current_stream_capturing():
+            return seconds, None
+        finished = []
+        while self._unfinished and all(mark.query() for span in self._unfinished[0] for mark in span):
+            finished.append(sum(start.elapsed_time(end) for start, end in self._unfinished.popleft()) / 1000)
+        return seconds, sum(finished) / len(finished) if finished else None

@@ -1,0 +1,1 @@
+"""A run's folder and the format of its files, for writers and readers alike."""

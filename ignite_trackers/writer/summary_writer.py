@@ -1,0 +1,146 @@
+"""`SummaryWriter`'s calls, for code that was written against it, sent to every tracker that can show them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ignite_trackers.core.errors import describe
+from ignite_trackers.core.media import Text
+from ignite_trackers.media.audio import Audio
+from ignite_trackers.media.files import Summary
+from ignite_trackers.media.histogram import MAX_BINS, Histogram
+from ignite_trackers.media.image import Figure, Image
+from ignite_trackers.media.point_cloud import PointCloud
+from ignite_trackers.media.video import Video
+from ignite_trackers.writer.sink import Sink
+
+
+class Writer:
+    """Media are made inside functions, so that a bad value only warns and other ranks do no work."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+
+    def _log(self, tag: str, value: Any, step: Any, walltime: float | None) -> None:
+        self._sink.log({tag: value}, step, walltime)
+
+    def add_scalar(
+        self, tag: str, scalar_value: Any, global_step: Any = None, walltime: float | None = None, *_: Any, **__: Any
+    ) -> None:
+        self._log(tag, scalar_value, global_step, walltime)
+
+    def add_scalars(
+        self, main_tag: str, tag_scalar_dict: Any, global_step: Any = None, walltime: float | None = None
+    ) -> None:
+        self._log(main_tag, tag_scalar_dict, global_step, walltime)
+
+    def add_histogram(
+        self,
+        tag: str,
+        values: Any,
+        global_step: Any = None,
+        bins: Any = None,
+        walltime: float | None = None,
+        max_bins: int | None = None,
+    ) -> None:
+        count = min(bins if isinstance(bins, int) else 64, max_bins or MAX_BINS, MAX_BINS)
+        self._log(tag, lambda: Histogram(values, count), global_step, walltime)
+
+    def add_image(
+        self, tag: str, img_tensor: Any, global_step: Any = None, walltime: Any = None, dataformats: str | None = None
+    ) -> None:
+        self._log(tag, lambda: Image(img_tensor, layout=dataformats), global_step, walltime)
+
+    add_images = add_image
+
+    def add_figure(
+        self, tag: str, figure: Any, global_step: Any = None, close: bool = True, walltime: float | None = None
+    ) -> None:
+        def draw() -> Any:
+            return (
+                [Figure(each, close=close) for each in figure]
+                if isinstance(figure, list)
+                else Figure(figure, close=close)
+            )
+
+        self._log(tag, draw, global_step, walltime)
+
+    def add_video(
+        self,
+        tag: str,
+        vid_tensor: Any,
+        global_step: Any = None,
+        fps: float = 4,
+        walltime: float | None = None,
+        dataformats: str | None = None,
+    ) -> None:
+        self._log(tag, lambda: Video(vid_tensor, fps, layout=dataformats), global_step, walltime)
+
+    def add_audio(
+        self, tag: str, snd_tensor: Any, global_step: Any = None, sample_rate: int = 44100, walltime: Any = None
+    ) -> None:
+        self._log(tag, lambda: Audio(snd_tensor, sample_rate), global_step, walltime)
+
+    def add_text(self, tag: str, text_string: str, global_step: Any = None, walltime: float | None = None) -> None:
+        self._log(tag, lambda: Text(text_string, markdown=True), global_step, walltime)
+
+    def add_mesh(
+        self,
+        tag: str,
+        vertices: Any,
+        colors: Any = None,
+        faces: Any = None,
+        config_dict: Any = None,
+        global_step: Any = None,
+        walltime: float | None = None,
+    ) -> None:
+        if faces is None and config_dict is None:
+            self._log(tag, lambda: PointCloud(vertices, colors), global_step, walltime)
+        else:
+            self._through_torch("add_mesh", tag, vertices, colors, faces, config_dict, global_step, walltime)
+
+    def add_graph(self, model: Any, input_to_model: Any = None, *_: Any, **__: Any) -> None:
+        self._sink.log_graph(model, input_to_model)
+
+    def add_hparams(self, hparam_dict: Any, metric_dict: Any, *_: Any, global_step: Any = None, **__: Any) -> None:
+        self._sink.log_config(hparam_dict)
+        self._sink.log(metric_dict, global_step)
+
+    def get_logdir(self) -> str:
+        return str(self._sink.log_dir)
+
+    log_dir = logdir = property(get_logdir)
+
+    def flush(self) -> None:
+        self._sink.flush()
+
+    close = flush  # The trackers belong to the logger.
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name.startswith("add_"):
+            from torch.utils.tensorboard import SummaryWriter
+
+            if hasattr(SummaryWriter, name):
+                return functools.partial(self._through_torch, name)
+        raise AttributeError(f"A logger's writer has no attribute {name!r}")
+
+    def _through_torch(self, method: str, *args: Any, **kwargs: Any) -> None:
+        """Precision-recall curves, embeddings and the like, which only TensorBoard shows."""
+        if not self._sink.active:
+            return
+        try:
+            getattr(self._torch_writer, method)(*args, **kwargs)
+        except Exception as error:
+            tag = args[0] if args and isinstance(args[0], str) else ""
+            self._sink.errors.report_value(f"{method}({tag})", describe(error))
+
+    @functools.cached_property
+    def _torch_writer(self) -> Any:
+        """torch's writer over us in place of a file. Its `_get_file_writer` is the one place where summaries leave."""
+        from torch.utils.tensorboard import SummaryWriter
+
+        writer_class = type("Diverted", (SummaryWriter,), {"_get_file_writer": lambda _: self})
+        return writer_class(self.get_logdir())
+
+    def add_summary(self, summary: Any, global_step: Any = None, walltime: float | None = None) -> None:
+        self._log(summary.value[0].tag, Summary(summary.SerializeToString()), global_step, walltime)
