@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
+from pathlib import Path
 
 import psutil
 from ignite.engine import Engine, Events
@@ -18,7 +19,7 @@ import time
 began = time.perf_counter()
 import ignite.engine, ignite.handlers
 middle = time.perf_counter()
-import ignite_trackers
+from ignite_trackers import setup_tracking
 print(middle - began, time.perf_counter() - middle)
 """
 
@@ -63,8 +64,17 @@ def importing():
     print(f"Importing: Ignite and torch {ignite * 1e3:,.0f} ms, then this package {ours * 1e3:.0f} ms")
 
 
+def commands():
+    run = Path(__file__).parents[1] / "tests" / "runs" / "format_1"
+    for arguments in (["--help"], ["report", run]):
+        command = [sys.executable, "-m", "ignite_trackers", *arguments]
+        times = [seconds_of(partial(subprocess.check_output, command)) for _ in range(5)]
+        print(f"ignite-trackers {arguments[0]}: {statistics.median(times) * 1e3:.0f} ms")
+
+
 def main():
     keys()
     memory()
     reading()
     importing()
+    commands()

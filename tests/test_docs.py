@@ -1,6 +1,7 @@
 """Runs the manual's snippets and the docstrings' examples, each beside a small trainer."""
 
 import doctest
+import math
 import re
 from pathlib import Path
 
@@ -37,9 +38,9 @@ def namespace(tmp_path, monkeypatch):
 
     given = {"model": model, "optimizer": optimizer, "loader": [torch.rand(2, 3, 8, 8)] * 4, "rank": 0}
     engines = {"trainer": Engine(step), "evaluator": Engine(step), "logger": ignite_trackers.TrackerLogger("runs/docs")}
-    yield {**PUBLIC, **given, **engines, "torch": torch, "Events": Events, "Path": Path}
-    for outlet in at_exit.open_owners():
-        outlet.close()
+    yield {**PUBLIC, **given, **engines, "math": math, "torch": torch, "Events": Events, "Path": Path}
+    for logger in at_exit.open_owners():
+        logger.close()
 
 
 @pytest.mark.parametrize("name", SNIPPETS)

@@ -18,7 +18,9 @@ from tests.support.wandb_runs import offline_runs
 
 
 def test_optional_libraries_load_on_first_use():
-    code = "import sys, ignite.handlers; a = set(sys.modules); import ignite_trackers; print(*set(sys.modules) - a)"
+    code = (
+        "import sys, ignite.handlers; a = {*sys.modules}; from ignite_trackers import *; print(*set(sys.modules) - a)"
+    )
     loaded = {
         name.partition(".")[0] for name in subprocess.check_output([sys.executable, "-c", code], text=True).split()
     }

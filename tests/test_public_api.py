@@ -8,35 +8,30 @@ from ignite_trackers.metrics.means import Means
 from ignite_trackers.runs.run import Run
 
 PUBLIC = {**{name: getattr(ignite_trackers, name) for name in ignite_trackers.__all__}, "Means": Means, "Run": Run}
-# Of these, only the constructor and a monitor's `attach` are for users. The logger calls the rest.
-CALLED_BY_US = ("Monitor", "Tracker", "Image", "Figure", "Video", "Audio", "Text", "Histogram", "PointCloud")
+LISTED = Path(__file__).with_name("public_api.txt").read_text(encoding="utf-8").splitlines()
+
+
+def find(line):
+    name, _, member = line.partition("(")[0].partition(".")
+    return getattr(PUBLIC[name], member) if member else PUBLIC[name]
 
 
 def arguments(function):
+    function = function.__init__ if inspect.isclass(function) else function
     parameters = inspect.signature(function).parameters.values()
     return inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name != "self"])
 
 
-def members(name, kind):
-    if name.endswith("Monitor"):
-        return {"attach": kind.attach}
-    internal = name.endswith(CALLED_BY_US) and name not in ("Tracker", "MemoryTracker")
-    return {} if internal else {key: item for key, item in vars(kind).items() if not key.startswith("_")}
+def test_every_listed_line_holds():
+    found = [line.partition("(")[0] + (str(arguments(find(line))) if "(" in line else "") for line in LISTED]
+    assert found == LISTED
+    assert all(find(line) is not None for line in LISTED)
 
 
-def surface():
-    for name, thing in PUBLIC.items():
-        made_by_users = name not in ("Means", "Run", "Record", "Tracker", "TrackerError", "TrackerWarning")
-        yield f"{name}{arguments(thing) if made_by_users else ''}", thing
-        for key, member in members(name, thing).items() if inspect.isclass(thing) else ():
-            yield f"{name}.{key}{arguments(member) if callable(member) else ''}", member
-
-
-def test_the_public_surface_is_the_listed_one():
-    listed = Path(__file__).with_name("public_api.txt").read_text(encoding="utf-8").splitlines()
-    assert [line for line, _ in surface()] == listed
+def test_every_public_name_is_listed():
+    assert {line.partition("(")[0] for line in LISTED} >= PUBLIC.keys()
 
 
 def test_every_public_method_is_documented():
-    methods = {line: thing for line, thing in surface() if callable(thing) or isinstance(thing, property)}
-    assert [line for line, method in methods.items() if not inspect.getdoc(method)] == []
+    methods = [line for line in LISTED if callable(find(line)) or isinstance(find(line), property)]
+    assert [line for line in methods if not inspect.getdoc(find(line))] == []

@@ -2,6 +2,21 @@
 
 import math
 import numbers
+import operator
+from typing import Any
+
+
+def as_step(step: Any, argument: str = "step") -> int:
+    """Any integer type as an `int`. A float or a bool is a mistake, and is never rounded."""
+    if type(step) is not int:
+        is_bool = isinstance(step, bool) or str(getattr(step, "dtype", "")).endswith("bool")
+        try:
+            step = operator.index(None if is_bool else step)  # type: ignore[arg-type]
+        except TypeError:
+            raise TypeError(f"{argument} must be an integer, but is {step!r} ({type(step).__name__})") from None
+    if not -(2**63) <= step < 2**63:
+        raise ValueError(f"{argument} must fit in 64 bits, but is {step}")
+    return int(step)
 
 
 def check_name(name: object, argument: str) -> None:

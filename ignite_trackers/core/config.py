@@ -9,11 +9,11 @@ from enum import Enum
 from typing import Any
 
 import numpy as np
-import torch
 
 from ignite_trackers.core.errors import ErrorReporter, TrackerError, TrackerWarning, describe
-from ignite_trackers.core.flatten import MAX_DEPTH, MAX_KEYS, key_text
-from ignite_trackers.core.media import storable
+from ignite_trackers.core.formatting import storable
+from ignite_trackers.core.keys import MAX_DEPTH, MAX_KEYS, key_text
+from ignite_trackers.core.libraries import is_instance
 
 _LARGEST_ARRAY = 1000
 
@@ -34,11 +34,11 @@ def as_mapping(config: Any) -> Mapping[Any, Any]:
 
 def plain_config(config: Any, errors: ErrorReporter) -> dict[str, Any]:
     """A copy made of dicts, lists, strings, finite numbers, booleans and None, which strict JSON can hold."""
-    plain = _Flattener(errors).plain(as_mapping(config), "config", ())
+    plain = _Converter(errors).plain(as_mapping(config), "config", ())
     return plain if isinstance(plain, dict) else {}
 
 
-class _Flattener:
+class _Converter:
     def __init__(self, errors: ErrorReporter) -> None:
         self._errors = errors
         self._budget = MAX_KEYS
@@ -46,7 +46,7 @@ class _Flattener:
     def plain(self, value: Any, path: str, parents: tuple[int, ...]) -> Any:
         if isinstance(value, Enum):
             return value.name
-        if isinstance(value, (np.ndarray, np.generic, torch.Tensor)):
+        if isinstance(value, (np.ndarray, np.generic)) or is_instance(value, "torch", "Tensor"):
             small = math.prod(value.shape) <= _LARGEST_ARRAY
             value = value.tolist() if small else f"{type(value).__name__} of shape {tuple(value.shape)}"
         if value is None or isinstance(value, bool):

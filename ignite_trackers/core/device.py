@@ -29,7 +29,7 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def is_dtensor(value: object) -> bool:
-    # The second is its place before torch 2.5.
+    # Before torch 2.5 the class was in `_tensor`.
     return any(is_instance(value, f"torch.distributed.{module}", "DTensor") for module in ("tensor", "_tensor"))
 
 
@@ -39,7 +39,8 @@ def _check_nested_lists(data: Any) -> None:
     for _ in range(_MAX_AXES):
         if not isinstance(data, (list, tuple)) or not data or size > MAX_VALUE_BYTES:
             break
-        size, data = size * len(data), data[0]
+        size *= len(data)
+        data = data[0]
     if size > MAX_VALUE_BYTES or (isinstance(data, (list, tuple)) and data):
         raise ValueError("the list contains itself, or is too deep or too large for one value")
 
@@ -58,7 +59,7 @@ def real_array(data: Any) -> torch.Tensor | Array:
     tensor: torch.Tensor = data.detach()
     if is_dtensor(tensor):
         tensor = tensor.to_local()  # type: ignore[attr-defined]
-    for flaw, present in (
+    for form, present in (
         ("complex", tensor.is_complex()),
         ("nested", tensor.is_nested),
         ("sparse", tensor.layout != torch.strided),
@@ -66,7 +67,7 @@ def real_array(data: Any) -> torch.Tensor | Array:
         ("meta", tensor.is_meta),
     ):
         if present:
-            raise TypeError(f"a {flaw} Tensor ({tensor.dtype}) can't be logged")
+            raise TypeError(f"a {form} Tensor ({tensor.dtype}) can't be logged")
     return tensor
 
 
@@ -109,6 +110,9 @@ class HostCopy:
         if data.is_floating_point() and data.dtype not in _FLOATS_THAT_NUMPY_HAS:
             data = data.float()
         return data.numpy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HostCopy, (self.read(),)  # A device's event can't be pickled.
 
 
 def to_device(array: Array, device: torch.device) -> torch.Tensor:

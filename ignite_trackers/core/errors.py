@@ -6,15 +6,21 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
 
 from ignite_trackers.core.libraries import if_imported
+from ignite_trackers.core.threads import BackgroundThread
+
+T = TypeVar("T")
 
 # Keys that change on every step would otherwise warn, and be remembered, without end.
-MAX_WARNINGS = 1000
+MAX_WARNINGS_OF_A_KIND = 1000
+
+_log = logging.getLogger("ignite_trackers")
 
 
 class TrackerWarning(UserWarning):
-    """Something could not be logged, and training went on.
+    """Something could not be logged, and training went on. If an error caused it, that is its `__cause__`.
 
     Example:
         >>> import warnings
@@ -34,72 +40,90 @@ class TrackerError(RuntimeError):
     """
 
 
-class BackgroundThread(threading.Thread):
-    """A thread of ours. An error in it would reach nobody, so it is held for the training thread."""
-
-    def __init__(self, target: Callable[[], object], name: str) -> None:
-        super().__init__(target=target, name=f"ignite_trackers {name}", daemon=True)
-
-
 class ErrorReporter:
-    """Gives one warning for each subject, or an error if `strict`."""
+    """Turns each fault into one warning, or into an error if `strict`. A logger and all its parts share one."""
 
     def __init__(self, strict: bool = False) -> None:
         self.strict = strict
-        self._reported: dict[Hashable, object] = {}
+        self._reported: dict[Hashable, dict[Hashable, object]] = {}
         self._held: list[Exception] = []
-        self._holding = False
+        self._holding_threads: list[int] = []
 
-    def report(self, subject: Hashable, message: str) -> None:
-        background = self._holding or isinstance(threading.current_thread(), BackgroundThread)
-        if self.strict and not background:
-            raise TrackerError(message)
-        mine = object()  # setdefault is atomic, so of two threads only one reports.
-        if len(self._reported) >= MAX_WARNINGS or self._reported.setdefault(subject, mine) is not mine:
+    def as_strict(self) -> "ErrorReporter":
+        """A reporter for one strict part. What it holds is raised by this reporter too."""
+        strict = ErrorReporter(strict=True)
+        strict._held = self._held
+        strict._holding_threads = self._holding_threads
+        return strict
+
+    def report(self, subject: Hashable, message: str, cause: BaseException | None = None) -> None:
+        """Warn once for each `subject`. The first item of a tuple is its kind, and each kind has a cap of its own."""
+        fault = TrackerError(message) if self.strict else TrackerWarning(message)
+        fault.__cause__ = cause
+        must_hold = self._must_hold()
+        if self.strict and not must_hold:
+            raise fault
+        kind = subject[0] if isinstance(subject, tuple) else subject
+        reported = self._reported.setdefault(kind, {})
+        if len(reported) >= MAX_WARNINGS_OF_A_KIND and subject not in reported:
+            self.report((("capped", kind),), f"{message} (After {len(reported):,} such warnings, this is the last.)")
             return
-        if self.strict:
-            self._held.append(TrackerError(message))
+        claim = object()  # setdefault is atomic, so of two threads only one reports.
+        if reported.setdefault(subject, claim) is not claim:
+            return
+        _log.debug(message, exc_info=cause)
+        if isinstance(fault, TrackerError):
+            self._held.append(fault)
             return
         try:
-            warnings.warn(message, TrackerWarning, stacklevel=2)
-        except TrackerWarning as error:  # The user's warning filter asked for an error.
-            if not background:
+            warnings.warn(fault, stacklevel=2)
+        except TrackerWarning:  # The user's warning filter asked for an error.
+            if not must_hold:
                 raise
-            self._held.append(error)
+            self._held.append(fault)
 
     def report_value(self, key: str, reason: object) -> None:
         self.report(("value", key), f"{key!r} was not logged: {reason}")
 
-    def attempt(self, what: str, action: Callable[..., object], *args: object) -> None:
-        """Call something of which a failure must cost a warning and nothing else."""
+    def attempt(self, what: str, action: Callable[..., T], *args: Any) -> T | None:
+        """Call something whose failure must cost a warning and nothing else."""
         try:
-            action(*args)
-        except (TrackerError, TrackerWarning):
-            raise
+            return action(*args)
         except Exception as error:
-            self.report(what, f"{what} failed, and training goes on: {describe(error)}")
+            if isinstance(error, (TrackerError, TrackerWarning)) and not self._must_hold():
+                raise
+            self.report(what, f"{what} failed, and training goes on: {describe(error)}", error)
+            return None
 
     def raise_held(self) -> None:
         """Raise, on the caller's thread, what a background thread could not."""
-        if self._held and not self._holding:
-            held, self._held = self._held, []
-            raise type(held[0])("\n".join(map(str, held)))
+        if self._held and not self._must_hold():
+            held = self._held[:]
+            del self._held[: len(held)]
+            raise type(held[0])("\n".join(map(str, held))) from held[0].__cause__
 
     @contextmanager
     def holding(self) -> Iterator[None]:
-        """Hold errors on every thread, for work such as closing that must not stop halfway."""
-        self._holding = True
+        """Hold this thread's errors too, for work such as closing that must not stop halfway."""
+        self._holding_threads.append(threading.get_ident())
         try:
             yield
         finally:
-            self._holding = False
+            self._holding_threads.remove(threading.get_ident())
+
+    def _must_hold(self) -> bool:
+        thread = threading.current_thread()
+        return isinstance(thread, BackgroundThread) or thread.ident in self._holding_threads
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ErrorReporter, (self.strict,)
 
 
 def announce(message: str) -> None:
     """Tell the user something that is no fault of logging. Without a logging set-up, it goes to standard error."""
     tqdm = if_imported("tqdm", "tqdm")
     with tqdm.external_write_mode(sys.stderr) if tqdm else nullcontext():  # Above a progress bar, not in it.
-        logging.getLogger("ignite_trackers").warning(message)
+        _log.warning(message)
 
 
 def describe(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""Numbers and text as people read them."""
+"""Numbers and text as people read them, and as files can hold them."""
 
 import math
 from datetime import timedelta
@@ -19,6 +19,20 @@ def short_time(seconds: float) -> str:
 
 def clock_time(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds))) if abs(seconds) < 1e12 else "?"
+
+
+def encode_float(number: float) -> float | str:
+    """Strict JSON has no NaN or infinity. `float` reads these strings back."""
+    if math.isfinite(number):
+        return number
+    if math.isnan(number):
+        return "NaN"
+    return "Infinity" if number > 0 else "-Infinity"
+
+
+def storable(text: str) -> str:
+    """`text` with lone surrogates, as in undecodable file names, spelled out so that UTF-8 can hold it."""
+    return text.encode("utf-8", "backslashreplace").decode()
 
 
 def printable(text: str) -> str:

@@ -13,13 +13,13 @@ def if_imported(module: str, name: str) -> Any:
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
-    """Nobody holds an instance of a class that has not been imported."""
+    """`isinstance` without importing the module. If it has not been imported, no instance can exist."""
     return isinstance(value, if_imported(module, name) or ())
 
 
 @functools.cache
 def import_pillow() -> None:
-    """On the caller's thread. A loader's worker that forks while the background imports it would find half of it."""
+    """Import it on the training thread: a loader's worker that forks during a background import gets half of it."""
     importlib.import_module("PIL.Image").preinit()
 
 

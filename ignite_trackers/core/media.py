@@ -1,48 +1,62 @@
-"""What all values other than scalars have in common, and the simplest of them: text."""
+"""The base class of all values that are not scalars."""
 
-from typing import ClassVar
+from typing import Any
 
-MAX_TEXT_LENGTH = 10_000_000
-
-
-def storable(text: str) -> str:
-    """`text` with lone surrogates, as in undecodable file names, spelled out so that UTF-8 can hold it."""
-    return text.encode("utf-8", "backslashreplace").decode()
+from ignite_trackers.core.formatting import storable
+from ignite_trackers.core.once import computed_once
 
 
 class Media:
-    """A value that is not a scalar. It copies its data when it is made, and is encoded later, once."""
+    """A value that is not a scalar. For a new kind, set `kind` and `suffix` and write `encode`.
 
-    kind: ClassVar[str]
+    The constructor runs on the training thread, and should only copy what it needs. `encode` runs later, once, in the
+    background. A destination that has no form of its own for the kind stores the encoded file.
 
-    def __init__(self, nbytes: int, caption: str | None = None) -> None:
+    Args:
+        nbytes: about how much memory the value holds, which counts towards a tracker's queue.
+        caption: shown with the value.
+
+    Example:
+        >>> class Molecule(Media):
+        ...     kind = "molecule"
+        ...     suffix = "smi"
+        ...     def __init__(self, smiles):
+        ...         super().__init__(nbytes=len(smiles))
+        ...         self.smiles = smiles
+        ...     def encode(self):
+        ...         return self.smiles.encode()
+        >>> logger.log({"best": Molecule("CCO")}, step=1)
+    """
+
+    kind = "data"
+    suffix: str | None = "bin"
+    """The ending of its file, or None if `metadata` holds the whole value."""
+
+    nbytes = 0
+    caption: str | None = None
+
+    def __init__(self, nbytes: int = 0, caption: str | None = None) -> None:
         if caption is not None and not isinstance(caption, str):
             raise TypeError(f"caption must be a string, not {type(caption).__name__}")
         self.nbytes = nbytes
         self.caption = caption and storable(caption)
 
-    def prepare(self) -> None:
-        """Do the work that can fail, so that a bad value is left out of every destination alike."""
+    def encode(self) -> bytes:
+        """The content of its file. If this raises, the value is left out of every destination, with a warning."""
+        raise NotImplementedError(f"{type(self).__name__} needs an encode method")
 
-    def flaw(self) -> str | None:
+    def metadata(self) -> dict[str, Any]:
+        """Plain values that are stored beside the file's path, such as a picture's size."""
+        return {}
+
+    def warning(self) -> str | None:
         """What the user should know was left out of this value, if anything."""
         return None
 
-
-class Text(Media):
-    """A piece of text. It is shown as typed unless `markdown` is set.
-
-    Example:
-        >>> logger.log({"sample": Text("the <b> stays"), "notes": Text("**bold**", markdown=True)}, step=1)
-    """
-
-    kind = "text"
-
-    def __init__(self, data: str, *, markdown: bool = False) -> None:
-        if not isinstance(data, str):
-            raise TypeError(f"Text takes a string, not {type(data).__name__}")
-        if len(data) > MAX_TEXT_LENGTH:
-            raise ValueError(f"the text has {len(data):,} characters, and the limit is {MAX_TEXT_LENGTH:,}")
-        super().__init__(len(data))
-        self.text = storable(data)
-        self.markdown = markdown
+    @computed_once
+    def data(self) -> bytes:
+        """The result of `encode`, which all destinations share."""
+        data = self.encode()
+        if not isinstance(data, bytes):
+            raise TypeError(f"{type(self).__name__}.encode must return bytes, not {type(data).__name__}")
+        return data

@@ -7,6 +7,16 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 
+class _Lock:
+    """A lock that doesn't stop its owner from being pickled or copied."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Lock, ()
+
+
 class computed_once(Generic[T]):
     """Like `functools.cached_property`, with a lock for each instance."""
 
@@ -17,9 +27,10 @@ class computed_once(Generic[T]):
     def __get__(self, instance: Any, owner: type | None = None) -> T:
         if instance is None:
             return self  # type: ignore[return-value]
-        stored, name = vars(instance), self._compute.__name__
-        with stored.setdefault("_once_lock", threading.RLock()):
-            if name not in stored:
-                stored[name] = self._compute(instance)
-        result: T = stored[name]
+        attributes = vars(instance)
+        name = self._compute.__name__
+        with attributes.setdefault("_once", _Lock()).lock:
+            if name not in attributes:
+                attributes[name] = self._compute(instance)
+        result: T = attributes[name]
         return result

@@ -7,7 +7,18 @@ from ignite_trackers.metrics.result import WindowResult
 
 
 class Finding(NamedTuple):
-    """`step` is the trainer's iteration. `message` has the evidence and what to try next."""
+    """Something that was wrong with a run. Monitors make one with `report`.
+
+    Attributes:
+        kind: a short name, such as "spike".
+        message: the evidence, and what to try next.
+        step: the trainer's iteration.
+        key, rank: the value and the rank that it is about, if any.
+
+    Example:
+        >>> Finding("spike", "'loss' jumped to 12.", step=40, key="loss").rank is None
+        True
+    """
 
     kind: str
     message: str

@@ -13,8 +13,10 @@ from ignite_trackers.metrics import stats as fields
 from ignite_trackers.metrics.result import WindowResult
 
 _RECENT_ITERATIONS = 200
-_FEWEST_BEFORE, _ENOUGH_BEFORE = 8, 50
-_MOST_SPIKES, _ONE_INCIDENT = 5, 100
+_FEWEST_BEFORE = 8
+_ENOUGH_BEFORE = 50
+_MOST_SPIKES = 5
+_ONE_INCIDENT = 100
 
 
 class Nonfinite:
@@ -32,7 +34,8 @@ class Nonfinite:
             self._in_loss |= is_loss
 
     def see_evaluation(self, result: WindowResult, tag: str, iteration: int) -> Iterator[Finding]:
-        for key, batch, rank in result.nonfinite()[:1] if self._first_at is None else ():
+        if self._first_at is None and (occurrences := result.nonfinite()):
+            key, batch, rank = occurrences[0]
             where = f"in batch {batch} of {tag!r}{on_rank(result, rank)}, after iteration {iteration}"
             yield self._finding(key, iteration, rank, where)
 
@@ -106,15 +109,18 @@ class Spikes:
     def see(self, result: WindowResult) -> Iterator[Finding]:
         if len(self._found) >= _MOST_SPIKES:
             return
-        for meter, stats in zip(result.meters, result.stats.T.tolist(), strict=True):
-            watched = meter.section == "loss" and meter.how == "mean" and not meter.share
+        for key, stats in zip(result.keys, result.stats.T.tolist(), strict=True):
+            watched = key.section == "loss" and key.reduction == "mean" and not key.is_share
             if watched and stats[fields.WEIGHT] and math.isfinite(stats[fields.TOTAL]):
-                history = self._histories.setdefault((meter.view, meter.key), _History())
-                yield from self._check(result, meter.key, stats, history)
+                history = self._histories.setdefault((key.view, key.name), _History())
+                yield from self._check(result, key.name, stats, history)
 
     def _check(self, result: WindowResult, key: str, stats: list[float], history: _History) -> Iterator[Finding]:
         by_rank = result.stats_by_rank("loss", key)
-        low, high, at, count = stats[fields.MIN], stats[fields.MAX], int(stats[fields.MAX_AT]), stats[fields.COUNT]
+        low = stats[fields.MIN]
+        high = stats[fields.MAX]
+        at = int(stats[fields.MAX_AT])
+        count = stats[fields.COUNT]
         whole = _Stretch(int(by_rank[fields.COUNT].max()), low, high, stats[fields.TOTAL] / stats[fields.WEIGHT])
         before = list(history.recent)
         if (earlier := whole.iterations - 1 - int(stats[fields.LAST_AT] - at)) > 0 and stats[fields.PRIOR] > -math.inf:

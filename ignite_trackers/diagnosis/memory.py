@@ -9,8 +9,11 @@ from ignite_trackers.diagnosis.finding import Finding, on_rank
 from ignite_trackers.metrics.result import WindowResult
 
 _WATCHED = {"gpu_memory_gib": "GPU memory", "process_memory_gib": "The process's memory"}
-_MOST_POINTS, _FEWEST_POINTS, _STRETCHES = 128, 4, 4
-_LEAST_RISE_GIB, _LEAST_RISE_SHARE = 50 / 1024, 0.05
+_MOST_POINTS = 128
+_FEWEST_POINTS = 4
+_STRETCHES = 4
+_LEAST_RISE_GIB = 50 / 1024
+_LEAST_RISE_SHARE = 0.05
 
 
 class MemoryGrowth:
@@ -18,12 +21,13 @@ class MemoryGrowth:
 
     def __init__(self) -> None:
         self._points: dict[str, list[tuple[int, float]]] = {key: [] for key in _WATCHED}
-        self._windows, self._stride = 0, 1
+        self._windows = 0
+        self._stride = 1
         self._found = False
 
     def see(self, result: WindowResult) -> Iterator[Finding]:
         self._windows += 1
-        if self._found or self._windows % self._stride or result.partial:
+        if self._found or self._windows % self._stride or result.missing_ranks:
             return
         sizes = result.section("system")
         for key, points in self._points.items():
@@ -35,7 +39,8 @@ class MemoryGrowth:
                     self._found = True
                     yield _describe(result, key, points[start:])
         if any(len(points) >= _MOST_POINTS for points in self._points.values()):
-            self._points, self._stride = {key: points[1::2] for key, points in self._points.items()}, 2 * self._stride
+            self._points = {key: points[1::2] for key, points in self._points.items()}
+            self._stride = 2 * self._stride
 
 
 def _rises_steadily(sizes: list[float]) -> bool:
@@ -47,7 +52,8 @@ def _rises_steadily(sizes: list[float]) -> bool:
 
 
 def _describe(result: WindowResult, key: str, points: list[tuple[int, float]]) -> Finding:
-    (first, low), (last, high) = points[0], points[-1]
+    (first, low) = points[0]
+    (last, high) = points[-1]
     by_rank = result.by_rank("system", key)
     rank = max(by_rank, key=by_rank.__getitem__, default=result.ranks[0])
     message = (

@@ -14,9 +14,13 @@ from ignite_trackers.metrics.time_budget import budget_by_rank, iterations_by_ra
 
 _DATA = "secs_per_get_batch"
 # Windows are added up until they hold this much, so that a hiccup or a toy run gives no finding.
-_FEWEST_ITERATIONS, _LEAST_LOST_SECONDS, _LEAST_LOST_EACH = 15, 0.4, 0.002
+_FEWEST_ITERATIONS = 15
+_LEAST_LOST_SECONDS = 0.4
+_LEAST_LOST_EACH = 0.002
 _LONGEST_SECONDS = 60
-_DATA_SHARE, _STRAGGLER_SHARE, _STRAGGLER_FACTOR = 1 / 3, 0.15, 1.5
+_DATA_SHARE = 1 / 3
+_STRAGGLER_SHARE = 0.15
+_STRAGGLER_FACTOR = 1.5
 # In these parts ranks wait for each other, so there the quick ranks are the ones that take long.
 _COLLECTIVE = re.compile("backward|reduce|gather|sync|barrier|comm|optim|step|update", re.IGNORECASE)
 
@@ -35,7 +39,8 @@ class Waiting:
         self._longest: dict[str, Any] = {}
 
     def see(self, result: WindowResult) -> Iterator[Finding]:
-        iterations, budget = iterations_by_rank(result), budget_by_rank(result)
+        iterations = iterations_by_rank(result)
+        budget = budget_by_rank(result)
         if not iterations.all():  # A rank is missing or has finished.
             return
         self._iterations += int(iterations.max())
@@ -68,7 +73,8 @@ class Waiting:
         typical = np.argsort(self._steady(_DATA))[(len(result.ranks) - 1) // 2]  # One slow rank is a straggler.
         if not self._is_much(self._steady(_DATA)[typical], _DATA_SHARE):
             return None
-        waited, wall = self._totals[_DATA][typical], self._wall[typical]
+        waited = self._totals[_DATA][typical]
+        wall = self._wall[typical]
         message = (
             f"Training spent {min(waited / max(wall, 1e-9), 1):.0%} of its time waiting for batches, "
             f"{short_time(waited / self._iterations)} for each. Try more DataLoader workers, persistent_workers=True, "
@@ -78,7 +84,9 @@ class Waiting:
 
     def _straggler(self, result: WindowResult) -> Finding | None:
         """The earliest part of the iteration comes first, since later ones show its effect."""
-        for part in self._totals if len(result.ranks) > 1 else ():
+        if len(result.ranks) == 1:
+            return None
+        for part in self._totals:
             steady = self._steady(part)
             slowest = int(steady.argmax())
             others = float(np.median(np.delete(steady, slowest)))
@@ -86,7 +94,8 @@ class Waiting:
             # If the others were busy in handlers for that long, this rank was the one that waited.
             waited = part != _DATA and self._handlers.max() - self._handlers[slowest] > excess / 2
             if self._is_much(excess, _STRAGGLER_SHARE) and steady[slowest] > _STRAGGLER_FACTOR * others and not waited:
-                rank, each = result.ranks[slowest], max(self._iterations - 1, 1)
+                rank = result.ranks[slowest]
+                each = max(self._iterations - 1, 1)
                 doing = "waiting for data" if part == _DATA else f"in {part!r}"
                 message = (
                     f"The other ranks wait for rank {rank}: it spends {short_time(steady[slowest] / each)} of each "

@@ -1,13 +1,13 @@
 """Decides, through the c10d store, which ranks take part in a window's collective.
 
 Ranks that each timed out alone would disagree, and a collective that some of them skip hangs the others. So each
-round has one verdict, set once with `compare_set`, and every rank obeys it. The keys are:
+round has one result, set once with `compare_set`, and every rank obeys it. The store holds:
 
-    verdict      the latest one; it holds all that a rank needs to join the next round
-    meters       lines of new meter names, which only grow; a verdict says how many lines count
-    roll/{n}     a line from each rank that came to round n
-    count/{n}    how many came, so that only the last to come has to read the roll
-    left/{n}     how many have read the last verdict of a run
+    result         the latest one, with all that a rank needs to join the next round
+    keys           lines of new metric keys, which only grow; a result says how many lines count
+    requests/{n}   a line from each rank that came to round n
+    count/{n}      how many came, so that only the last to come has to read the requests
+    left/{n}       how many have read the last result of a run
 
 The last three are deleted by the time that round n + 1 is over.
 """
@@ -23,6 +23,13 @@ _LONGEST_POLL = 0.05
 _NO_VALUE = "-"
 
 
+class Plan(NamedTuple):
+    """For windows that last a number of seconds: whether to close one now, and the iteration of the next round."""
+
+    closes: bool
+    next_round: int
+
+
 class RendezvousRequest(NamedTuple):
     """What one rank says when it comes to a round.
 
@@ -32,9 +39,9 @@ class RendezvousRequest(NamedTuple):
         iteration: its engine's iteration.
         ended: whether its run is over.
         has_values: whether its window holds anything.
-        link: the name of the process group that it holds, and of that group's members.
-        new_meters: meters of its own that are not yet agreed.
-        plan: its proposal, if windows close by the clock: whether to close now, and the iteration of the next round.
+        side_group: the name of the side group that it holds, and the `membership` of that.
+        new_keys: keys of its own that are not yet agreed.
+        plan: its proposal, if windows close by the clock.
     """
 
     member: int
@@ -42,9 +49,9 @@ class RendezvousRequest(NamedTuple):
     iteration: int
     ended: bool
     has_values: bool
-    link: list[str]
-    new_meters: list[MetricKey]
-    plan: tuple[bool, int] | None
+    side_group: list[str]
+    new_keys: list[MetricKey]
+    plan: Plan | None
 
 
 class RendezvousResult(NamedTuple):
@@ -55,9 +62,9 @@ class RendezvousResult(NamedTuple):
     absent: list[int]
     ended: bool = False
     exchange: bool = False
-    link: str = ""
-    meter_lines: int = 0
-    plan: tuple[bool, int] | None = None
+    side_group: str = ""
+    key_lines: int = 0
+    plan: Plan | None = None
     iteration: int = 0
 
 
@@ -73,45 +80,49 @@ class Rendezvous:
     """One rank's side of the rounds of one reducer. Each method is given the store, so that none is kept alive."""
 
     def __init__(self, name: str, member: int, size: int) -> None:
-        self._name, self._member, self._size = name, member, size
-        self.meters: tuple[MetricKey, ...] = ()
-        self._meter_lines = 0
+        self._name = name
+        self._member = member
+        self._size = size
+        self.keys: tuple[MetricKey, ...] = ()
+        self._key_lines = 0
         self._announced = self._runs_missed = 0
         self._last_attended: tuple[str, RendezvousResult] | None = None
 
-    def attend(self, store: Any, answer: RendezvousRequest, patience: float) -> tuple[RendezvousResult, bool]:
-        """The latest verdict, and whether this rank is a member of its round."""
+    def attend(self, store: Any, request: RendezvousRequest, patience: float) -> tuple[RendezvousResult, bool]:
+        """The latest result, and whether this rank is a member of its round."""
         deadline = time.monotonic() + patience
-        # It is nearly always still the verdict of the last round, and asking would cost the job a round trip.
-        text, verdict = self._last_attended or self._latest(store)
-        tries, self._last_attended = 2 if self._last_attended else 1, None
+        # The latest result is nearly always that of our last round, so the first try assumes it and saves a round trip.
+        text, result = self._last_attended or self._latest(store)
+        tries = 2 if self._last_attended else 1
+        self._last_attended = None
         for _ in range(tries):
-            if verdict.place >= answer.place:
+            if result.place >= request.place:
                 break
-            number = verdict.number + 1
-            self._announce(store, verdict)
-            store.append(f"roll/{number}", json.dumps(answer) + "\n")
+            number = result.number + 1
+            self._announce(store, result)
+            store.append(f"requests/{number}", json.dumps(request) + "\n")
             count = store.add(f"count/{number}", 1)
             if count <= 1:  # The first to come has time to spare.
-                self._forget(store, verdict.number)
-            complete = count >= self._size - len(verdict.absent)
-            text, verdict = self._await_verdict(store, text, verdict, 0 if complete else deadline)
-            if verdict.number == number and self._member not in verdict.absent:
-                self._last_attended, self._runs_missed = (text, verdict), 0
-                self._learn_meters(store, verdict)
-                if verdict.ended and not verdict.exchange and 0 not in verdict.absent:
-                    self._leave(store, verdict, deadline)
-                return verdict, True
+                self._forget(store, result.number)
+            complete = count >= self._size - len(result.absent)
+            text, result = self._await_result(store, text, result, 0 if complete else deadline)
+            if result.number == number and self._member not in result.absent:
+                self._last_attended = (text, result)
+                self._runs_missed = 0
+                self._learn_keys(store, result)
+                if result.ended and not result.exchange and 0 not in result.absent:
+                    self._leave(store, result, deadline)
+                return result, True
             self._forget(store, number)  # Coming late may have made its keys again.
         # A rank that is a whole run behind every time counts its runs differently, and is not worth waiting for.
-        self._runs_missed += answer.ended and verdict.ended
+        self._runs_missed += request.ended and result.ended
         if self._runs_missed < 2:
-            self._announce(store, verdict)
-        return verdict, False
+            self._announce(store, result)
+        return result, False
 
     def _latest(self, store: Any) -> tuple[str, RendezvousResult]:
         # A read in one round trip that can't block, unlike `get`; and unlike `wait`, it prints nothing on a timeout.
-        text = store.compare_set("verdict", "", _BEFORE_THE_FIRST).decode()
+        text = store.compare_set("result", "", _BEFORE_THE_FIRST).decode()
         return text, RendezvousResult(*json.loads(text))
 
     def _announce(self, store: Any, latest: RendezvousResult) -> None:
@@ -123,58 +134,59 @@ class Rendezvous:
             if self._latest(store)[1].number >= number:
                 self._forget(store, number)
 
-    def _await_verdict(
+    def _await_result(
         self, store: Any, text: str, previous: RendezvousResult, deadline: float
     ) -> tuple[str, RendezvousResult]:
         pause = min(_POLL_SECONDS_PER_RANK * self._size, _LONGEST_POLL)
         while (left := deadline - time.monotonic()) > 0:
             time.sleep(min(pause, left))
             pause = min(pause * 1.25, _LONGEST_POLL)
-            now, verdict = self._latest(store)
+            now, result = self._latest(store)
             if now != text:
-                return now, verdict
-        roll = store.compare_set(f"roll/{previous.number + 1}", _NO_VALUE, _NO_VALUE).decode()
-        if roll in (_NO_VALUE, ""):  # Another rank has decided and cleaned up.
+                return now, result
+        lines = store.compare_set(f"requests/{previous.number + 1}", _NO_VALUE, _NO_VALUE).decode()
+        if lines in (_NO_VALUE, ""):  # Another rank has decided and cleaned up.
             return self._latest(store)
-        proposal = self._decide(store, previous, [RendezvousRequest(*json.loads(line)) for line in roll.splitlines()])
-        text = store.compare_set("verdict", text, json.dumps(proposal)).decode()
+        proposal = self._decide(store, previous, [RendezvousRequest(*json.loads(line)) for line in lines.splitlines()])
+        text = store.compare_set("result", text, json.dumps(proposal)).decode()
         return text, RendezvousResult(*json.loads(text))
 
-    def _decide(self, store: Any, previous: RendezvousResult, answers: list[RendezvousRequest]) -> RendezvousResult:
-        number, place = previous.number + 1, max(answer.place for answer in answers)
-        present = sorted(answer for answer in answers if answer.place == place)
-        absent = sorted(set(range(self._size)) - {answer.member for answer in present})
-        link = present[0].link
-        if link[1] != membership(absent) or any(answer.link != link for answer in present):
-            link = [f"{self._name}/{number}"]
-        lines = previous.meter_lines
-        if new_meters := dict.fromkeys(MetricKey(*meter) for answer in present for meter in answer.new_meters):
-            store.append("meters", json.dumps(list(new_meters)) + "\n")
-            lines = store.get("meters").count(b"\n")
-        running = [answer for answer in present if not answer.ended]
+    def _decide(self, store: Any, previous: RendezvousResult, requests: list[RendezvousRequest]) -> RendezvousResult:
+        number = previous.number + 1
+        place = max(request.place for request in requests)
+        present = sorted(request for request in requests if request.place == place)
+        absent = sorted(set(range(self._size)) - {request.member for request in present})
+        side_group = present[0].side_group
+        if side_group[1] != membership(absent) or any(request.side_group != side_group for request in present):
+            side_group = [f"{self._name}/{number}"]
+        lines = previous.key_lines
+        if new_keys := dict.fromkeys(MetricKey(*key) for request in present for key in request.new_keys):
+            store.append("keys", json.dumps(list(new_keys)) + "\n")
+            lines = store.get("keys").count(b"\n")
+        running = [request for request in present if not request.ended]
         plan = running[0].plan if running else None
-        exchange = any(answer.has_values for answer in present) and (plan is None or plan[0])
-        return RendezvousResult(
-            number, place, absent, not running, exchange, link[0], lines, plan, max(a.iteration for a in present)
-        )
+        exchange = any(request.has_values for request in present) and (plan is None or plan[0])
+        iteration = max(request.iteration for request in present)  # That of the rank with the most batches.
+        return RendezvousResult(number, place, absent, not running, exchange, side_group[0], lines, plan, iteration)
 
-    def _learn_meters(self, store: Any, verdict: RendezvousResult) -> None:
-        if verdict.meter_lines != self._meter_lines:
-            lines = store.get("meters").splitlines()[: verdict.meter_lines]
-            self.meters = tuple(dict.fromkeys(MetricKey(*meter) for line in lines for meter in json.loads(line)))
-            self._meter_lines = verdict.meter_lines
+    def _learn_keys(self, store: Any, result: RendezvousResult) -> None:
+        if result.key_lines != self._key_lines:
+            lines = store.get("keys").splitlines()[: result.key_lines]
+            self.keys = tuple(dict.fromkeys(MetricKey(*key) for line in lines for key in json.loads(line)))
+            self._key_lines = result.key_lines
 
-    def _leave(self, store: Any, verdict: RendezvousResult, deadline: float) -> None:
-        """With no collective to hold it, the first rank could take its store down before the rest have the verdict."""
-        key, pause = f"left/{verdict.number}", _POLL_SECONDS_PER_RANK * self._size
+    def _leave(self, store: Any, result: RendezvousResult, deadline: float) -> None:
+        """With no collective to hold it, the first rank could take its store down before the rest have the result."""
+        key = f"left/{result.number}"
+        pause = _POLL_SECONDS_PER_RANK * self._size
         if self._member:
             store.add(key, 1)
             return
-        while store.add(key, 0) < self._size - len(verdict.absent) - 1 and time.monotonic() < deadline:
+        while store.add(key, 0) < self._size - len(result.absent) - 1 and time.monotonic() < deadline:
             time.sleep(pause)
             pause = min(pause * 1.25, _LONGEST_POLL)
         store.delete_key(key)
 
     def _forget(self, store: Any, number: int) -> None:
-        store.delete_key(f"roll/{number}")
+        store.delete_key(f"requests/{number}")
         store.delete_key(f"count/{number}")

@@ -12,8 +12,7 @@ import torch.distributed as dist
 
 from ignite_trackers.core.device import HostCopy, stream_module, to_device
 from ignite_trackers.core.gpu import training_gpu
-from ignite_trackers.metrics.accumulator import on_host
-from ignite_trackers.metrics.stats import MetricStats, arrange, combine, empty_stats
+from ignite_trackers.metrics.stats import MetricKey, MetricStats, combine, empty_stats
 
 _HOST = torch.device("cpu")
 _NOT_ARRIVED = -1.0
@@ -31,7 +30,9 @@ class SideProcessGroup:
     """A backend built directly over the store. `new_group` would need every rank, and break if one is missing."""
 
     def __init__(self, store: Any, position: int, size: int, device: torch.device, timeout: float) -> None:
-        self._position, self._size, self._device = position, size, device
+        self._position = position
+        self._size = size
+        self._device = device
         self._backends = [_connect(store, position, size, device, timedelta(seconds=timeout))]
         # Also at exit: a backend that outlives the interpreter can abort the process from its own threads.
         self._doubts: list[bool] = []
@@ -44,9 +45,9 @@ class SideProcessGroup:
         """A member may be gone, so that an orderly shutdown could wait for it without end."""
         self._doubts[:] = [True]
 
-    def all_gather(self, tallies: list[MetricStats], meters: Any, timeout: float) -> HostCopy:
-        """Every member's statistics, as (members, FIELDS, meters), in one collective."""
-        mine = self._pack(tallies, meters)
+    def all_gather(self, stats: list[MetricStats], keys: tuple[MetricKey, ...], timeout: float) -> HostCopy:
+        """Every member's statistics, as (members, FIELDS, keys), in one collective."""
+        mine = self._pack(stats, keys)
         # If NCCL gives up in the background, what is left in the buffer shows whose part is missing.
         everyone = mine.new_full((self._size, *mine.shape), _NOT_ARRIVED)
         everyone[self._position] = mine
@@ -54,12 +55,12 @@ class SideProcessGroup:
             _all_gather(self._backends[0], everyone, mine, timeout)
             return HostCopy(everyone)
 
-    def _pack(self, tallies: list[MetricStats], meters: Any) -> torch.Tensor:
+    def _pack(self, stats: list[MetricStats], keys: tuple[MetricKey, ...]) -> torch.Tensor:
         if self._device == _HOST:
-            tallies = [on_host(tally) for tally in tallies]
+            stats = [part.on_host() for part in stats]
         else:
-            tallies = [MetricStats(tally.meters, self._move(tally.stats)) for tally in tallies]
-        return self._move(arrange(combine(tallies), meters) if tallies else empty_stats(len(meters))).contiguous()
+            stats = [MetricStats(part.keys, self._move(part.array)) for part in stats]
+        return self._move(combine(stats).arranged(keys) if stats else empty_stats(len(keys))).contiguous()
 
     def _move(self, stats: Any) -> torch.Tensor:
         return stats.to(self._device) if isinstance(stats, torch.Tensor) else to_device(stats, self._device)

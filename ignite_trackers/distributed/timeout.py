@@ -7,7 +7,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from ignite_trackers.core.errors import BackgroundThread
+from ignite_trackers.core.threads import BackgroundThread
 
 T = TypeVar("T")
 
@@ -43,7 +43,8 @@ class TimeoutRunner:
     def rest(self) -> None:
         """End the thread until the next call, unless it is stuck in one."""
         if self._thread and not self._idle.locked():
-            thread, self._thread = self._thread, None
+            thread = self._thread
+            self._thread = None
             self._calls.put(None)
             thread.join()
 

@@ -33,6 +33,10 @@ def each_event(events: AnyEvents) -> list[Any]:
     return list(events) if isinstance(events, EventsList) else [events]
 
 
+def counts_iterations(event: Event) -> bool:
+    return State.event_to_attr.get(event) == "iteration"
+
+
 def check_engine(engine: object, argument: str = "engine") -> None:
     if not isinstance(engine, Engine):
         raise TypeError(f"{argument} must be an Ignite Engine, not {type(engine).__name__}")
@@ -55,43 +59,61 @@ def _private(engine: Engine, name: str) -> Any:
     return getattr(engine, name)
 
 
+def step_name(engine: Engine) -> str:
+    step = _private(engine, "_process_function")
+    return str(getattr(step, "__qualname__", type(step).__qualname__))
+
+
+class _Handler(functools.partial[Any]):
+    """One of ours on an engine. It takes no argument, since Ignite's weak reference to the engine can't be pickled."""
+
+    order = Order.AS_ATTACHED
+    action: Any = None
+    action_args: tuple[Any, ...] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """On a copy of the engine it does nothing."""
+        return functools.partial, (tuple,)
+
+
 def attached_handlers(engine: Engine) -> Iterator[tuple[Event, Any, tuple[Any, ...]]]:
     """Each handler on the engine, without the wrapper of its filter, with its event and further arguments."""
     for event, entries in _private(engine, "_event_handlers").items():
         for handler, args, _ in entries:
-            if hasattr(handler, "_action"):
-                yield event, handler._action, handler._args
+            if isinstance(handler, _Handler):
+                yield event, handler.action, handler.action_args
             else:
                 yield event, getattr(handler, "__wrapped__", handler), args[1:]
-
-
-def own_cost(engine: Engine) -> list[float]:
-    """One number: the seconds that our handlers have taken on this engine."""
-    cost: list[float] = vars(engine).setdefault("_trackers_cost", [0.0])
-    return cost
-
-
-def step_name(engine: Engine) -> str:
-    step = _private(engine, "_process_function")
-    return str(getattr(step, "__qualname__", type(step).__qualname__))
 
 
 def _restore_order(engine: Engine) -> None:
     handlers = _private(engine, "_event_handlers")
     for event, entries in handlers.items():
         # A new list, because the engine may be going through the old one right now.
-        handlers[event] = sorted(entries, key=lambda entry: getattr(entry[0], "_order", Order.AS_ATTACHED))
+        handlers[event] = sorted(entries, key=lambda entry: entry[0].order if isinstance(entry[0], _Handler) else 0)
 
 
-def _make_handler(event: Any, action: Any, args: tuple[Any, ...], cost: list[float]) -> Callable[[Engine], None]:
-    """A function of its own, so that removing it leaves other uses of the action alone.
+def _keep_order(engine: Engine) -> None:
+    """While any of ours has a fixed place, sort again at each run's start, since the user may have added handlers."""
+    handlers = [entry[0] for entries in _private(engine, "_event_handlers").values() for entry in entries]
+    is_needed = any(isinstance(handler, _Handler) and handler.order for handler in handlers)
+    keepers = [handler for handler in handlers if isinstance(handler, _Handler) and handler.func is _restore_order]
+    if is_needed and not keepers:
+        engine.add_event_handler(Events.STARTED, _Handler(_restore_order, weakref.proxy(engine)))
+    elif keepers and not is_needed:
+        engine.remove_event_handler(keepers[0], Events.STARTED)
+    _restore_order(engine)
 
-    It applies the event's filter itself, in a tenth of the time that Ignite's wrapper takes.
-    """
+
+def _filtered_and_timed(
+    event: Any, action: Any, args: tuple[Any, ...], cost: list[float], reference: Callable[[], Any]
+) -> Callable[[], None]:
+    """It applies the event's filter itself, in a tenth of the time that Ignite's wrapper takes."""
     passes = getattr(event, "filter", None)
     counter = State.event_to_attr[event] if passes else ""
 
-    def handler(engine: Engine) -> None:
+    def handler() -> None:
+        engine = reference()
         if passes is None or passes(engine, getattr(engine.state, counter)):
             began = time.perf_counter()
             action(engine, *args)
@@ -101,10 +123,11 @@ def _make_handler(event: Any, action: Any, args: tuple[Any, ...], cost: list[flo
 
 
 class Attachment(RemovableEventHandle):
-    """A set of handlers on one engine that is removed together."""
+    """A set of handlers on one engine that is removed together. Their seconds are added to `cost[0]`."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, cost: list[float]) -> None:
         self.engine = weakref.ref(engine)
+        self._cost = cost
         self._undo: list[Callable[[], object]] = []
 
     def on(
@@ -119,23 +142,20 @@ class Attachment(RemovableEventHandle):
         """Call `action(engine, *args, **kwargs)`. Its time counts as our own, unless it is too `tiny` to time."""
         engine = self.engine()
         assert engine is not None
+        check_events(engine, events)
         for event in each_event(events):
-            handler: Any = functools.partial(action, **kwargs or {})
-            if args or not tiny or getattr(event, "filter", None):
-                handler = _make_handler(event, handler if kwargs else action, args, own_cost(engine))
-            vars(handler).update(_order=order, _action=action, _args=args)
-            unfiltered = (
-                CallableEventWithFilter(event.value, None, event.name) if getattr(event, "filter", None) else event
-            )
+            is_filtered = getattr(event, "filter", None) is not None
+            call = functools.partial(action, **kwargs) if kwargs else action
+            if args or is_filtered or not tiny:
+                handler = _Handler(_filtered_and_timed(event, call, args, self._cost, self.engine))
+            else:
+                handler = _Handler(call, weakref.proxy(engine))
+            handler.order = order
+            handler.action = action
+            handler.action_args = args
+            unfiltered = CallableEventWithFilter(event.value, None, event.name) if is_filtered else event
             self._undo.append(engine.add_event_handler(unfiltered, handler).remove)
-        if order != Order.AS_ATTACHED:
-            _restore_order(engine)
-            if not engine.has_event_handler(_restore_order, Events.STARTED):
-                # Handlers that the user adds later would otherwise land behind those that must be last.
-                engine.add_event_handler(Events.STARTED, _restore_order)
-
-    def __bool__(self) -> bool:
-        return bool(self._undo)
+        _keep_order(engine)
 
     def on_remove(self, undo: Callable[[], object]) -> None:
         self._undo.append(undo)
@@ -143,3 +163,5 @@ class Attachment(RemovableEventHandle):
     def remove(self) -> None:
         while self._undo:
             self._undo.pop()()
+        if (engine := self.engine()) is not None:
+            _keep_order(engine)

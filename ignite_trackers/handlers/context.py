@@ -1,81 +1,120 @@
-"""What the parts attached to one engine share."""
+"""The one object that we keep on an engine. The parts that are attached there meet through it.
+
+One iteration calls them in this order, whatever the order of attaching (see `Order`):
+
+1. `ITERATION_STARTED`: the logger notes the position. After the user's handlers, the step's timer starts.
+2. The step runs. `timed` parts and optimizer hooks leave their numbers in the context.
+3. `ITERATION_COMPLETED`: the timers stop, and monitors measure.
+4. The reducer adds all those numbers and the step's output to the open window.
+5. If the window ends here, monitors get `before_close`, the ranks combine it, and it goes to each handler's
+   subscription. Monitors get `on_window` in a thread of their own.
+6. The user's handlers run, and those from `logger.attach`, as they were attached. Those of `setup_tracking` run last.
+
+When the run ends, the reducer closes the last window (5), monitors take their last measurements, and handlers write it.
+"""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from ignite.engine import Engine, Events
+from ignite.engine import Engine
 
+from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.handlers.attachment import Attachment
-from ignite_trackers.handlers.reducing.subscriptions import Inboxes
-from ignite_trackers.metrics.accumulator import Source
+from ignite_trackers.handlers.monitor_runner import MonitorRunner
+from ignite_trackers.handlers.state import EPOCH_TIME, RUN_TIME
+from ignite_trackers.handlers.subscriptions import Subscriptions
+from ignite_trackers.metrics.accumulator import MetricAccumulator
+from ignite_trackers.metrics.parser import Group, OutputParser
+from ignite_trackers.metrics.reductions import Reductions
 from ignite_trackers.metrics.spans import Spans
+from ignite_trackers.metrics.stats import MetricKey
 
-if TYPE_CHECKING:
-    from ignite_trackers.handlers.loggers.attachments import Wiring
-    from ignite_trackers.handlers.monitors.base import Monitor
-    from ignite_trackers.handlers.reducing.keeper import WindowKeeper
 
-_NEVER_LOGGED = Events.COMPLETED.name
-_EPOCH = Events.EPOCH_COMPLETED.name
+class Reducer(Protocol):
+    """What handlers and loggers ask of the engine's `DistributedReducer`."""
+
+    role: str
+
+    def close_window(self, engine: Engine) -> None: ...
+    def close_alone(self) -> None: ...
+    def reopens_window(self, engine: Engine) -> bool: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+class AttachedLogger(Protocol):
+    errors: ErrorReporter
+
+    def make_way(self, errors: ErrorReporter) -> None: ...
 
 
 class EngineContext:
-    """Kept on the engine itself, so that it lives exactly as long.
+    """All our state on one engine.
 
     Attributes:
+        subscriptions: the reducer's windows for the handlers, from the time that it first sees a run.
+        loggers: those of ours that have handlers here, once for each handler.
         timers: the stopwatch of each `TimeHandler`, by its name, `freq` and `period`.
-        fresh_times, fresh: what timers and monitors have measured since the reducer last took it, so that it counts
-            each time once, however long that stays in `state.times`.
-        spans: the `timed` parts of the step that is running.
-        span_times: those of the last finished step.
         timer_keys: the entries of `state.times` that Ignite or a `TimeHandler` writes.
-        keeper: that of the engine's reducer.
-        inboxes: its windows for the handlers, from the time that it first sees a run.
-        monitors: the attached monitors, by kind.
-        wirings: those of our loggers that have handlers on this engine.
+        spans, span_times: the `timed` parts of the step that is running, and the seconds of the last step's.
+        new_times, measurements: what timers and monitors have measured since the reducer last took it. So each time
+            counts once, however long it stays in `state.times`.
+        cost: one number, the seconds that our handlers have taken.
     """
 
     def __init__(self) -> None:
+        self.parser = OutputParser(MetricAccumulator(), Reductions(None))
+        self.reducer: Reducer | None = None
+        self.subscriptions: Subscriptions | None = None
+        self.monitors = MonitorRunner()
+        self.loggers: list[AttachedLogger] = []
+        self.timers: dict[tuple[str, bool, bool], Any] = {}
+        self.timer_keys = {RUN_TIME, EPOCH_TIME}
         self.spans = Spans()
         self.span_times: dict[str, float] = {}
-        self.timer_keys = {_NEVER_LOGGED, _EPOCH}
-        self.inboxes: Inboxes | None = None
-        self.keeper: WindowKeeper | None = None
-        self.monitors: dict[str, Monitor] = {}
-        self.wirings: list[Wiring] = []
-        self.timers: dict[tuple[str, bool, bool], Any] = {}
-        self.fresh_times: dict[str, float] = {}
-        self.fresh: dict[Source, dict[str, Any]] = {}
-        self._parts: dict[str, Attachment] = {}
+        self.new_times: dict[str, float] = {}
+        self.cost = [0.0]
+        self.parts: dict[Any, Attachment] = {}
+        self.measurements: dict[MetricKey, dict[str, Any]] = {}
+        self._own_errors = ErrorReporter()
 
-    def measured(self, source: Source, values: Mapping[str, Any]) -> None:
-        self.fresh.setdefault(source, {}).update(values)
+    @property
+    def errors(self) -> ErrorReporter:
+        """The reporter of the engine's logger. Of several loggers, a strict one counts."""
+        reporters = [logger.errors for logger in self.loggers]
+        return max(reporters, key=lambda reporter: reporter.strict, default=self._own_errors)
 
-    def forget_keeper(self) -> None:
-        self.inboxes = self.keeper = None
+    def measure(self, group: MetricKey, values: Mapping[str, Any]) -> None:
+        """Leave numbers for the reducer's window."""
+        self.measurements.setdefault(group, {}).update(values)
 
-    def has(self, part: str) -> bool:
-        return bool(self._parts.get(part))
+    def take_measurements(self) -> list[Group]:
+        groups: list[Group] = list(self.measurements.items())
+        self.measurements = {}
+        return groups
 
-    def replace(self, engine: Engine, part: str) -> Attachment:
-        """An empty attachment for `part`. What was attached under that name before is removed."""
-        if part in self._parts:
-            self._parts[part].remove()
-        self._parts[part] = Attachment(engine)
-        return self._parts[part]
+    def remove_part(self, part: Any) -> None:
+        if part in self.parts:
+            self.parts[part].remove()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the engine is untracked."""
+        return tuple, ()
 
 
 def context_of(engine: Engine) -> EngineContext:
-    context: EngineContext = engine.__dict__.get("_trackers") or engine.__dict__.setdefault(
-        "_trackers", EngineContext()
-    )
+    context: EngineContext | None = engine.__dict__.get("_trackers")
+    if not context:
+        context = engine.__dict__["_trackers"] = EngineContext()
     return context
 
 
-def known_times(engine: Engine, only_ignites: bool) -> dict[str, Any]:
-    """`state.times` without the whole run's, and without the 0.0 that stands for an epoch that has not ended."""
-    return {
-        key: seconds
-        for key, seconds in engine.state.times.items()
-        if seconds is not None and key != _NEVER_LOGGED and (seconds if key == _EPOCH else not only_ignites)
-    }
+def new_attachment(engine: Engine, part: Any = None) -> Attachment:
+    """An empty attachment. If it is for a `part`, what was attached under that name before is removed."""
+    context = context_of(engine)
+    attachment = Attachment(engine, context.cost)
+    if part is not None:
+        context.remove_part(part)
+        context.parts[part] = attachment
+        attachment.on_remove(lambda: context.parts.pop(part))
+    return attachment

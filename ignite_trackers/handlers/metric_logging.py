@@ -7,26 +7,27 @@ from typing import Any
 from ignite.engine import Engine, Events
 
 from ignite_trackers.core.checks import check_function, check_name
-from ignite_trackers.core.patterns import Patterns, as_patterns
-from ignite_trackers.handlers.attachment import Event
-from ignite_trackers.handlers.context import context_of, known_times
-from ignite_trackers.handlers.loggers.stock_sinks import sink_of
-from ignite_trackers.handlers.monitors.base import report_monitors
-from ignite_trackers.handlers.outputs import (
-    OutputTransform,
+from ignite_trackers.core.keys import Patterns, as_patterns
+from ignite_trackers.handlers.attachment import Event, counts_iterations
+from ignite_trackers.handlers.context import EngineContext, context_of
+from ignite_trackers.handlers.reducer import FOR_MONITORS
+from ignite_trackers.handlers.state import (
+    StepTransform,
     as_optimizers,
     learning_rates,
-    output_sections,
     state_metrics,
+    state_times,
+    step_for,
 )
-from ignite_trackers.handlers.reducing.subscriptions import Inbox, Inboxes, WindowReader, counts_iterations
-from ignite_trackers.handlers.steps import StepTransform, step_for
+from ignite_trackers.handlers.stock_sinks import sink_of
+from ignite_trackers.handlers.subscriptions import Subscriber, Subscription, Subscriptions
+from ignite_trackers.metrics.parser import LOSS, METRICS, TIMING, OutputTransform
 from ignite_trackers.metrics.result import WindowResult
 from ignite_trackers.writer.pending import PendingRecord
 from ignite_trackers.writer.sink import Sink
 
 
-class MetricLoggingHandler(WindowReader):
+class MetricLoggingHandler(Subscriber):
     """Logs `loss-{tag}/…`, `metrics-{tag}/…`, `timing-{tag}/…` and `lr-{tag}/…`.
 
     If the engine has a `DistributedReducer`, it logs the means since its last write, with `range-{tag}/…`, and
@@ -69,126 +70,138 @@ class MetricLoggingHandler(WindowReader):
         for argument, flag in {"log_loss": log_loss, "log_metrics": log_metrics, "log_timings": log_timings}.items():
             if callable(flag):  # A global_step_transform in the wrong position would silently count as True.
                 raise TypeError(f"{argument} must be True or False, not a function")
-        self.tag, self.optimizer = tag, optimizer
-        self.log_loss, self.log_metrics, self.log_timings = log_loss, log_metrics, log_timings
-        self.global_step_transform, self.output_transform = global_step_transform, output_transform
+        self.tag = tag
+        self.optimizer = optimizer
+        self.log_loss = log_loss
+        self.log_metrics = log_metrics
+        self.log_timings = log_timings
+        self.global_step_transform = global_step_transform
+        self.output_transform = output_transform
         self.clear_output = clear_output
         self._optimizers = as_optimizers(optimizer)
         self._exclude = as_patterns(exclude, "exclude")
         self._class_names = _as_class_names(class_names)
 
     def __call__(self, engine: Engine, logger: Any, event_name: Event) -> None:
-        sink, context = sink_of(logger), context_of(engine)
-        inboxes = context.inboxes
-        if inboxes is not None and not inboxes.only_monitors:
-            self._write_reduced(engine, sink, inboxes, inboxes.of(self, logger, event_name), event_name)
-        elif sink.active:
-            draft = self._draft(sink, step_for(engine, event_name, self.global_step_transform))
-            self._add_current(draft, engine, sink, reduced=False)
-            if inboxes is not None and context.keeper is not None:  # The monitors' window ends at each write.
-                inbox = inboxes.of(self, logger, event_name)
-                context.keeper.close_window(engine)
-                self._add_monitors(draft, engine, inbox, inbox.take())
-            sink.submit(draft)
+        context = context_of(engine)
+        sink = sink_of(logger, context)
+        if sink is None:
+            return
+        if subscriptions := _windows_of(context):
+            self._write_windows(engine, sink, subscriptions, subscriptions.of(self, logger, event_name), event_name)
+        elif sink.is_active():
+            pending = self._new_record(sink, step_for(engine, event_name, self.global_step_transform))
+            self._add_current(pending, engine, is_reduced=False)
+            if context.subscriptions and context.reducer:  # The monitors' window ends at each write.
+                subscription = context.subscriptions.of(self, logger, event_name)
+                context.reducer.close_window(engine)
+                context.monitors.add_to(pending, *subscription.take(), subscription.take_notes())
+            sink.submit(pending)
         if self.clear_output:
             engine.state.output = None
 
-    def _write_reduced(
-        self, engine: Engine, sink: Sink, inboxes: Inboxes, inbox: Inbox, event: Event, with_current: bool = True
-    ) -> None:
-        result, state = inbox.take(), engine.state
-        if not sink.active or (result is None and counts_iterations(event)):
+    def write_unread(self, engine: Engine, logger: Any, sink: Sink, event: Event) -> None:
+        """For our loggers: write the windows that have closed since the last `event`, without waiting for the next."""
+        context = context_of(engine)
+        if context.subscriptions is None:
             return
-        if inbox.on_iterations and not counts_iterations(event):
+        subscription = context.subscriptions.of(self, logger, event)
+        if subscription.unread and _windows_of(context):
+            self._write_windows(engine, sink, context.subscriptions, subscription, event, subscription.on_iterations)
+        elif subscription.notes and sink.is_active():
+            pending = self._new_record(sink, step_for(engine, event, self.global_step_transform))
+            context.monitors.add_to(pending, None, [], subscription.take_notes())
+            sink.submit(pending)
+
+    def _write_windows(
+        self,
+        engine: Engine,
+        sink: Sink,
+        subscriptions: Subscriptions,
+        subscription: Subscription,
+        event: Event,
+        with_current: bool = True,
+    ) -> None:
+        state = engine.state
+        result, reports = subscription.take()
+        if not sink.is_active() or (result is None and counts_iterations(event)):
+            return
+        if subscription.on_iterations and not counts_iterations(event):
             event = Events.ITERATION_COMPLETED  # `every | Events.COMPLETED` stays on one axis.
-        draft = self._draft(sink, step_for(engine, event, self.global_step_transform))
+        step = step_for(engine, event, self.global_step_transform)
+        pending = self._new_record(sink, step)
         if result is not None:
             # A window that closed at another iteration than this one is a record of its own, at that iteration.
-            elsewhere = inboxes.by_iteration and not self.global_step_transform and result.iteration != draft.head.step
-            window = self._draft(sink, result.iteration) if elsewhere else draft
-            window.add_later(functools.partial(self._add_window, result, inboxes.view_of(self)), result.nbytes)
-            self._add_monitors(window, engine, inbox, result)
-            if elsewhere:
+            is_elsewhere = subscriptions.by_iteration and not self.global_step_transform and result.iteration != step
+            window = self._new_record(sink, result.iteration) if is_elsewhere else pending
+            window.defer(functools.partial(self._add_means, result, subscriptions.view_of(self)), result.nbytes)
+            context_of(engine).monitors.add_to(window, result, reports, subscription.take_notes())
+            if is_elsewhere:
                 sink.submit(window)
-        if inbox.on_iterations and (result is None or state.iteration == inbox.last_iteration):
+        if subscription.on_iterations and (result is None or state.iteration == subscription.last_iteration):
             # At the end of an epoch or a run, all but the metrics that Ignite has just computed would be repeats.
-            new = {key: value for key, value in state.metrics.items() if inbox.metrics_written.get(key) is not value}
-            draft.add(f"metrics-{self.tag}/", state_metrics(engine, new) if self.log_metrics else {})
+            written = subscription.metrics_written
+            new = {key: value for key, value in state.metrics.items() if written.get(key) is not value}
+            pending.add(f"metrics-{self.tag}/", state_metrics(engine, new) if self.log_metrics else {})
         elif with_current:
-            self._add_current(draft, engine, sink, reduced=True)
-        inbox.metrics_written, inbox.last_iteration = dict(state.metrics), state.iteration
-        sink.submit(draft)
+            self._add_current(pending, engine, is_reduced=True)
+        subscription.metrics_written = dict(state.metrics)
+        subscription.last_iteration = state.iteration
+        sink.submit(pending)
 
-    def _draft(self, sink: Sink, step: int) -> PendingRecord:
+    def _new_record(self, sink: Sink, step: int) -> PendingRecord:
         return PendingRecord(step, sink.errors, self.tag, self._exclude, self._class_names)
 
-    def _add_current(self, draft: PendingRecord, engine: Engine, sink: Sink, reduced: bool) -> None:
-        """What this process has right now, but for the numbers that come in a window if they are `reduced`."""
-        tag, context = self.tag, context_of(engine)
-        sections = output_sections(engine, self.output_transform, sink.errors)
-        if self.log_loss and "loss" in sections:
-            before = len(draft.head.scalars)
-            draft.add(f"loss-{tag}/", sections["loss"], not reduced)
-            for key in list(draft.head.scalars)[before:] if reduced else ():
-                sink.errors.report(
-                    ("unreduced", key),
-                    f"{key!r} is this rank's last value and no mean: the reducer takes only single numbers, "
-                    "and calls no function.",
-                )
-        if self.log_metrics and engine.state.metrics:
-            draft.add(f"metrics-{tag}/", state_metrics(engine, engine.state.metrics))
-        if self.log_metrics and "metrics" in sections:
-            draft.add(f"metrics-{tag}/", sections["metrics"], not reduced)
-        if self.log_timings and (times := known_times(engine, reduced)):
-            draft.add(f"timing-{tag}/", times)
-        if self.log_timings and "timing" in sections:
-            draft.add(f"timing-{tag}/", sections["timing"], not reduced)
-        if self.log_timings and context.span_times:
-            draft.add(f"timing-{tag}/", context.span_times, not reduced)
-        if self._optimizers:
-            draft.add(f"lr-{tag}/", learning_rates(self._optimizers))
-
-    def _add_monitors(self, draft: PendingRecord, engine: Engine, inbox: Inbox, result: WindowResult | None) -> None:
-        monitors = list(context_of(engine).monitors.values())
-        notes, inbox.notes = inbox.notes, {}
-        for monitor in monitors if result else ():
-            draft.add("", monitor.current(self.tag))
-        if notes or (monitors and result):
-            draft.add_later(functools.partial(report_monitors, monitors, self.tag, notes, result), 0)
-
-    def _add_window(self, result: WindowResult, view: str, draft: PendingRecord) -> None:
-        """With our loggers this runs in the background, where it may wait for the GPU."""
+    def _add_current(self, pending: PendingRecord, engine: Engine, is_reduced: bool) -> None:
+        """What this process has right now. If the step's scalars are reduced, they come with the window instead."""
         tag = self.tag
+        context = context_of(engine)
+        groups = dict(context.parser.find_groups(engine.state, self.output_transform, pending.errors))
+        if self.log_loss and LOSS in groups:
+            before = len(pending.record.scalars)
+            pending.add(f"loss-{tag}/", groups[LOSS], skip_scalars=is_reduced)
+            if is_reduced:
+                for key in list(pending.record.scalars)[before:]:
+                    pending.errors.report(
+                        ("unreduced", key),
+                        f"{key!r} is this rank's last value and no mean: the reducer takes only single numbers, "
+                        "and calls no function.",
+                    )
+        if self.log_metrics:
+            pending.add(f"metrics-{tag}/", state_metrics(engine, engine.state.metrics))
+            pending.add(f"metrics-{tag}/", groups.get(METRICS, {}), skip_scalars=is_reduced)
+        if self.log_timings:
+            pending.add(f"timing-{tag}/", state_times(engine, only_epoch=is_reduced))
+            pending.add(f"timing-{tag}/", groups.get(TIMING, {}), skip_scalars=is_reduced)
+            pending.add(f"timing-{tag}/", context.span_times, skip_scalars=is_reduced)
+        if self._optimizers:
+            pending.add(f"lr-{tag}/", learning_rates(self._optimizers))
+
+    def _add_means(self, result: WindowResult, view: str, pending: PendingRecord) -> None:
+        """With our loggers this runs in the background, where it may wait for the GPU."""
         result.read()
+        tag = self.tag
         if self.log_loss:
-            draft.add_numbers(f"loss-{tag}/", result.section("loss", view))
+            pending.add(f"loss-{tag}/", result.section("loss", view))
             ranges = {}
             for key, (low, high) in result.ranges(view).items():
-                if not draft.excludes(f"loss-{tag}/", key):
-                    ranges[f"{key}/min"], ranges[f"{key}/max"] = low, high
-            draft.add_numbers(f"range-{tag}/", ranges)
+                if not pending.excludes(f"loss-{tag}/", key):
+                    ranges[f"{key}/min"] = low
+                    ranges[f"{key}/max"] = high
+            pending.add(f"range-{tag}/", ranges)
         if self.log_metrics:
-            draft.add_numbers(f"metrics-{tag}/", result.section("metrics", view))
+            pending.add(f"metrics-{tag}/", result.section("metrics", view))
         if self.log_timings:
-            draft.add_numbers(f"timing-{tag}/", {**result.section("timing"), **result.section("timing", view)})
-        draft.add_numbers("system/", result.section("system"))
-        if result.partial:
-            draft.head.partial = True
-            draft.add_numbers(f"health-{tag}/", {"missing_ranks": float(len(result.missing_ranks))})
+            pending.add(f"timing-{tag}/", {**result.section("timing"), **result.section("timing", view)})
+        pending.add("system/", result.section("system"))
+        if result.missing_ranks:
+            pending.record.partial = True
+            pending.add(f"health-{tag}/", {"missing_ranks": len(result.missing_ranks)})
 
 
-def write_unread(handler: MetricLoggingHandler, engine: Engine, logger: Any, event: Event) -> None:
-    """Write the windows that have closed since the handler's last `event`, if any, without waiting for the next."""
-    inboxes = context_of(engine).inboxes
-    if inboxes is None:
-        return
-    sink, inbox = sink_of(logger), inboxes.of(handler, logger, event)
-    if inbox.unread and not inboxes.only_monitors:
-        handler._write_reduced(engine, sink, inboxes, inbox, event, with_current=inbox.on_iterations)
-    elif inbox.notes and sink.active:
-        draft = handler._draft(sink, step_for(engine, event, handler.global_step_transform))
-        handler._add_monitors(draft, engine, inbox, None)
-        sink.submit(draft)
+def _windows_of(context: EngineContext) -> Subscriptions | None:
+    """The windows of the engine's reducer, unless there is none or it only serves monitors."""
+    return context.subscriptions if context.reducer and context.reducer.role != FOR_MONITORS else None
 
 
 def _as_class_names(class_names: Iterable[Any] | None) -> tuple[str, ...]:

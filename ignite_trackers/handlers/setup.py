@@ -6,11 +6,14 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
-from ignite_trackers.core.checks import check_function, check_name, check_seconds
-from ignite_trackers.core.flatten import as_step
-from ignite_trackers.core.patterns import Patterns, as_patterns
-from ignite_trackers.handlers.attachment import Attachment, Order, check_engine
-from ignite_trackers.handlers.context import context_of
+from ignite_trackers.core.checks import as_step, check_function, check_name, check_seconds
+from ignite_trackers.core.config import as_mapping
+from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.keys import Patterns, as_patterns
+from ignite_trackers.distributed.ranks import global_rank
+from ignite_trackers.handlers.attachment import Order, check_engine
+from ignite_trackers.handlers.context import context_of, new_attachment
+from ignite_trackers.handlers.loggers.follower import Confidence
 from ignite_trackers.handlers.loggers.logger import TrackerLogger
 from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
 from ignite_trackers.handlers.monitors.base import Monitor
@@ -20,17 +23,18 @@ from ignite_trackers.handlers.monitors.health import HealthMonitor
 from ignite_trackers.handlers.monitors.system import SystemMonitor
 from ignite_trackers.handlers.monitors.throughput import ThroughputMonitor
 from ignite_trackers.handlers.monitors.time_budget import TimeMonitor
-from ignite_trackers.handlers.outputs import OutputTransform
-from ignite_trackers.handlers.reducing.reducer import DistributedReducer
-from ignite_trackers.handlers.steps import StepTransform, step_for
+from ignite_trackers.handlers.reducer import BY_SETUP, DistributedReducer
+from ignite_trackers.handlers.state import StepTransform, step_for
 from ignite_trackers.handlers.timing import add_time_handlers
 from ignite_trackers.handlers.visualization import VisualizationHandler, Visualizer
+from ignite_trackers.metrics.parser import OutputTransform
 from ignite_trackers.trackers.registry import Trackers, make_trackers
+from ignite_trackers.writer.run_writer import WriterOptions
 
 _TRAIN = "train"
 _ITERATION = Events.ITERATION_COMPLETED
 # Some evaluators override `run` and fire no other event, so that their reducer never sees them start.
-_LONE_EPOCH = Events.EPOCH_COMPLETED(event_filter=lambda engine, _: context_of(engine).inboxes is None)
+_LONE_EPOCH = Events.EPOCH_COMPLETED(event_filter=lambda engine, _: context_of(engine).subscriptions is None)
 
 
 def setup_tracking(
@@ -74,7 +78,7 @@ def setup_tracking(
         log_every_iters: the length of a window.
         log_every_secs: the length of a window in seconds, in place of `log_every_iters`.
         model: also log the norms of its gradients and weights.
-        monitors: configured monitors, each in place of the default one of its kind.
+        monitors: your own, and configured ones of ours, each in place of the default of its kind.
         global_step_transform: the trainer's step, such as `lambda engine, _: (engine.state.iteration + 3) // 4`.
         output_transform: reshapes the trainer's output, as for `MetricLoggingHandler`.
         class_names, exclude: as for `MetricLoggingHandler`.
@@ -90,7 +94,8 @@ def setup_tracking(
         ...     state = trainer.run(loader, max_epochs=2)
     """
     engines = _tag_engines(trainer, evaluators)
-    local, visualizers = as_patterns(local_evaluators, "local_evaluators"), visualizers or {}
+    local = as_patterns(local_evaluators, "local_evaluators")
+    visualizers = visualizers or {}
     if unknown := [tag for tag in (*local, *visualizers) if tag not in engines]:
         raise ValueError(f"{unknown[0]!r} is not the tag of an engine. The tags are: {', '.join(engines)}")
     every = 1 if log_every_iters is None else as_step(log_every_iters, "log_every_iters")
@@ -105,70 +110,94 @@ def setup_tracking(
         return step_for(trainer, _ITERATION, global_step_transform)
 
     # All parts are made before any is attached, so that a wrong argument leaves the engines as they were.
-    naming: dict[str, Any] = {"exclude": as_patterns(exclude, "exclude")}
-    naming["class_names"] = (
-        class_names if class_names is None or isinstance(class_names, Collection) else list(class_names)
-    )
-    reducing: dict[str, Any] = {
-        "timeout": timeout,
-        "batch_size": batch_size,
-        "reductions": reductions,
-        "strict": strict,
-    }
-    reducers, handlers = {}, {}
+    writer_options = WriterOptions(output_path, name, rank, on_existing)
+    config = None if config is None else as_mapping(config)
+    trackers = make_trackers(trackers)
+    monitors = _choose_monitors(monitors, model, optimizers, ErrorReporter(strict))
+    exclude = as_patterns(exclude, "exclude")
+    if class_names is not None and not isinstance(class_names, Collection):
+        class_names = list(class_names)
+    reducers = {}
+    handlers: dict[str, list[Any]] = {}
     for tag in engines:
         training = tag == _TRAIN
-        transform = output_transform if training else None
-        where: dict[str, Any] = {"local": True} if tag in local else {"group": group}
-        reducers[tag] = DistributedReducer(name=tag, output_transform=transform, **where, **reducing)
-        handlers[tag] = MetricLoggingHandler(
+        reducers[tag] = DistributedReducer(
+            group=None if tag in local else group,
+            local=tag in local,
+            timeout=timeout,
+            batch_size=batch_size,
+            reductions=reductions,
+            output_transform=output_transform if training else None,
+            name=tag,
+        )
+        reducers[tag].role = BY_SETUP
+        handler = MetricLoggingHandler(
             tag,
             optimizers if training else None,
             global_step_transform=global_step_transform if training else trainers_step,
-            output_transform=transform,
-            **naming,
+            output_transform=output_transform if training else None,
+            exclude=exclude,
+            class_names=class_names,
         )
-    pictures = {tag: VisualizationHandler(tag, function, trainers_step) for tag, function in visualizers.items()}
-    trackers, monitors = make_trackers(trackers), _choose_monitors(monitors, model, optimizers)
+        handlers[tag] = [handler]
+        if tag in visualizers:
+            handlers[tag].append(VisualizationHandler(tag, visualizers[tag], trainers_step))
+    if rank == global_rank():
+        writer_options.check_folder(trackers)
 
-    replaced = context_of(trainer).replace(trainer, "tracking")
+    tracking = new_attachment(trainer, "tracking")
     logger = TrackerLogger(
         output_path, trackers, name=name, config=config, rank=rank, strict=strict, on_existing=on_existing
     )
-    replaced.on_remove(logger.close)
-    wiring = logger._wiring
-    wiring.follow(trainer, _TRAIN)
-    for tag, engine in engines.items():
-        training = tag == _TRAIN
-        wiring.keep(add_time_handlers(engine))
-        closes = cadence if training else Events.COMPLETED
-        wiring.keep(reducers[tag].attach(engine, closes, every_secs=log_every_secs if training else None))
-        # Last, so that it sees the metrics and learning rates of handlers that the user attaches later.
-        wiring.attach(engine, handlers[tag], closes, Order.LAST_WRITE)
-        if tag in pictures:
-            wiring.attach(engine, pictures[tag], Events.EPOCH_COMPLETED if training else closes, Order.LAST_WRITE)
-        if not training:
-            for handler in filter(None, (handlers[tag], pictures.get(tag))):
-                wiring.keep(Attachment(engine)).on(_LONE_EPOCH, handler, Order.LAST_WRITE, (logger, _LONE_EPOCH))
-            wiring.keep(Attachment(trainer)).on(Events.EPOCH_STARTED, reducers[tag]._keeper.realign_runs, Order.REDUCE)
-            wiring.keep(Attachment(engine)).on(Events.STARTED, lambda _: wiring.write_closed_windows())
+    tracking.on_remove(logger.close)
+    attachments = logger._attachments
+    attachments.follower.consider(trainer, _TRAIN, Confidence.CERTAIN)
+    attachments.keep(add_time_handlers(trainer))
+    attachments.keep(reducers[_TRAIN].attach(trainer, cadence, every_secs=log_every_secs))
+    # Handlers write last, so that they see the metrics and learning rates of those that the user attaches later.
+    for handler, event in zip(handlers[_TRAIN], (cadence, Events.EPOCH_COMPLETED), strict=False):
+        attachments.attach(trainer, handler, event, Order.LAST_WRITE)
     for monitor in monitors:
-        wiring.keep(monitor.attach(trainer))
-        for tag, engine in engines.items():
-            if tag != _TRAIN and (watching := monitor.watch_evaluator(trainer, tag, engine)) is not None:
-                wiring.keep(watching)
+        attachments.keep(monitor.attach(trainer))
+    for tag, evaluator in list(engines.items())[1:]:
+        _attach_evaluator(logger, trainer, evaluator, reducers[tag], handlers[tag])
+        for monitor in monitors:
+            if (watching := monitor.on_evaluator(trainer, tag, evaluator)) is not None:
+                attachments.keep(watching)
     if serve:
         logger.serve()
     return logger
 
 
-def _choose_monitors(given: Iterable[Monitor], model: Any, optimizers: Any) -> list[Monitor]:
-    defaults = [TimeMonitor(), ThroughputMonitor(), SystemMonitor(), EnvironmentMonitor(), HealthMonitor()]
-    gradients = [] if model is None else [GradientMonitor(model, optimizers)]
-    chosen = [*defaults, *gradients, *given]
-    if not all(isinstance(monitor, Monitor) for monitor in chosen):
-        raise TypeError("monitors takes a list of this package's monitors, such as [ThroughputMonitor(tokens=len)]")
-    return list({type(monitor): monitor for monitor in chosen}.values())
+def _attach_evaluator(
+    logger: TrackerLogger, trainer: Engine, evaluator: Engine, reducer: DistributedReducer, handlers: list[Any]
+) -> None:
+    attachments = logger._attachments
+    attachments.keep(add_time_handlers(evaluator))
+    attachments.keep(reducer.attach(evaluator, Events.COMPLETED))
+    attachments.keep(new_attachment(trainer)).on(Events.EPOCH_STARTED, reducer.realign_runs, Order.REDUCE)
+    extras = attachments.keep(new_attachment(evaluator))
+    extras.on(Events.STARTED, lambda _: attachments.write_closed_windows())
+    for handler in handlers:
+        attachments.attach(evaluator, handler, Events.COMPLETED, Order.LAST_WRITE)
+        extras.on(_LONE_EPOCH, handler, Order.LAST_WRITE, (logger, _LONE_EPOCH))
+
+
+def _choose_monitors(given: Iterable[Monitor], model: Any, optimizers: Any, errors: ErrorReporter) -> list[Monitor]:
+    chosen: list[Monitor] = [TimeMonitor(), ThroughputMonitor(), SystemMonitor(), EnvironmentMonitor(), HealthMonitor()]
+    if model is not None:
+        chosen.append(GradientMonitor(model, optimizers))
+    for default in chosen:
+        default.is_default = True
+    for monitor in given:
+        if not isinstance(monitor, Monitor):
+            raise TypeError(f"monitors takes instances of Monitor, such as [ThroughputMonitor()], not {monitor!r}")
+        replaced = [earlier for earlier in chosen if earlier is monitor or monitor.replaces(earlier)]
+        if not all(earlier.is_default or earlier is monitor for earlier in replaced):
+            kind = type(monitor).__name__
+            errors.report(kind, f"Two {kind}s would log the same keys, so only the later one is attached.")
+        chosen = [earlier for earlier in chosen if not any(earlier is other for other in replaced)] + [monitor]
+    return chosen
 
 
 def _tag_engines(trainer: Engine, evaluators: Engine | Mapping[str, Engine] | None) -> dict[str, Engine]:

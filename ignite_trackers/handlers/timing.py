@@ -9,7 +9,7 @@ from ignite.engine import Engine, Events
 from ignite_trackers.core.checks import check_name
 from ignite_trackers.core.errors import TrackerWarning
 from ignite_trackers.handlers.attachment import AnyEvents, Attachment, Order, check_engine, check_events
-from ignite_trackers.handlers.context import EngineContext, context_of
+from ignite_trackers.handlers.context import EngineContext, context_of, new_attachment
 from ignite_trackers.metrics.stopwatch import Stopwatch
 
 _SHORTEST_SPAN = 1e-9  # A coarse clock can show no time at all, which has no inverse.
@@ -35,7 +35,9 @@ class TimeHandler:
         check_name(name, "name")
         if not freq and not period:
             warnings.warn(f"TimeHandler({name!r}) records nothing: set freq or period", TrackerWarning, stacklevel=2)
-        self.name, self.freq, self.period = name, freq, period
+        self.name = name
+        self.freq = freq
+        self.period = period
 
     def start_timing(self, engine: Engine) -> None:
         """Start the clock. It can be added as a handler of any event."""
@@ -55,7 +57,7 @@ class TimeHandler:
         """Time from after the other handlers of `start` to before those of `end`. Replaces a timer of this name."""
         check_events(engine, start)
         check_events(engine, end)
-        attachment = context_of(engine).replace(engine, f"timer {self.name}")
+        attachment = new_attachment(engine, f"timer {self.name}")
         attachment.on(start, self._timer(engine).start, Order.START_CLOCKS, tiny=True)
         attachment.on(end, self._timer(engine).end, Order.STOP_CLOCKS, tiny=True)
         return attachment
@@ -66,26 +68,26 @@ class _Timer(Stopwatch):
 
     def __init__(self, context: EngineContext, name: str, freq: bool, period: bool) -> None:
         super().__init__()
-        self._fresh = context.fresh_times
+        self._new_times = context.new_times
         self._period_key = f"secs_per_{name}" if period else ""
         self._freq_key = f"num_{name}_per_sec" if freq else ""
         self._device_key = f"device_secs_per_{name}" if period or freq else ""
         context.timer_keys.update([self._period_key, self._freq_key, self._device_key])
 
     def end(self, engine: Engine) -> None:
-        times, started = engine.state.times, self._started
-        if started is not None and self._start_mark is None:  # No GPU, so this is all that `stop` and `lap` would do.
-            seconds: float | None = time.perf_counter() - started
+        if self._started is not None and self._start_mark is None:  # Without a GPU, `stop` and `lap` come to this.
+            seconds: float | None = time.perf_counter() - self._started
             self._started = device_seconds = None
         else:
             self.stop()
             seconds, device_seconds = self.lap()
+        times = engine.state.times
         if seconds is not None and self._period_key:
-            times[self._period_key] = self._fresh[self._period_key] = seconds
+            times[self._period_key] = self._new_times[self._period_key] = seconds
         if seconds is not None and self._freq_key:
-            times[self._freq_key] = self._fresh[self._freq_key] = 1 / (seconds or _SHORTEST_SPAN)
+            times[self._freq_key] = self._new_times[self._freq_key] = 1 / (seconds or _SHORTEST_SPAN)
         if device_seconds is not None and self._device_key:
-            times[self._device_key] = self._fresh[self._device_key] = device_seconds
+            times[self._device_key] = self._new_times[self._device_key] = device_seconds
 
 
 def add_time_handlers(engine: Engine) -> Attachment:
@@ -97,8 +99,9 @@ def add_time_handlers(engine: Engine) -> Attachment:
         ['num_iter_per_sec', 'secs_per_get_batch', 'secs_per_iter']
     """
     check_engine(engine)
-    both = context_of(engine).replace(engine, "time handlers")
-    step, data = TimeHandler("iter", freq=True, period=True), TimeHandler("get_batch", period=True)
+    both = new_attachment(engine, "time handlers")
+    step = TimeHandler("iter", freq=True, period=True)
+    data = TimeHandler("get_batch", period=True)
     both.on_remove(step.attach(engine, Events.ITERATION_STARTED, Events.ITERATION_COMPLETED).remove)
     both.on_remove(data.attach(engine, Events.GET_BATCH_STARTED, Events.GET_BATCH_COMPLETED).remove)
     return both
@@ -116,11 +119,11 @@ def timed(engine: Engine, name: str) -> AbstractContextManager[None]:
     check_name(name, "name")
     context = context_of(engine)
     if not context.spans:
-        context.replace(engine, "spans").on(Events.ITERATION_COMPLETED, _finish_spans, Order.STOP_CLOCKS)
+        new_attachment(engine, "spans").on(Events.ITERATION_COMPLETED, _finish_spans, Order.STOP_CLOCKS)
     return context.spans.span(name)
 
 
 def _finish_spans(engine: Engine) -> None:
     context = context_of(engine)
     context.span_times = context.spans.take()
-    context.fresh_times.update(context.span_times)
+    context.new_times.update(context.span_times)

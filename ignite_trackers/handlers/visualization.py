@@ -10,8 +10,9 @@ from ignite.handlers.base_logger import BaseHandler
 from ignite_trackers.core.checks import check_function, check_name
 from ignite_trackers.core.errors import TrackerError, TrackerWarning, describe
 from ignite_trackers.handlers.attachment import Event
-from ignite_trackers.handlers.loggers.stock_sinks import sink_of
-from ignite_trackers.handlers.steps import StepTransform, step_for
+from ignite_trackers.handlers.context import context_of
+from ignite_trackers.handlers.state import StepTransform, step_for
+from ignite_trackers.handlers.stock_sinks import sink_of
 from ignite_trackers.writer.pending import PendingRecord
 
 Visualizer = Callable[[Engine, Any, int, str], Any]
@@ -37,10 +38,14 @@ class VisualizationHandler(BaseHandler):
             inspect.signature(visualizer).bind("engine", "logger", "step", "tag")
         except TypeError as error:
             raise TypeError(f"visualizer must take (engine, logger, step, tag): {error}") from None
-        self.tag, self.visualizer, self.global_step_transform = tag, visualizer, global_step_transform
+        self.tag = tag
+        self.visualizer = visualizer
+        self.global_step_transform = global_step_transform
 
     def __call__(self, engine: Engine, logger: Any, event_name: Event) -> None:
-        sink = sink_of(logger)
+        sink = sink_of(logger, context_of(engine))
+        if sink is None:
+            return
         step = step_for(engine, event_name, self.global_step_transform)
         try:
             values = self.visualizer(engine, logger, step, self.tag)
@@ -49,9 +54,9 @@ class VisualizationHandler(BaseHandler):
         except Exception as error:
             where = inspect.trace(0)[-1]
             message = f"The visualizer of {self.tag!r} failed at {where.filename}:{where.lineno}: {describe(error)}"
-            sink.errors.report((self, type(error).__name__), message)
+            sink.errors.report((self, type(error).__name__), message, error)
             return
-        if isinstance(values, Mapping) and sink.active:
-            draft = PendingRecord(step, sink.errors, self.tag)
-            draft.add(f"{self.tag}/", values)
-            sink.submit(draft)
+        if isinstance(values, Mapping) and sink.is_active():
+            pending = PendingRecord(step, sink.errors, self.tag)
+            pending.add(f"{self.tag}/", values)
+            sink.submit(pending)

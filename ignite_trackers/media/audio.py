@@ -9,7 +9,6 @@ import numpy as np
 
 from ignite_trackers.core.device import HostCopy, real_array
 from ignite_trackers.core.media import Media
-from ignite_trackers.core.once import computed_once
 
 _MOST_CHANNELS = 2
 
@@ -28,6 +27,7 @@ class Audio(Media):
     """
 
     kind = "audio"
+    suffix = "wav"
 
     def __init__(self, data: Any, sample_rate: int = 44100, caption: str | None = None) -> None:
         self.sample_rate = operator.index(sample_rate)
@@ -41,11 +41,14 @@ class Audio(Media):
         self._samples = HostCopy(samples)
         super().__init__(self._samples.nbytes, caption)
 
-    def prepare(self) -> None:
-        _ = self.wav
-
-    @computed_once
+    @property
     def wav(self) -> bytes:
+        return self.data
+
+    def metadata(self) -> dict[str, Any]:
+        return {"sample_rate": self.sample_rate}
+
+    def encode(self) -> bytes:
         samples = np.atleast_2d(self._samples.read())
         frames = samples.T if samples.shape[0] <= samples.shape[1] else samples
         if frames.dtype.kind in "fb":

@@ -13,25 +13,27 @@ def read_bounded(path: str | os.PathLike[str]) -> bytes:
     return Path(path).read_bytes()
 
 
-class Blob(Media):
+class _Bytes(Media):
+    suffix = "pb"
+
     def __init__(self, data: bytes) -> None:
         super().__init__(len(data))
         self.data = data
 
 
-class File(Blob):
+class File(_Bytes):
     """The content of an attached file. Its key is its name."""
 
     kind = "file"
 
 
-class Graph(Blob):
+class Graph(_Bytes):
     """A model's graph, as TensorBoard's serialized `GraphDef`."""
 
     kind = "graph"
 
 
-class Summary(Blob):
+class Summary(_Bytes):
     """A serialized TensorBoard `Summary`, from a `SummaryWriter` call that has no counterpart elsewhere."""
 
     kind = "tensorboard summary"

@@ -11,7 +11,9 @@ from ignite_trackers.core.device import Array, HostCopy
 from ignite_trackers.core.libraries import import_pillow
 from ignite_trackers.media.image import Picture
 
-_PALE, _DARK, _NOT_FINITE = np.array([246, 250, 255]), np.array([12, 60, 130]), (220, 60, 60)
+_PALE = np.array([246, 250, 255])
+_DARK = np.array([12, 60, 130])
+_NOT_FINITE = (220, 60, 60)
 _FONT_SIZE = 22  # Large for its cell, because TensorBoard's cards shrink pictures to less than half.
 _LINE = 26
 _LONGEST_NAME = 24
@@ -32,7 +34,8 @@ class HeatMap(Picture):
         import PIL.ImageDraw
         import PIL.ImageFont
 
-        matrix, count = self._matrix.read().astype(np.float64), len(self._names)
+        matrix = self._matrix.read().astype(np.float64)
+        count = len(self._names)
         font = PIL.ImageFont.load_default(_FONT_SIZE)
         numbered = count <= _MOST_CLASSES_WITH_NUMBERS
         cell = 44 if numbered else max(1, 1200 // count)

@@ -1,30 +1,20 @@
 """The distribution of many numbers, in a bounded number of equal bins."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from ignite_trackers.core.device import Array, HostCopy, real_array, widest_float
+from ignite_trackers.core.formatting import encode_float
 from ignite_trackers.core.media import Media
 from ignite_trackers.core.once import computed_once
+from ignite_trackers.media.encoding import Bins
 
 MAX_BINS = 512  # The most that W&B takes.
 _HOST_CHUNK = 2**14  # Stays in the cache, and below the size at which torch would start its own threads.
 _DEVICE_CHUNK = 2**24  # Bounds the temporary memory.
-
-
-class Bins(NamedTuple):
-    """`counts[i]` finite values lie between `edges[i]` and `edges[i + 1]`. Both are empty if none was finite."""
-
-    edges: list[float]
-    counts: list[int]
-    min: float
-    max: float
-    sum: float
-    sum_squares: float
-    nonfinite: int
 
 
 class Histogram(Media):
@@ -37,22 +27,25 @@ class Histogram(Media):
     """
 
     kind = "histogram"
+    suffix = None
 
     def __init__(self, data: Any, bins: int = 64) -> None:
         if not isinstance(bins, int) or not 1 <= bins <= MAX_BINS:
             raise ValueError(f"bins must be an integer from 1 to {MAX_BINS}, not {bins!r}")
         values = real_array(data)
-        self._bin_count, self._size = bins, math.prod(values.shape)
+        self._bin_count = bins
+        self._size = math.prod(values.shape)
         self._binned = isinstance(values, torch.Tensor) and not values.is_cpu and self._size > 0
         if self._binned:
             values = _count(torch.as_tensor(values), bins, _DEVICE_CHUNK)
         self._copy = HostCopy(values)
         super().__init__(self._copy.nbytes)
 
-    def prepare(self) -> None:
-        _ = self.bins
+    def metadata(self) -> dict[str, Any]:
+        bins = self.bins
+        return {**bins._asdict(), "sum": encode_float(bins.sum), "sum_squares": encode_float(bins.sum_squares)}
 
-    def flaw(self) -> str | None:
+    def warning(self) -> str | None:
         if not self._size:
             return "it has no values"
         nonfinite = self.bins.nonfinite
@@ -70,21 +63,26 @@ class Histogram(Media):
         counts = packed[4:].astype(np.int64).tolist()
         if low == high:
             margin = max(0.5, abs(low) * 1e-6)
-            counts, edges = [sum(counts)], [low - margin, high + margin]
+            counts = [sum(counts)]
+            edges = [low - margin, high + margin]
         else:
             edges = [*(2 * np.linspace(low / 2, high / 2, len(counts) + 1)[:-1]).tolist(), high]
         return Bins(edges, counts, low, high, total, squares, self._size - sum(counts))
 
 
 def _count_on_host(values: Array, bins: int) -> Array:
-    """As `_count`, in a fraction of its passes over the usual values: finite ones that differ."""
-    low, high = float(values.min()), float(values.max())
+    """The same result as `_count`, in fewer passes. Values that are all equal, or not all finite, go to `_count`."""
+    low = float(values.min())
+    high = float(values.max())
     if not 1e-300 < high - low < 1e150:
         return _count(torch.from_numpy(values.astype(np.float64)), bins, _HOST_CHUNK).numpy()
-    counts, total, squares = np.zeros(bins + 1), 0.0, 0.0
+    counts = np.zeros(bins + 1)
+    total = 0.0
+    squares = 0.0
     for start in range(0, len(values), _HOST_CHUNK):
         piece = values[start : start + _HOST_CHUNK].astype(np.float64)
-        total, squares = total + piece.sum(), squares + np.einsum("i,i", piece, piece)
+        total = total + piece.sum()
+        squares = squares + np.einsum("i,i", piece, piece)
         piece -= low
         piece *= bins / (high - low)
         counts += np.bincount(piece.astype(np.intp), minlength=bins + 1)
@@ -99,20 +97,24 @@ def _count(values: torch.Tensor, bins: int, chunk: int) -> torch.Tensor:
     """
     wide = widest_float(values.device)
     pieces = values.reshape(-1).split(chunk)
-    lows, highs = [], []
+    lows = []
+    highs = []
     for piece in pieces:
         piece = piece.to(wide)
         lows.append(piece.nan_to_num(math.inf, math.inf, math.inf).amin())
         highs.append(piece.nan_to_num(-math.inf, -math.inf, -math.inf).amax())
-    low, high = torch.stack(lows).amin(), torch.stack(highs).amax()
+    low = torch.stack(lows).amin()
+    high = torch.stack(highs).amax()
     half_span = (high / 2 - low / 2).clamp(min=torch.finfo(wide).tiny)  # Halves, so that the span can't overflow.
     counts = low.new_zeros(bins + 1, dtype=torch.int64)
-    total, squares = low.new_zeros(()), low.new_zeros(())
+    total = low.new_zeros(())
+    squares = low.new_zeros(())
     for piece in pieces:
         piece = piece.to(wide)
         place = ((piece / 2 - low / 2) / half_span * bins).nan_to_num_(bins, bins, bins)
         index = torch.where(piece.isfinite(), place.clamp_(0, bins - 1), bins).long()  # One extra bin for the rest.
         counts.index_add_(0, index, counts.new_ones(()).expand(len(index)))
         finite = piece.nan_to_num(0, 0, 0)
-        total, squares = total + finite.sum(), squares + finite.square_().sum()
+        total = total + finite.sum()
+        squares = squares + finite.square_().sum()
     return torch.cat([torch.stack([low, high, total, squares]), counts[:bins].to(wide)])

@@ -1,7 +1,7 @@
 """Pictures: arrays, PIL images and Matplotlib figures, all encoded as PNG."""
 
 import io
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -9,37 +9,35 @@ from ignite_trackers.core.device import Array
 from ignite_trackers.core.libraries import if_imported, import_extra, is_instance
 from ignite_trackers.core.media import Media
 from ignite_trackers.core.once import computed_once
+from ignite_trackers.media.encoding import EncodedImage
 from ignite_trackers.media.pixels import Pixels
-
-
-class Encoded(NamedTuple):
-    """A picture or a film as the bytes of a file."""
-
-    data: bytes
-    height: int
-    width: int
 
 
 class Picture(Media):
     """Anything that is shown as one PNG."""
 
     kind = "image"
+    suffix = "png"
 
     def pixels(self) -> Array:
         """uint8 of shape (H, W, C)."""
         raise NotImplementedError
 
-    def prepare(self) -> None:
-        _ = self.png
-
     @computed_once
-    def png(self) -> Encoded:
+    def png(self) -> EncodedImage:
         import PIL.Image
 
-        pixels, file = self.pixels(), io.BytesIO()
+        pixels = self.pixels()
+        file = io.BytesIO()
         # The lowest level is several times quicker than the default, for slightly larger files.
         PIL.Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "PNG", compress_level=1)
-        return Encoded(file.getvalue(), *pixels.shape[:2])
+        return EncodedImage(file.getvalue(), *pixels.shape[:2])
+
+    def encode(self) -> bytes:
+        return self.png.data
+
+    def metadata(self) -> dict[str, Any]:
+        return {"height": self.png.height, "width": self.png.width}
 
 
 class Image(Picture):

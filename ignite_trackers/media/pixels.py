@@ -37,7 +37,8 @@ class Pixels:
         if several or is_pil_image(data):
             pictures = data if several else [data]
             mode = "RGBA" if any(picture.has_transparency_data for picture in pictures) else "RGB"
-            data, layout = [np.asarray(picture.convert(mode)) for picture in pictures], outer[-1] + "HWC"
+            data = [np.asarray(picture.convert(mode)) for picture in pictures]
+            layout = outer[-1] + "HWC"
         array = real_array(data)
         shape = tuple(array.shape)
         if layout is None and len(shape) == 3 and "T" in outer:
@@ -84,10 +85,12 @@ def _grid(batch: Array) -> Array:
     if count == 1:
         return np.asarray(batch[0])
     columns = count if count <= 8 else max(8, math.ceil(math.sqrt(count)))
-    down, across = height + _GRID_GAP, width + _GRID_GAP
+    down = height + _GRID_GAP
+    across = width + _GRID_GAP
     shape = (length, math.ceil(count / columns) * down - _GRID_GAP, columns * across - _GRID_GAP, channels)
     grid = np.full(shape, 128, np.uint8)
     for index, item in enumerate(batch):
-        top, left = index // columns * down, index % columns * across
+        top = index // columns * down
+        left = index % columns * across
         grid[:, top : top + height, left : left + width] = item
     return grid

@@ -1,5 +1,6 @@
 """Points in space, with optional colours."""
 
+import io
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ class PointCloud(Media):
     """
 
     kind = "point cloud"
+    suffix = "npy"
 
     def __init__(self, data: Any, colors: Any = None, caption: str | None = None) -> None:
         clouds = _split(data)
@@ -38,10 +40,12 @@ class PointCloud(Media):
         self._colors = [HostCopy(tint) for tint in tints if tint is not None]
         super().__init__(sum(copy.nbytes for copy in self._clouds + self._colors), caption)
 
-    def prepare(self) -> None:
-        _ = self.points
+    def encode(self) -> bytes:
+        file = io.BytesIO()
+        np.save(file, self.points)
+        return file.getvalue()
 
-    def flaw(self) -> str | None:
+    def warning(self) -> str | None:
         finite = all(np.isfinite(cloud.read()).all() for cloud in self._clouds)
         return None if finite else "points with NaN or infinity were left out"
 

@@ -10,21 +10,21 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ignite_trackers.core.device import Array, HostCopy
+from ignite_trackers.core.device import Array, HostCopy, gather
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.flatten import as_scalar
 from ignite_trackers.core.formatting import clock_time, encodable, printable
 from ignite_trackers.core.gpu import peak_gpu_bytes
 from ignite_trackers.distributed.exchange import Exchange
 from ignite_trackers.distributed.ranks import global_rank, resolve_group
-from ignite_trackers.metrics import stats as fields
-from ignite_trackers.metrics.accumulator import MetricAccumulator, Source, on_host
-from ignite_trackers.metrics.stats import MetricKey, MetricStats
+from ignite_trackers.metrics.accumulator import Layout, MetricAccumulator
+from ignite_trackers.metrics.stats import COUNT, TOTAL, WEIGHT, MetricKey, MetricStats
 
 T = TypeVar("T")
 
-_SOURCE = Source("smoothed")
-_SUMS = [fields.TOTAL, fields.WEIGHT]
+_KEY = MetricKey("smoothed", reduction="mean")
+_LAYOUT = Layout((_KEY,))
+_SUMS = [TOTAL, WEIGHT]
 
 
 class SmoothedValue:
@@ -49,7 +49,7 @@ class SmoothedValue:
         self._other_ranks = np.zeros(len(_SUMS))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {"_latest": self.deque, "_tallies": [on_host(tally) for tally in self._window.tallies()]}
+        state = {"_latest": self.deque, "_tallies": [part.on_host() for part in self._window.stats()]}
         return type(self), (self._latest.maxlen, self.fmt), {**state, "_other_ranks": self._other_ranks}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -58,15 +58,17 @@ class SmoothedValue:
 
     def update(self, value: Any, n: Any = 1) -> None:
         """Add a value that is the mean of `n` samples."""
-        scalar, weight = as_scalar(value), as_scalar(n)
+        scalar = as_scalar(value)
+        weight = as_scalar(n)
         if scalar is None or weight is None:
             raise TypeError(f"a meter takes single numbers, not a {type(value if scalar is None else n).__name__}")
-        reading = [(_SOURCE, {"": scalar})]
+        if isinstance(weight, torch.Tensor):
+            weight = _copy_as_row(weight)[0]
         if isinstance(scalar, torch.Tensor):
-            self._window.add((), reading, weight, 0)
+            self._window.add(_LAYOUT.part((0,), scalar.device), _copy_as_row(scalar), weight, 0)
             self._latest.append(HostCopy(scalar))
         else:
-            self._window.add(reading, (), weight, 0)
+            self._window.add(_LAYOUT, [scalar], weight, 0)
             self._latest.append(scalar)
 
     def synchronize_between_processes(self, *, timeout: float = 60.0) -> None:
@@ -74,7 +76,7 @@ class SmoothedValue:
         _synchronize(defaultdict(SmoothedValue, {"": self}), timeout)
 
     def _own_sums(self) -> Array:
-        return sum((on_host(tally).stats[_SUMS, 0] for tally in self._window.tallies()), np.zeros(len(_SUMS)))
+        return sum((part.on_host().array[_SUMS, 0] for part in self._window.stats()), np.zeros(len(_SUMS)))
 
     @property
     def deque(self) -> "deque[float]":
@@ -126,6 +128,10 @@ class SmoothedValue:
         )
 
 
+def _copy_as_row(scalar: torch.Tensor) -> torch.Tensor:
+    return gather({0: scalar})[0][1]
+
+
 _exchanges: list[Exchange] = []
 
 
@@ -134,20 +140,23 @@ def _synchronize(meters: Mapping[str, Any], timeout: float) -> None:
     group = resolve_group(None)
     if group is None:
         return
-    if not _exchanges or not _exchanges[0].serves(group):
+    if not _exchanges or _exchanges[0].group() is not group:
         _exchanges[:] = [Exchange("synchronize", group, timeout, ErrorReporter())]
-    exchange, window = _exchanges[0], MetricAccumulator()
+    exchange = _exchanges[0]
     exchange.timeout = timeout
+    window = MetricAccumulator()
     window.include(
-        MetricStats((MetricKey(_SOURCE.section, name),), tally.stats)
+        MetricStats((_KEY._replace(name=name),), part.array)
         for name, meter in meters.items()
         if isinstance(meter, SmoothedValue)
-        for tally in meter._window.tallies()
+        for part in meter._window.stats()
     )
     exchange.begin_run()
     if result := exchange.finish(window, 0):
-        for name, sums in result.of_other_ranks(exchange.rank, _SUMS).items():
-            meters[name]._other_ranks = sums
+        others = np.delete(result.read().rank_stats[_SUMS], result.ranks.index(result.own_rank), axis=1).sum(1)
+        for key, sums, count in zip(result.keys, others.T, result.stats[COUNT], strict=True):
+            if count:
+                meters[key.name]._other_ranks = sums
 
 
 class MetricLogger:
@@ -208,7 +217,8 @@ class MetricLogger:
         return self._iterate(iterable, print_freq, _length(iterable) if iter_len is None else iter_len, header or "")
 
     def _iterate(self, iterable: Iterable[T], print_freq: int, length: int | None, header: str) -> Iterator[T]:
-        step, data = SmoothedValue(fmt="{avg:.4f}"), SmoothedValue(fmt="{avg:.4f}")
+        step = SmoothedValue(fmt="{avg:.4f}")
+        data = SmoothedValue(fmt="{avg:.4f}")
         began = last = time.perf_counter()
         done = 0
         for item in iterable:
@@ -221,7 +231,8 @@ class MetricLogger:
                 memory = peak_gpu_bytes()
                 peak = f"max mem: {memory / 2**20:.0f} MiB" if memory else ""
                 self._print(header, position, f"eta: {clock_time(left)}", self, f"time: {step}", f"data: {data}", peak)
-            done, last = done + 1, time.perf_counter()
+            done = done + 1
+            last = time.perf_counter()
         total = time.perf_counter() - began
         self._print(header, f"Total time: {clock_time(total)} ({total / max(done, 1):.4f} s / it)")
 

@@ -15,7 +15,7 @@ class Means:
     """
 
     def __init__(self, result: WindowResult) -> None:
-        self._result = result.read()
+        self.window = result.read()
 
     def __repr__(self) -> str:
         return f"<Means at iteration {self.iteration}: losses={self.losses}, metrics={self.metrics}>"
@@ -23,32 +23,32 @@ class Means:
     @property
     def iteration(self) -> int:
         """Where the window closed."""
-        return self._result.iteration
+        return self.window.iteration
 
     @property
     def losses(self) -> dict[str, float]:
         """By their keys in `loss_dict`."""
-        return dict(self._result.section("loss"))
+        return dict(self.window.section("loss"))
 
     @property
     def metrics(self) -> dict[str, float]:
         """By their keys in `metrics_dict`."""
-        return dict(self._result.section("metrics"))
+        return dict(self.window.section("metrics"))
 
     @property
     def timings(self) -> dict[str, float]:
         """Those of timers, `timed` parts and `timings_dict`."""
-        return dict(self._result.section("timing"))
+        return dict(self.window.section("timing"))
 
     @property
     def partial(self) -> bool:
         """Whether a rank's part is missing."""
-        return self._result.partial
+        return bool(self.window.missing_ranks)
 
     @property
     def missing_ranks(self) -> list[int]:
         """The global ranks whose parts are missing."""
-        return self._result.missing_ranks
+        return list(self.window.missing_ranks)
 
     @property
     def slowest_rank(self) -> int | None:
@@ -56,8 +56,12 @@ class Means:
         waits = self.by_rank("timing", "device_secs_per_get_batch") or self.by_rank("timing", "secs_per_get_batch")
         return max(waits, key=waits.__getitem__, default=None)
 
+    def section(self, section: str) -> dict[str, float]:
+        """What monitors have measured under that name."""
+        return dict(self.window.section(section))
+
     def by_rank(self, section: str, key: str) -> dict[int, float]:
         """Each rank's own value, for the ranks that have one. `section` is "loss", "metrics" or "timing"."""
         if section not in ("loss", "metrics", "timing"):
             raise ValueError(f"section must be 'loss', 'metrics' or 'timing', not {section!r}")
-        return self._result.by_rank(section, key)
+        return self.window.by_rank(section, key)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from ignite_trackers.core.patterns import matches
+from ignite_trackers.core.keys import matches
 
 REDUCTIONS = ("mean", "sum", "min", "max", "last")
 
@@ -16,16 +16,16 @@ class Reductions:
         if not isinstance(patterns or {}, Mapping):
             raise TypeError(f"reductions must map key patterns to one of {REDUCTIONS}, not be {patterns!r}")
         self._patterns = dict(patterns or {})
-        for pattern, how in self._patterns.items():
-            if not isinstance(pattern, str) or how not in REDUCTIONS:
-                raise ValueError(f"reductions must map key patterns to one of {REDUCTIONS}, not {pattern!r} to {how!r}")
+        for pattern, reduction in self._patterns.items():
+            if not isinstance(pattern, str) or reduction not in REDUCTIONS:
+                raise ValueError(f"reductions maps patterns to one of {REDUCTIONS}, not {pattern!r} to {reduction!r}")
 
     def __call__(self, section: str, key: str) -> str:
-        how = "mean"
+        reduction = "mean"
         for pattern, chosen in self._patterns.items():
             if matches(key, [pattern]) or matches(f"{section}/{key}", [_TAG.sub(r"\1/", pattern)]):
-                how = chosen
+                reduction = chosen
                 break
-        if section == "timing" and key.endswith("_per_sec") and how in ("mean", "sum"):
+        if section == "timing" and key.endswith("_per_sec") and reduction in ("mean", "sum"):
             return "rate"  # A sum of rates means nothing, and a pattern such as "num_*" matches num_iter_per_sec.
-        return "each" if section == "timing" and how == "mean" else how
+        return "each" if section == "timing" and reduction == "mean" else reduction

@@ -1,4 +1,4 @@
-"""The statistics kept for each meter, and the one `merge` that combines them over iterations, windows and ranks.
+"""The statistics kept for each key, and the one `merge` that combines them over iterations, windows and ranks.
 
 The same code runs on NumPy arrays, for numbers on the host, and on tensors, for numbers that stay on a device.
 """
@@ -11,41 +11,60 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ignite_trackers.core.device import to_device
+from ignite_trackers.core.device import HostCopy, to_device
 
-# The first axis of all statistics. Those that end in _AT are iterations; BAD_AT is the first NaN or infinity.
-# PRIOR is the highest value before MAX_AT, which tells a spike from a loss that is merely falling.
+# The rows of all statistics, in the order that checkpoints store. Those that end in _AT are iterations, and BAD_AT is
+# the first NaN or infinity. PRIOR is the highest value before MAX_AT, which tells a spike from a loss that is falling.
 TOTAL, WEIGHT, COUNT, MIN, MAX, MAX_AT, LAST, LAST_AT, BAD_AT, PRIOR = range(10)
-_NOTHING = np.array([0, 0, 0, math.inf, -math.inf, math.inf, 0, -math.inf, math.inf, -math.inf])
-FIELDS = len(_NOTHING)
+_EMPTY = np.array([0, 0, 0, math.inf, -math.inf, math.inf, 0, -math.inf, math.inf, -math.inf])
+FIELDS = len(_EMPTY)
 
 
 class MetricKey(NamedTuple):
-    """What a number is. Ranks match their meters by this, never by position.
+    """What a number is. Ranks match their numbers by this. Checkpoints store its fields by position.
 
     Attributes:
         section: "loss", "metrics", "timing" and so on.
-        key: its name within the section.
-        how: "mean" over samples, "each" (a mean over iterations), "rate", "sum", "min", "max" or "last".
+        name: its name within the section. Without one, the key stands for a group of numbers.
+        reduction: "mean" over samples, "each" (a mean over iterations), "rate", "sum", "min", "max" or "last".
+            A group without one leaves the choice to the reducer's `reductions`.
         view: the tag of the handler whose own `output_transform` produced it, if any.
-        share: whether each rank holds only a part of the number, as of a partial DTensor.
+        is_share: whether each rank holds only a part of the number, as of a partial DTensor.
     """
 
     section: str
-    key: str
-    how: str = "mean"
+    name: str = ""
+    reduction: str = ""
     view: str = ""
-    share: bool = False
+    is_share: bool = False
 
 
 class MetricStats(NamedTuple):
-    """`stats` has the shape (FIELDS, meters), or (FIELDS, ranks, meters) once ranks have exchanged theirs."""
+    """Sums and extremes for some keys. `array` is (FIELDS, keys), or (FIELDS, ranks, keys) after an exchange."""
 
-    meters: tuple[MetricKey, ...]
-    stats: Any
+    keys: tuple[MetricKey, ...]
+    array: Any
+
+    def on_host(self) -> "MetricStats":
+        """Waits for the device, if the array is on one."""
+        if isinstance(self.array, np.ndarray):
+            return self
+        return MetricStats(self.keys, HostCopy(self.array).read().astype(np.float64))
+
+    def arranged(self, keys: tuple[MetricKey, ...]) -> Any:
+        """The array in the order of `keys`, with empty statistics for those that it lacks."""
+        if self.keys == keys:
+            return self.array
+        columns = {key: column for column, key in enumerate(self.keys)}
+        order = np.array([columns.get(key, len(columns)) for key in keys], dtype=np.int64)
+        empty_column = to_device_of(self.array, empty_stats(*self.array.shape[1:-1], 1))
+        padded = _library_of(self.array).concatenate([self.array, empty_column], -1)
+        if isinstance(padded, np.ndarray):
+            return padded[..., order]
+        return padded.index_select(-1, to_device_of(padded, order).long())
 
 
-def library_of(array: Any) -> Any:
+def _library_of(array: Any) -> Any:
     return np if isinstance(array, np.ndarray) else torch
 
 
@@ -56,73 +75,59 @@ def to_device_of(reference: Any, array: Any) -> Any:
 
 def empty_stats(*shape: int) -> Any:
     """The statistics of no values, which change nothing in a `merge`."""
-    return _NOTHING.repeat(math.prod(shape)).reshape(FIELDS, *shape)
+    return _EMPTY.repeat(math.prod(shape)).reshape(FIELDS, *shape)
 
 
 def merge(stats: Any) -> Any:
     """Combine the axis after the fields, (FIELDS, n, ...) to (FIELDS, ...). NaN wins everywhere but in LAST."""
-    xp = library_of(stats)
     if stats.shape[1] == 1:
         return stats[:, 0]
+    xp = _library_of(stats)
     take = np.take_along_axis if xp is np else torch.take_along_dim
-    highest = xp.amax(stats[MAX], 0)
     with np.errstate(all="ignore"):
-        fields = [stats[TOTAL].sum(0), stats[WEIGHT].sum(0), stats[COUNT].sum(0), xp.amin(stats[MIN], 0), highest]
+        sums = [stats[field].sum(0) for field in (TOTAL, WEIGHT, COUNT)]
+    highest = xp.amax(stats[MAX], 0)
     highest_at = xp.amin(xp.where(stats[MAX] == highest, stats[MAX_AT], math.inf), 0)
-    prior = xp.where(stats[MAX_AT] == highest_at, stats[PRIOR], -math.inf)
-    fields += [
-        highest_at,
-        take(stats[LAST], stats[LAST_AT].argmax(0)[None], 0)[0],
-        xp.amax(stats[LAST_AT], 0),
-        xp.amin(stats[BAD_AT], 0),
-        xp.amax(xp.where(stats[MAX_AT] < highest_at, stats[MAX], prior), 0),
-    ]
-    return xp.stack(fields)
+    extremes = [xp.amin(stats[MIN], 0), highest, highest_at]
+    last = [take(stats[LAST], stats[LAST_AT].argmax(0)[None], 0)[0], xp.amax(stats[LAST_AT], 0)]
+    own_prior = xp.where(stats[MAX_AT] == highest_at, stats[PRIOR], -math.inf)
+    prior = xp.amax(xp.where(stats[MAX_AT] < highest_at, stats[MAX], own_prior), 0)
+    return xp.stack([*sums, *extremes, *last, xp.amin(stats[BAD_AT], 0), prior])
 
 
 @functools.lru_cache(maxsize=64)
-def _kinds(meters: tuple[MetricKey, ...]) -> Any:
-    """Three rows: 1 for each mean over samples, for each rate, and for every meter."""
-    return np.array([(meter.how == "mean", meter.how == "rate", 1) for meter in meters], float).T.copy()
+def _masks(keys: tuple[MetricKey, ...]) -> Any:
+    """Three rows: 1 for each mean over samples, for each rate, and for every key."""
+    return np.array([(key.reduction == "mean", key.reduction == "rate", 1) for key in keys], float).T.copy()
 
 
-def stats_of_rows(meters: tuple[MetricKey, ...], rows: Any, weights: Any, iterations: Any) -> MetricStats:
-    """The statistics of `rows` (iterations, meters), given each iteration's weight and number, all on one device."""
-    xp, at = library_of(rows), iterations[:, None]
-    weighted, inverted, one = to_device_of(rows, _kinds(meters))
-    weight = xp.where(weighted > 0, weights[:, None], one)
+def stats_of_rows(keys: tuple[MetricKey, ...], rows: Any, weights: Any, iterations: Any) -> MetricStats:
+    """The statistics of `rows` (iterations, keys), given each iteration's weight and number, all on one device.
+
+    It equals a `merge` of the statistics of each row, in half the operations.
+    """
+    xp = _library_of(rows)
+    at = iterations[:, None]
+    is_weighted, is_rate, ones = to_device_of(rows, _masks(keys))
+    weight = xp.where(is_weighted > 0, weights[:, None], ones)
     with np.errstate(all="ignore"):
-        total = xp.where(inverted > 0, 1 / rows, rows * weight).sum(0)  # A rate is averaged as the time it stands for.
-    # What `merge` makes of one tally for each row, in half the operations.
+        total = xp.where(is_rate > 0, 1 / rows, rows * weight).sum(0)  # A rate is averaged as the time it stands for.
+    sums = [total, weight.sum(0), ones * len(rows)]
     highest = xp.amax(rows, 0)
     highest_at = xp.amin(xp.where(rows == highest, at, math.inf), 0)
+    extremes = [xp.amin(rows, 0), highest, highest_at]
+    last = [rows[-1], ones * at[-1]]
     bad_at = xp.amin(xp.where(xp.isfinite(rows), math.inf, at), 0)
     prior = xp.amax(xp.where(at < highest_at, rows, -math.inf), 0)
-    sums, last = [total, weight.sum(0), one * len(rows)], [rows[-1], one * at[-1]]
-    stats = xp.concatenate([*sums, xp.amin(rows, 0), highest, highest_at, *last, bad_at, prior]).reshape(FIELDS, -1)
-    return MetricStats(meters, stats)
+    return MetricStats(keys, xp.concatenate([*sums, *extremes, *last, bad_at, prior]).reshape(FIELDS, -1))
 
 
-def arrange(tally: MetricStats, meters: tuple[MetricKey, ...]) -> Any:
-    """The tally's statistics in the order of `meters`, with nothing for those that it lacks."""
-    if tally.meters == meters:
-        return tally.stats
-    stats, columns = tally.stats, {meter: column for column, meter in enumerate(tally.meters)}
-    padded = library_of(stats).concatenate([stats, to_device_of(stats, empty_stats(*stats.shape[1:-1], 1))], -1)
-    order = np.array([columns.get(meter, len(columns)) for meter in meters], dtype=np.int64)
-    return (
-        padded[..., order]
-        if isinstance(stats, np.ndarray)
-        else padded.index_select(-1, to_device_of(stats, order).long())
-    )
-
-
-def combine(tallies: Sequence[MetricStats]) -> MetricStats:
-    """One tally for several on the same device, with their meters matched by name."""
-    if len(tallies) == 1:
-        return tallies[0]
-    meters = tuple(dict.fromkeys(meter for tally in tallies for meter in tally.meters))
-    if len(meters) == sum(len(tally.meters) for tally in tallies):  # No meter is in two of them.
-        return MetricStats(meters, library_of(tallies[0].stats).concatenate([tally.stats for tally in tallies], -1))
-    arranged = [arrange(tally, meters) for tally in tallies]
-    return MetricStats(meters, merge(library_of(arranged[0]).stack(arranged, 1)))
+def combine(parts: Sequence[MetricStats]) -> MetricStats:
+    """One for several on the same device, with their keys matched."""
+    if len(parts) == 1:
+        return parts[0]
+    xp = _library_of(parts[0].array)
+    keys = tuple(dict.fromkeys(key for part in parts for key in part.keys))
+    if len(keys) == sum(len(part.keys) for part in parts):  # No key is in two of them.
+        return MetricStats(keys, xp.concatenate([part.array for part in parts], -1))
+    return MetricStats(keys, merge(xp.stack([part.arranged(keys) for part in parts], 1)))

@@ -38,7 +38,8 @@ class Stopwatch:
 
     def start(self, _: object = None) -> None:
         if torch.cuda.is_initialized() and (gpu := training_gpu()) is not None:
-            self._gpu, self._start_mark = gpu, _mark(gpu)
+            self._gpu = gpu
+            self._start_mark = _mark(gpu)
         self._started = time.perf_counter()
 
     def stop(self) -> None:
@@ -54,7 +55,8 @@ class Stopwatch:
 
         Either is None if there is nothing new. Device time trails by as many laps as the host runs ahead.
         """
-        seconds, self._seconds = self._seconds, None
+        seconds = self._seconds
+        self._seconds = None
         if self._marks:
             self._unfinished.append(self._marks)
             self._marks = []

@@ -1,4 +1,4 @@
-"""Where a window's time went, worked out from its meters."""
+"""Where a window's time went, worked out from its timers."""
 
 import functools
 from collections.abc import Iterable
@@ -7,11 +7,11 @@ import numpy as np
 
 from ignite_trackers.core.device import Array
 from ignite_trackers.metrics import stats as fields
-from ignite_trackers.metrics.accumulator import Source
+from ignite_trackers.metrics.parser import COUNTS
 from ignite_trackers.metrics.result import WindowResult
+from ignite_trackers.metrics.stats import MetricKey
 
-CLOCK = Source("clock", how="sum")
-COUNTS = Source("counts", how="sum")
+CLOCK = MetricKey("clock", reduction="sum")
 
 
 def iterations_by_rank(result: WindowResult) -> Array:

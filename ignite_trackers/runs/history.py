@@ -17,7 +17,9 @@ class Series:
     __slots__ = ("lines", "steps", "values")
 
     def __init__(self, values: Any) -> None:
-        self.lines, self.steps, self.values = array("q"), array("q"), values
+        self.lines = array("q")
+        self.steps = array("q")
+        self.values = values
 
     def drop(self, first_line: int, end_line: int) -> None:
         span = slice(bisect.bisect_left(self.lines, first_line), bisect.bisect_left(self.lines, end_line))
@@ -48,11 +50,12 @@ class History:
         self.run_id: str | None = None
         self.name: str | None = None
         self.config: dict[str, Any] = {}
-        self.lines, self._positions = array("q"), array("d")
+        self.lines = array("q")
+        self._positions = array("d")
         self.scalars: dict[str, Series] = {}
         self.media: dict[str, Series] = {}
         self.notes: dict[str, Series] = {}
-        self._starts: list[int] = []
+        self.starts: list[int] = []
 
     def take(self, number: int, line: dict[str, Any]) -> None:
         """Add one line of `metrics.jsonl`."""
@@ -73,13 +76,15 @@ class History:
     def _start(self, number: int, start: dict[str, Any]) -> None:
         if self.run_id not in (None, start.get("run_id")):
             self._forget()
-        self.run_id, self.name = start.get("run_id"), start.get("name") or self.name
-        self._starts.append(number)
+        self.run_id = start.get("run_id")
+        self.name = start.get("name") or self.name
+        self.starts.append(number)
         if (resume_after := start.get("resume_after")) is None:
             return
         # Each earlier attempt loses its tail. Of a trainer that ran twice in one attempt, the first run stays.
-        for began, ended in itertools.pairwise([0, *self._starts]):
-            first, end = bisect.bisect(self.lines, began), bisect.bisect(self.lines, ended)
+        for began, ended in itertools.pairwise([0, *self.starts]):
+            first = bisect.bisect(self.lines, began)
+            end = bisect.bisect(self.lines, ended)
             cut = end
             while cut > first and self._positions[cut - 1] > resume_after:
                 cut -= 1
@@ -95,7 +100,7 @@ class History:
         """A point that a resumed run logs again, as when it validates at its start, replaces the old one."""
         for by_key in (self.scalars, self.media):
             for key, series in list(by_key.items()):
-                for start in self._starts:
+                for start in self.starts:
                     after = bisect.bisect(series.lines, start)
                     if 0 < after < len(series.lines) and series.steps[after - 1] == series.steps[after]:
                         series.drop(series.lines[after - 1], start)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from ignite_trackers.core.patterns import matches
+from ignite_trackers.core.keys import matches
 
 _DIAGNOSTIC = re.compile(r"(range|timing|throughput|grad|health)-|(system|timing)/")
 

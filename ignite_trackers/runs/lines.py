@@ -30,7 +30,9 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def read_lines(path: Path, take: Callable[[int, dict[str, Any]], None]) -> None:
     """Give each usable line to `take`, with its number. Damaged ones are skipped with one warning."""
-    damaged, torn, usable = [], None, 0
+    damaged = []
+    torn = None
+    usable = 0
     for number, text in numbered_lines(path):
         if text.isspace():
             continue

@@ -4,18 +4,19 @@ import time
 from pathlib import Path
 from typing import Any
 
+from ignite_trackers.core.keys import Patterns, as_patterns
 from ignite_trackers.core.libraries import import_extra, require_extra
-from ignite_trackers.core.patterns import Patterns, as_patterns
 from ignite_trackers.core.record import Record
+from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.history import History
 from ignite_trackers.runs.keys import chosen_keys
 from ignite_trackers.runs.plots import plot_run
-from ignite_trackers.runs.run import Run
+from ignite_trackers.trackers.base import BaseTracker
 
 _REST_PER_DRAWING = 20  # Drawing holds the interpreter, so it gets a twentieth of the time at most.
 
 
-class NotebookTracker:
+class NotebookTracker(BaseTracker):
     """Draws curves in the cell in which it is made, and redraws them as training goes. It needs the `plot` extra.
 
     Args:
@@ -36,7 +37,8 @@ class NotebookTracker:
             self._display.Pretty("Waiting for the first values..."), display_id=True
         )
         self._history = History(Path())
-        self._drawn, self._next_drawing = 0, 0.0
+        self._drawn = 0
+        self._next_drawing = 0.0
 
     def write(self, record: Record) -> None:
         if record.scalars:
@@ -49,7 +51,8 @@ class NotebookTracker:
     def close(self) -> None:
         if self._cell is None or self._drawn == len(self._history.lines):
             return
-        began, self._drawn = time.monotonic(), len(self._history.lines)
+        began = time.monotonic()
+        self._drawn = len(self._history.lines)
         if chosen_keys(self._history.scalars, self._keys):
-            self._cell.update(self._display.Image(plot_run(Run(self._history), self._keys)._repr_png_()))
+            self._cell.update(self._display.Image(plot_run(RunData(self._history), self._keys)._repr_png_()))
         self._next_drawing = time.monotonic() + _REST_PER_DRAWING * (time.monotonic() - began)

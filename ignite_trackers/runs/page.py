@@ -11,14 +11,15 @@ from ignite_trackers.core.config import config_rows
 from ignite_trackers.core.formatting import number, short_time
 from ignite_trackers.core.libraries import import_extra
 from ignite_trackers.runs import report
+from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.plots import MOST_CHARTS, charts, draw, new_figure
-from ignite_trackers.runs.run import Run
 
-_MOST_OF_A_KIND, _LARGEST_IMAGE = 24, (720, 720)
+_MOST_OF_A_KIND = 24
+_LARGEST_IMAGE = (720, 720)
 _ALSO_DRAWN = ("throughput-*/samples_per_sec", "throughput-*/tokens_per_sec", "grad-*/norm", "system/*_memory_gib")
 
 
-def render(runs: Sequence[Run], whole_page: bool) -> str:
+def render(runs: Sequence[RunData], whole_page: bool) -> str:
     import jinja2
 
     loader = jinja2.PackageLoader("ignite_trackers.runs", ".")
@@ -44,9 +45,10 @@ def _data_url(kind: str, data: bytes) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
 
 
-def _chart(title: str, curves: Any, names: dict[Run, str]) -> str:
+def _chart(title: str, curves: Any, names: dict[RunData, str]) -> str:
     """As a picture and not as inline SVG, so that nothing in it can act on the page."""
-    figure, file = new_figure(4.6, 2.9), io.BytesIO()
+    figure = new_figure(4.6, 2.9)
+    file = io.BytesIO()
     draw(figure.add_subplot(), title, curves, names)
     # The browser draws the text, with fonts for scripts that Matplotlib's lack.
     with import_extra("matplotlib", "plot").rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
@@ -55,17 +57,18 @@ def _chart(title: str, curves: Any, names: dict[Run, str]) -> str:
     return _data_url("svg+xml", file.getvalue())
 
 
-def _latest(run: Run, kind: str) -> list[tuple[str, int, dict[str, Any]]]:
+def _latest(run: RunData, kind: str) -> list[tuple[str, int, dict[str, Any]]]:
     return [(key, *points[-1]) for key, points in run.media.items() if points[-1][1]["kind"] == kind][:_MOST_OF_A_KIND]
 
 
-def _latest_images(run: Run) -> Iterator[dict[str, Any]]:
+def _latest_images(run: RunData) -> Iterator[dict[str, Any]]:
     import PIL.Image
 
     for key, step, entry in _latest(run, "image"):
         url = None
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # The page then says that it is missing.
-            picture, file = PIL.Image.open(run.file(entry["path"]), formats=["PNG"]), io.BytesIO()
+            picture = PIL.Image.open(run.file(entry["path"]), formats=["PNG"])
+            file = io.BytesIO()
             picture.thumbnail(_LARGEST_IMAGE)
             picture.save(file, "PNG")
             url = _data_url("png", file.getvalue())

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
-from ignite_trackers.core.device import Array
 from ignite_trackers.core.formatting import printable
 from ignite_trackers.core.libraries import import_extra
+from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.keys import chosen_keys
-from ignite_trackers.runs.run import Run
+
+Array = npt.NDArray[Any]
 
 _BUCKETS = 500
 MOST_CHARTS = 60
@@ -21,7 +23,8 @@ _PHASED = re.compile(r"(loss|metrics|lr|timing|throughput|grad|health)-([^/]+)/(
 
 def thin(steps: Any, values: Any) -> tuple[Array, Array]:
     """The first, the last, and the lowest and highest point of each of a few hundred stretches. NaN is the extreme."""
-    steps, values = np.asarray(steps), np.asarray(values)
+    steps = np.asarray(steps)
+    values = np.asarray(values)
     if len(steps) <= 2 * _BUCKETS:
         return steps, values
     width = math.ceil(len(values) / _BUCKETS)
@@ -31,9 +34,9 @@ def thin(steps: Any, values: Any) -> tuple[Array, Array]:
     return steps[kept], values[kept]
 
 
-def charts(runs: Sequence[Run], patterns: Sequence[str] | None) -> dict[str, list[tuple[Run, str, str]]]:
+def charts(runs: Sequence[RunData], patterns: Sequence[str] | None) -> dict[str, list[tuple[RunData, str, str]]]:
     """For each chart's title, its curves as (run, key, phase). The phases of one value share a chart."""
-    found: dict[str, list[tuple[Run, str, str]]] = {}
+    found: dict[str, list[tuple[RunData, str, str]]] = {}
     for run in runs:
         for key in chosen_keys(run.keys(), patterns):
             match = _PHASED.fullmatch(key)
@@ -45,8 +48,9 @@ def charts(runs: Sequence[Run], patterns: Sequence[str] | None) -> dict[str, lis
     return {title: found[title] for title in order}
 
 
-def draw(axes: Any, title: str, curves: Sequence[tuple[Run, str, str]], names: dict[Run, str]) -> None:
-    lines, labels = [], []
+def draw(axes: Any, title: str, curves: Sequence[tuple[RunData, str, str]], names: dict[RunData, str]) -> None:
+    lines = []
+    labels = []
     for run, key, phase in curves:
         steps, values = thin(*run.curve(key))
         (line,) = axes.plot(steps, values, linewidth=1.3, marker="o" if len(steps) < 30 else None, markersize=3)
@@ -68,8 +72,9 @@ def draw(axes: Any, title: str, curves: Sequence[tuple[Run, str, str]], names: d
     axes.grid(alpha=0.25)
 
 
-def _band(run: Run, prefix: str) -> tuple[Array, Array, Array]:
-    (steps, low), (high_steps, high) = thin(*run.curve(f"{prefix}/min")), thin(*run.curve(f"{prefix}/max"))
+def _band(run: RunData, prefix: str) -> tuple[Array, Array, Array]:
+    (steps, low) = thin(*run.curve(f"{prefix}/min"))
+    (high_steps, high) = thin(*run.curve(f"{prefix}/max"))
     both = np.union1d(steps, high_steps)
     return both, np.interp(both, steps, low), np.interp(both, high_steps, high)
 
@@ -85,7 +90,7 @@ def new_figure(width: float, height: float) -> Any:
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def plot_run(run: Run, patterns: Sequence[str] | None) -> Any:
+def plot_run(run: RunData, patterns: Sequence[str] | None) -> Any:
     found = list(charts([run], patterns).items())[:MOST_CHARTS]
     if patterns is not None and not found:
         raise KeyError(f"No key matches {patterns!r}")

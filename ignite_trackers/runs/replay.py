@@ -5,44 +5,43 @@ from pathlib import Path
 
 from ignite_trackers.core.errors import ErrorReporter, describe
 from ignite_trackers.core.record import Record
+from ignite_trackers.media.stored import StoredMedia
+from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.history import History
 from ignite_trackers.runs.lines import numbered_lines, parse
-from ignite_trackers.runs.run import Run
 from ignite_trackers.storage.folder import new_run_id
-from ignite_trackers.storage.run_format import restore
-from ignite_trackers.trackers.base import RunInfo, Tracker
+from ignite_trackers.trackers.base import BaseTracker, RunInfo
 
 
 def stored_records(history: History, errors: ErrorReporter) -> Iterator[Record]:
     """The records that no resume has replaced, one at a time, with their media."""
-    visible, find_file = set(history.lines), Run(history).file
+    visible = set(history.lines)
+    find_file = RunData(history).file
     for number, text in numbered_lines(history.path):
         if number not in visible:
             continue
         line = parse(text)
         scalars = {key: value for key, value in line.get("scalars", {}).items() if history.shows(key, number)}
         record = Record(line["step"], scalars, phase=line.get("phase"), partial=bool(line.get("partial")))
-        record.time, record.position = line.get("time", record.time), line.get("position", record.step)
+        record.time = line.get("time", record.time)
+        record.position = line.get("position", record.step)
         record.notes = line.get("notes")
         for key, entry in line.get("media", {}).items():
             try:
                 if history.shows(key, number):
-                    media = restore(entry, find_file)
-                    media.prepare()
-                    record.media[key] = media
+                    record.media[key] = StoredMedia(entry, find_file)
             except Exception as error:  # A stored file can be damaged in any way.
                 errors.report(("replay", key), f"{key!r} of line {number} was left out: {describe(error)}")
         yield record
 
 
-def replay(history: History, tracker: Tracker, folder: Path, run_id: str | None = None) -> None:
+def replay(history: History, tracker: BaseTracker, folder: Path, run_id: str | None = None) -> None:
     """On the caller's thread, so that a destination that fails raises."""
     from tqdm import tqdm
 
     errors = ErrorReporter()
     try:
-        if open_run := getattr(tracker, "open_run", None):
-            open_run(RunInfo(folder, folder, run_id or new_run_id(), history.name, None, errors))
+        tracker.open_run(RunInfo(folder, folder, run_id or new_run_id(), history.name, None, errors))
         if history.config:
             tracker.write(Record(0, config=history.config))
         records = tqdm(stored_records(history, errors), total=len(history.lines), unit=" records", desc="Replaying")

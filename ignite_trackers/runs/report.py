@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ignite_trackers.core.config import config_rows
-from ignite_trackers.core.formatting import number, printable, short_time
+from ignite_trackers.core.formatting import encode_float, number, printable, short_time
+from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.keys import chosen_keys
-from ignite_trackers.runs.run import Run
-from ignite_trackers.storage.run_format import encode_float
 
 _LOWER_IS_BETTER = re.compile(
     r"loss|err|entropy|perplexity|dist|(?<![a-z])(r?mse|ma[ep]e?|nll|ppl|[wc]er|fid|ce)(?![a-z])", re.I
@@ -44,14 +43,15 @@ class Share(NamedTuple):
     within_step: bool
 
 
-def values_of(run: Run) -> list[Value]:
+def values_of(run: RunData) -> list[Value]:
     found = []
     for key in sorted(
         [*chosen_keys(run.keys()), *chosen_keys(run.keys(), ["throughput-*", "grad-*/norm"])],
         key=lambda key: [not key.startswith(first) for first in ("loss", "metrics")],
     ):
         steps, values = map(np.asarray, run.curve(key))
-        finite, lower = np.isfinite(values), _LOWER_IS_BETTER.search(key)
+        finite = np.isfinite(values)
+        lower = _LOWER_IS_BETTER.search(key)
         best: tuple[Any, Any, Any] = (None, None, None)
         if finite.any() and not _NO_BEST.match(key):
             index = np.where(finite, values if lower else -values, np.inf).argmin()
@@ -60,7 +60,7 @@ def values_of(run: Run) -> list[Value]:
     return found
 
 
-def time_budget(run: Run) -> list[Share]:
+def time_budget(run: RunData) -> list[Share]:
     seconds = run.seconds
     if not seconds.get("wall"):
         return []
@@ -75,12 +75,12 @@ def time_budget(run: Run) -> list[Share]:
     return shares
 
 
-def run_names(runs: Sequence[Run]) -> dict[Run, str]:
+def run_names(runs: Sequence[RunData]) -> dict[RunData, str]:
     names = [str(run.name or run.folder.resolve().name) for run in runs]
     return {run: name if names.count(name) == 1 else str(run.folder) for run, name in zip(runs, names, strict=True)}
 
 
-def config_table(runs: Sequence[Run]) -> dict[str, list[str]]:
+def config_table(runs: Sequence[RunData]) -> dict[str, list[str]]:
     """One run's settings; of several, those that differ."""
     configs = [dict(config_rows(run.config)) for run in runs]
     keys = dict.fromkeys(key for config in configs for key in config)
@@ -88,7 +88,7 @@ def config_table(runs: Sequence[Run]) -> dict[str, list[str]]:
     return {key: list(map(str, row)) for key, row in rows.items() if len(runs) == 1 or len(set(map(repr, row))) > 1}
 
 
-def as_json(runs: Sequence[Run]) -> str:
+def as_json(runs: Sequence[RunData]) -> str:
     """`findings` holds those of all runs, and `runs` each run's own."""
     described = [
         {
@@ -105,8 +105,9 @@ def as_json(runs: Sequence[Run]) -> str:
     return json.dumps({"findings": [finding for run in runs for finding in run.findings], "runs": described}, indent=2)
 
 
-def as_text(runs: Sequence[Run]) -> str:
-    names, lines = run_names(runs), []
+def as_text(runs: Sequence[RunData]) -> str:
+    names = run_names(runs)
+    lines = []
     for run in runs:
         lines += [f"Run {names[run]}", "", "Findings" if run.findings else "No findings."]
         lines += [f"  {finding['kind']}: {finding['message']}" for finding in run.findings]

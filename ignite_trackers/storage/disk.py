@@ -53,7 +53,10 @@ class AppendFile:
     """
 
     def __init__(self, path: Path, header: Callable[[], bytes], keep_open: bool, errors: ErrorReporter) -> None:
-        self._path, self._header, self._keep_open, self._errors = path, header, keep_open, errors
+        self._path = path
+        self._header = header
+        self._keep_open = keep_open
+        self._errors = errors
         self._file: BinaryIO | None = None
         self._chunks: deque[tuple[bytes, bool]] = deque()
         self._done = 0  # Bytes of the first chunk that are in the file.
@@ -92,7 +95,8 @@ class AppendFile:
                 "deleted", f"{self._path} was deleted during the run. Logging goes on in a new file of that name."
             )
             self._chunks.appendleft((self._header(), False))
-            self._exists, self._done = False, 0
+            self._exists = False
+            self._done = 0
         if self._file is None:
             os.makedirs(self._path.parent, exist_ok=True)
             # Unbuffered, so that a forked worker has no copy of unwritten data to write a second time.
@@ -100,6 +104,7 @@ class AppendFile:
         return self._file
 
     def _release(self) -> None:
-        file, self._file = self._file, None
+        file = self._file
+        self._file = None
         if file:
             file.close()

@@ -1,14 +1,16 @@
 """A run's folder: who may write there, which run is in it, and making way for a new one."""
 
+import contextlib
 import inspect
 import itertools
 import json
 import os
+import threading
 import uuid
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.errors import ErrorReporter, announce
 from ignite_trackers.storage.disk import write_whole
 from ignite_trackers.storage.layout import MANIFEST, METRICS, stored_paths
 
@@ -37,6 +39,9 @@ class RunFolder:
         self.requested = self.path = requested
         self.stored: StoredRun | None = None
         self._needed = needed
+        self._preparing = threading.Lock()
+        self._made_way = False
+        self._prepared: StoredRun | None = None
         if not needed:
             return
         for number in itertools.count(2):
@@ -74,11 +79,24 @@ class RunFolder:
         except (OSError, ValueError, KeyError, TypeError):
             return StoredRun(new_run_id()) if (self.path / METRICS).exists() else None
 
-    def write_manifest(self, run: StoredRun) -> None:
-        if self._needed:
-            write_whole(self.path / MANIFEST, json.dumps({"format": 1, **run._asdict()}).encode() + b"\n")
+    def prepare(self, run: StoredRun, is_new: bool) -> None:
+        """Make the folder this run's. Each tracker's thread calls it before it writes, and the first does the work."""
+        with self._preparing:
+            if is_new and self.stored and not self._made_way:
+                announce(f"The earlier run in {self.path} is now in {self._move_stored_run_aside()}.")
+                self._made_way = True
+            if self._prepared is None:
+                self._write_manifest(run)
+                self._prepared = run
 
-    def move_stored_run_aside(self) -> Path:
+    def update_manifest(self, run: StoredRun) -> None:
+        with contextlib.suppress(OSError):  # Only a hint, which must not hold up the records behind it.
+            self._write_manifest(run)
+
+    def _write_manifest(self, run: StoredRun) -> None:
+        write_whole(self.path / MANIFEST, json.dumps({"format": 1, **run._asdict()}).encode() + b"\n")
+
+    def _move_stored_run_aside(self) -> Path:
         """To `NAME.earlier-N` beside the folder, where TensorBoard doesn't look; inside it if that is impossible."""
         beside = os.access(self.path.parent, os.W_OK) and not os.path.ismount(self.path)
         stem = f"{self.path}.earlier" if beside else f"{self.path / 'earlier'}"

@@ -4,6 +4,7 @@ import hashlib
 import threading
 from pathlib import Path, PurePosixPath
 
+from ignite_trackers.core.media import Media
 from ignite_trackers.storage.disk import REPLACED, safe_name, write_whole
 
 METRICS = "metrics.jsonl"
@@ -15,8 +16,8 @@ FILES = "attached"
 EVENT_MARK = "ignite_trackers"
 _DIGEST_LENGTH = 12
 _EVENT_FILES = f"events.out.tfevents.*.{EVENT_MARK}*"
-# Both file trackers store an attached file, and on Windows one can't replace a file that the other is reading.
-_attaching: dict[Path, threading.Lock] = {}
+# Two trackers may store the same file, and on Windows one can't replace a file that the other is reading.
+_folder_locks: dict[Path, threading.Lock] = {}
 
 
 def event_files(folder: Path) -> list[Path]:
@@ -37,19 +38,18 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:_DIGEST_LENGTH]
 
 
-def store_media(folder: Path, key: str, step: int, suffix: str, data: bytes) -> str:
-    """The content is in the name, so that a resumed step never overwrites the one that it replaces."""
-    name = f"{MEDIA}/{safe_name(key)}_{step}_{_digest(data)}.{suffix}"
-    write_whole(folder / name, data)
-    return name
-
-
-def store_file(folder: Path, name: str, data: bytes) -> str:
-    """Store an attached file under its name, or beside an earlier one of that name with other content."""
-    path = PurePosixPath(FILES, safe_name(name))
-    with _attaching.setdefault(folder, threading.Lock()):
-        if (folder / path).exists() and (folder / path).read_bytes() != data:
-            path = path.with_name(f"{path.stem}_{_digest(data)}{path.suffix}")
+def store_media(folder: Path, key: str, step: int, media: Media) -> str:
+    """Write a value's encoded file, unless another tracker has, and give its path within the folder."""
+    with _folder_locks.setdefault(folder, threading.Lock()):
+        if media.kind == "file":
+            path = PurePosixPath(FILES, safe_name(key))
+            if (folder / path).exists() and (folder / path).read_bytes() != media.data:
+                path = path.with_name(f"{path.stem}_{_digest(media.data)}{path.suffix}")
+        else:
+            # The digest keeps a resumed step from overwriting the file of the step that it replaces.
+            path = PurePosixPath(
+                MEDIA, f"{safe_name(key)}_{step}_{_digest(media.data)}.{safe_name(media.suffix or '')}"
+            )
         if not (folder / path).exists():
-            write_whole(folder / path, data)
+            write_whole(folder / path, media.data)
     return str(path)

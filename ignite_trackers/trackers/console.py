@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from typing import Any, TextIO
 
 from ignite_trackers.core.formatting import clock_time, encodable, number, printable, short_time
-from ignite_trackers.core.media import Text
 from ignite_trackers.core.record import Progress, Record
+from ignite_trackers.trackers.base import BaseTracker
 
 _MOST_VALUES = 24
 _LONGEST_TEXT = 200
@@ -18,7 +18,7 @@ _BAR = "{desc} {percentage:3.0f}%|{bar:16}| {n_fmt}/{total_fmt}{postfix}"
 _COUNTER = "{desc} {n_fmt}{postfix}"
 
 
-class ConsoleTracker:
+class ConsoleTracker(BaseTracker):
     """Shows the trainer's position, means, times, throughput and ETA, and a line for each evaluation.
 
     Args:
@@ -34,7 +34,8 @@ class ConsoleTracker:
     flush_secs = 0
 
     def __init__(self, stream: TextIO | None = None, *, bar: bool | None = None) -> None:
-        self._own_stream, self._use_bar = stream, bar
+        self._own_stream = stream
+        self._use_bar = bar
         self._bar: Any = None
         self._latest: list[str] = []
         self._unshown: set[str] = set()
@@ -44,16 +45,16 @@ class ConsoleTracker:
     def _stream(self) -> TextIO:
         return self._own_stream or sys.stdout
 
-    @property
-    def has_bar(self) -> bool:
+    def wants_progress(self) -> bool:
         if self._use_bar is None:
             self._use_bar = _is_terminal(self._stream) or type(self._stream).__module__.startswith("ipykernel")
         return self._use_bar
 
     def write(self, record: Record) -> None:
-        progress, parts = record.progress, _describe(record)
+        progress = record.progress
+        parts = _describe(record)
         training = progress is not None and progress.phase == record.phase and record.scalars
-        if progress and training and self.has_bar:
+        if progress and training and self.wants_progress():
             # The end of the line is cut off in a narrow terminal, so the times go last.
             self._latest = sorted(parts, key=lambda part: part.startswith(("step time ", "data ")))
             self.show_progress(progress)
@@ -64,7 +65,7 @@ class ConsoleTracker:
         elif parts:
             self._print(record.phase or "", f"step {record.step}", *parts)
         for key, media in record.media.items():
-            if not isinstance(media, Text) and media.kind not in self._unshown:
+            if media.kind != "text" and media.kind not in self._unshown:
                 self._unshown.add(media.kind)
                 self._print(f"({key}: the console can't show this or any other {media.kind})")
         if progress and progress.dashboard and time.monotonic() - self._reminded_at > _REMINDER_SECONDS:
@@ -72,13 +73,12 @@ class ConsoleTracker:
             self._print(f"TensorBoard is at {progress.dashboard}")
 
     def show_progress(self, progress: Progress) -> None:
-        """Called a few times a second between records."""
-        if not self.has_bar:
-            return
         if self._bar is None:
             self._bar = _new_bar(self._stream)
         bar = self._bar
-        bar.total, bar.n, bar.bar_format = progress.total, progress.iteration, _BAR if progress.total else _COUNTER
+        bar.total = progress.total
+        bar.n = progress.iteration
+        bar.bar_format = _BAR if progress.total else _COUNTER
         bar.set_description_str(self._shown([f"{progress.phase} {_epoch(progress)}"]), refresh=False)
         bar.set_postfix_str(self._shown([*_pace(progress, self._latest), *self._latest]))
 
@@ -96,7 +96,8 @@ class ConsoleTracker:
         self._stream.flush()
 
     def close(self) -> None:
-        bar, self._bar = self._bar, None
+        bar = self._bar
+        self._bar = None
         if bar is not None:
             bar.close()
 
@@ -128,8 +129,10 @@ def _pace(progress: Progress, shown: list[str]) -> list[str]:
 
 def _describe(record: Record) -> list[str]:
     """The record's values, shortened for one line. A handler's record shows only those that people watch."""
-    scalars, phase = record.scalars, record.phase
-    texts = [f"{key} {value.text[:_LONGEST_TEXT]!r}" for key, value in record.media.items() if isinstance(value, Text)]
+    scalars = record.scalars
+    phase = record.phase
+    media: dict[str, Any] = record.media
+    texts = [f"{key} {value.text[:_LONGEST_TEXT]!r}" for key, value in media.items() if value.kind == "text"]
     if phase is None:
         return _limit([f"{key} {number(value)}" for key, value in scalars.items()] + texts)
 
@@ -143,7 +146,8 @@ def _describe(record: Record) -> list[str]:
     if rates := list(dict.fromkeys(map(number, section(f"lr-{phase}/").values()))):
         parts.append("lr " + "/".join(rates[:3]) + ("/..." if len(rates) > 3 else ""))
     if record.progress is None or record.progress.phase == phase:
-        timing, throughput = section(f"timing-{phase}/"), section(f"throughput-{phase}/")
+        timing = section(f"timing-{phase}/")
+        throughput = section(f"throughput-{phase}/")
         for label, key in (("step time", "secs_per_iter"), ("data", "secs_per_get_batch")):
             # On a GPU the host's times say only how long it took to queue the work.
             if (seconds := timing.get(f"device_{key}", timing.get(key))) is not None:

@@ -8,28 +8,32 @@ from pathlib import Path
 from ignite_trackers.core.record import Record
 from ignite_trackers.storage.disk import AppendFile
 from ignite_trackers.storage.folder import new_run_id
-from ignite_trackers.trackers.base import RunInfo
+from ignite_trackers.trackers.base import BaseTracker, RunInfo
 
 
-class FileTracker:
+class FileTracker(BaseTracker):
+    """Keeps the open files of a destination. A subclass writes `_begin`, for each start, and `_write`."""
+
+    stores_run = True
+
     def __init__(
         self, log_dir: str | os.PathLike[str] | None = None, *, flush_secs: float = 0, keep_open: bool = True
     ) -> None:
         if not flush_secs >= 0:
             raise ValueError(f"flush_secs can't be {flush_secs}")
         self.log_dir = None if log_dir is None else Path(log_dir).expanduser().resolve()
-        self.flush_secs, self._keep_open = flush_secs, keep_open
+        self.flush_secs = flush_secs
+        self._keep_open = keep_open
         self._files: list[AppendFile] = []
         self._begun = False
 
-    @property
     def unsaved(self) -> int:
-        """How many records were taken but are not yet in a file."""
         return sum(file.unsaved for file in self._files)
 
     def open_run(self, run: RunInfo) -> None:
         self.close()
-        self._run, self._folder = run, run.folder_for(self.log_dir)
+        self._run = run
+        self._folder = run.folder_for(self.log_dir)
         self._begin()
         self._begun = True
 
@@ -48,7 +52,8 @@ class FileTracker:
         with ExitStack() as each_even_if_one_fails:
             for file in self._files:
                 each_even_if_one_fails.callback(file.close)
-        self._files, self._begun = [], False
+        self._files = []
+        self._begun = False
 
     def _open(self, path: Path, header: Callable[[], bytes]) -> AppendFile:
         self._files.append(AppendFile(path, header, self._keep_open, self._run.errors))

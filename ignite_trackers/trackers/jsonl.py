@@ -8,10 +8,11 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
+from ignite_trackers.core.media import Media
 from ignite_trackers.core.record import Record
 from ignite_trackers.storage.disk import set_tail_aside, write_whole
-from ignite_trackers.storage.layout import CONFIG, METRICS
-from ignite_trackers.storage.run_format import record_line, start_line, store
+from ignite_trackers.storage.layout import CONFIG, METRICS, store_media
+from ignite_trackers.storage.run_format import record_line, start_line
 from ignite_trackers.trackers.file_tracker import FileTracker
 
 
@@ -37,10 +38,19 @@ class JsonlTracker(FileTracker):
         return start_line(self._run.run_id, self._run.name, resume_after, time.time())
 
     def _write(self, record: Record) -> None:
-        media = {key: store(self._folder, key, record.step, value) for key, value in record.media.items()}
+        media = {key: self._store(key, record.step, value) for key, value in record.media.items()}
         if record.config is not None:
             self._update_config(record.config)
         self._file.append(record_line(record, media))
+
+    def _store(self, key: str, step: int, media: Media) -> dict[str, Any]:
+        """Write the value's file, if it has one, and give its entry for the line."""
+        entry = {**media.metadata(), "kind": media.kind}
+        if media.caption:
+            entry["caption"] = media.caption
+        if media.suffix is not None:
+            entry["path"] = store_media(self._folder, key, step, media)
+        return entry
 
     def _update_config(self, config: dict[str, Any]) -> None:
         """A copy for people to read. Like `read_run`, it keeps the settings that a resumed run doesn't repeat."""

@@ -1,9 +1,10 @@
 """A destination for tests and notebooks."""
 
 from ignite_trackers.core.record import Record
+from ignite_trackers.trackers.base import BaseTracker
 
 
-class MemoryTracker:
+class MemoryTracker(BaseTracker):
     """Keeps every record in `records`. Read it after the logger's `flush` or `close`.
 
     Example:
@@ -24,9 +25,3 @@ class MemoryTracker:
     def write(self, record: Record) -> None:
         """Add it to `records`."""
         self.records.append(record)
-
-    def flush(self) -> None:
-        """Nothing is buffered."""
-
-    def close(self) -> None:
-        """The records stay."""

@@ -1,37 +1,47 @@
 """Turns what the user gave as `trackers` into trackers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
-from ignite_trackers.trackers.base import Tracker
-from ignite_trackers.trackers.console import ConsoleTracker
-from ignite_trackers.trackers.jsonl import JsonlTracker
-from ignite_trackers.trackers.tensorboard.tracker import TensorboardTracker
-from ignite_trackers.trackers.wandb.tracker import WandbTracker
+from ignite_trackers.trackers.base import BaseTracker, PlainTracker, Tracker
 
 Trackers = str | Tracker | Iterable[str | Tracker]
 
-BY_NAME: dict[str, Callable[[], Tracker | None]] = {
-    "tensorboard": TensorboardTracker,
-    "wandb": WandbTracker,
-    "jsonl": JsonlTracker,
-    "console": ConsoleTracker,
-    "none": lambda: None,
+ENTRY_POINT_GROUP = "ignite_trackers.trackers"
+# Not in the package's metadata, so that a copy of the source works without being installed.
+_BUILT_IN = {
+    "tensorboard": "ignite_trackers.trackers.tensorboard.tracker:TensorboardTracker",
+    "wandb": "ignite_trackers.trackers.wandb.tracker:WandbTracker",
+    "jsonl": "ignite_trackers.trackers.jsonl:JsonlTracker",
+    "console": "ignite_trackers.trackers.console:ConsoleTracker",
 }
 
 
-def make_trackers(trackers: Any) -> list[Tracker]:
-    """Nothing is opened or created yet. A name that is given twice counts once."""
-    listed = [trackers] if isinstance(trackers, (str, Tracker)) or not isinstance(trackers, Iterable) else trackers
-    made: dict[object, Tracker | None] = {}
-    for tracker in listed:
-        if isinstance(tracker, str):
-            name = tracker.strip().lower()
-            if name not in BY_NAME:
-                raise ValueError(f"Unknown tracker {tracker!r}. The known ones are: {', '.join(BY_NAME)}")
-            made[name] = BY_NAME[name]()
-        elif isinstance(tracker, Tracker) and not isinstance(tracker, type):
-            made[id(tracker)] = tracker
-        else:
+def make_trackers(trackers: Any) -> list[BaseTracker]:
+    """Nothing is opened or created yet. A name or an object that is given twice counts once."""
+    if isinstance(trackers, (str, Tracker)) or not isinstance(trackers, Iterable):
+        trackers = [trackers]
+    unique: dict[object, Any] = {}
+    for tracker in trackers:
+        if not isinstance(tracker, str):
+            unique[id(tracker)] = tracker
+        elif (name := tracker.strip().lower()) != "none":
+            unique[name] = _entry_point(name).load()()
+    for tracker in unique.values():
+        if not isinstance(tracker, Tracker) or isinstance(tracker, type):
             raise TypeError(f"A tracker is a name or an object with write, flush and close, unlike {tracker!r}")
-    return [tracker for tracker in made.values() if tracker is not None]
+    return [tracker if isinstance(tracker, BaseTracker) else PlainTracker(tracker) for tracker in unique.values()]
+
+
+def _entry_point(name: str) -> EntryPoint:
+    if name in _BUILT_IN:
+        return EntryPoint(name, _BUILT_IN[name], ENTRY_POINT_GROUP)
+    installed = entry_points(group=ENTRY_POINT_GROUP)
+    found = {point.value: point for point in installed if point.name.lower() == name}
+    if not found:
+        known = [*_BUILT_IN, "none", *sorted(installed.names)]
+        raise ValueError(f"Unknown tracker {name!r}. The known ones are: {', '.join(known)}")
+    if len(found) > 1:
+        raise ValueError(f"Several packages have a tracker {name!r}: {', '.join(found)}. Pass an instance of one.")
+    return found.popitem()[1]

@@ -7,6 +7,7 @@ import os
 import threading
 import traceback
 from collections.abc import Callable
+from typing import Any
 
 _open: dict[object, tuple[int, Callable[[], object]]] = {}
 
@@ -19,7 +20,7 @@ def forget(owner: object) -> None:
     _open.pop(owner, None)
 
 
-def open_owners() -> list[object]:
+def open_owners() -> list[Any]:
     return [owner for owner, (pid, _) in list(_open.items()) if pid == os.getpid()]
 
 

@@ -1,46 +1,54 @@
-"""The training thread's half of making a record: naming the values and taking quick copies of them."""
+"""A record on its way: named and copied on the training thread, and finished in the background."""
 
+import copy
+import dataclasses
 import functools
+import json
 import math
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from ignite_trackers.core.device import HostCopy, gather, real_array
+from ignite_trackers.core.device import HostCopy, gather
 from ignite_trackers.core.errors import ErrorReporter, describe
-from ignite_trackers.core.flatten import DUPLICATE, MAX_KEYS, Entries, as_scalar
-from ignite_trackers.core.media import Media, Text, storable
-from ignite_trackers.core.once import computed_once
-from ignite_trackers.core.patterns import matches
+from ignite_trackers.core.flatten import DUPLICATE, FlatValues, read_plain
+from ignite_trackers.core.formatting import storable
+from ignite_trackers.core.keys import matches
+from ignite_trackers.core.media import Media
 from ignite_trackers.core.record import Record
-from ignite_trackers.media.heat_map import HeatMap
-from ignite_trackers.media.histogram import Histogram
-from ignite_trackers.media.image import Figure, Image, is_figure
-from ignite_trackers.media.pixels import is_pil_image
-from ignite_trackers.writer.parcel import Parcel
+from ignite_trackers.media.convert import to_loggable
 
 MAX_KEY_LENGTH = 1000
 _BYTES_PER_KEY = 120
 _BYTES_PER_RECORD = 1000
 
 
-@functools.lru_cache(maxsize=256)
-def _full_keys(prefix: str, keys: tuple[str, ...], exclude: tuple[str, ...]) -> tuple[str, ...] | None:
-    """The names of the keys in the record, or None if one is excluded or too long."""
-    names = tuple(_full_key(prefix, key, exclude) for key in keys)
-    return names if all(0 < len(name) <= MAX_KEY_LENGTH for name in names) else None
-
-
 @functools.lru_cache(maxsize=4096)
 def _full_key(prefix: str, key: str, exclude: tuple[str, ...]) -> str:
+    """The key's name in the record, or "" if it is excluded."""
     if matches(prefix + key, exclude) or matches(key, exclude):
         return ""
     return storable(prefix + key) or "unnamed"
 
 
+@functools.lru_cache(maxsize=256)
+def _full_keys(prefix: str, keys: tuple[Any, ...], exclude: tuple[str, ...]) -> tuple[str, ...] | None:
+    """The names of all the keys, or None if one needs a closer look."""
+    if not all(type(key) is str for key in keys):
+        return None
+    names = tuple(_full_key(prefix, key, exclude) for key in keys)
+    return names if all(0 < len(name) <= MAX_KEY_LENGTH for name in names) else None
+
+
 class PendingRecord:
-    """Collects the values of one write. After `seal`, nothing in it refers to the caller's data."""
+    """Collects the values of one write. It makes the `Record` later, when a tracker's thread asks for it.
+
+    Attributes:
+        record: the record so far. Numbers that are still on a device hold NaN in it.
+        media: after `seal`, the media. They are apart so that a failed tracker's queue can let go of them alone.
+    """
 
     def __init__(
         self,
@@ -50,128 +58,151 @@ class PendingRecord:
         exclude: tuple[str, ...] = (),
         class_names: Sequence[str] = (),
     ) -> None:
-        self.head = Record(step, phase=phase)
-        """The record so far. Numbers that are still on a device hold NaN in it."""
+        self.record = Record(step, phase=phase)
+        self.media: dict[str, Media] = {}
         self.errors = errors
+        self.nbytes = _BYTES_PER_RECORD
         self._exclude = exclude
         self._class_names = class_names
         self._on_device: dict[str, torch.Tensor] = {}
-        self._copies: list[tuple[tuple[str, ...], HostCopy]] = []
-        self._later: list[Callable[[PendingRecord], None]] = []
-        self._later_bytes = 0
+        self._deferred: list[Callable[[PendingRecord], object]] = []
+        self._finishing = threading.Lock()
 
     def __bool__(self) -> bool:
-        return bool(self.head.scalars or self.head.media or self._later or self.head.config or self.head.notes)
+        record = self.record
+        return bool(record.scalars or record.media or self._deferred or record.config or record.notes)
 
-    def add(self, prefix: str, values: Mapping[Any, Any], scalars: bool = True) -> None:
-        """Take every value that can be logged, and report the others. A reducer has the `scalars` if not we."""
-        if not values:
+    def add(self, prefix: str, values: Mapping[Any, Any], skip_scalars: bool = False) -> None:
+        """Take every value that can be logged, and report the others."""
+        if not values or self._add_plain(prefix, values, skip_scalars):
             return
         try:
-            entries = Entries(values)
+            flat = FlatValues(values)
         except Exception as error:  # A mapping of the user's own can fail in any way.
             self.errors.report_value(prefix + "*", describe(error))
             return
-        if not scalars:
-            entries.host, entries.device, entries.shares = {}, {}, {}
-        self.add_numbers(prefix, entries.host)
-        for key, tensor in entries.device.items():
+        if not skip_scalars:
+            for key, scalar in flat.scalars.items():
+                if name := self._claim(prefix, key):
+                    self._add_scalar(name, scalar, is_partial=key in flat.partial)
+        for key, value in flat.non_scalars.items():
             if name := self._claim(prefix, key):
-                self.head.scalars[name] = math.nan
-                self._on_device[name] = tensor
-        for key, value in entries.other.items():
-            if name := self._claim(prefix, key):
-                self._add_other(name, value)
-        for key, reason in entries.refused.items():
+                self._add_non_scalar(name, value)
+        for key, reason in flat.refused.items():
             if name := _full_key(prefix, key or "*", self._exclude):
                 self.errors.report_value(name, reason)
-        for key in entries.shares:
-            if name := _full_key(prefix, key, self._exclude):
-                self.errors.report(
-                    ("share", name),
-                    f"{name!r} is a partial DTensor, so this rank's share was logged. "
-                    "A DistributedReducer on every rank gives the whole.",
-                )
-
-    def add_numbers(self, prefix: str, numbers: Mapping[str, float]) -> None:
-        scalars, names = self.head.scalars, _full_keys(prefix, tuple(numbers), self._exclude)
-        if names is not None and not self.head.media and (not scalars or scalars.keys().isdisjoint(names)):
-            scalars.update(zip(names, numbers.values(), strict=True))
-            return
-        for key, number in numbers.items():
-            if name := self._claim(prefix, key):
-                scalars[name] = number
-
-    def add_later(self, fill: Callable[["PendingRecord"], None], nbytes: int) -> None:
-        """Call `fill` when the record is read, in the background. It may wait, and adds only numbers and notes."""
-        self._later.append(fill)
-        self._later_bytes += nbytes
 
     def excludes(self, prefix: str, key: str) -> bool:
         return bool(self._exclude) and not _full_key(prefix, key, self._exclude)
 
-    def seal(self) -> "Parcel":
-        """Start one copy for each device of all the numbers that are on it."""
-        if self._on_device:
-            self._copies = [(keys, HostCopy(vector)) for keys, vector in gather(self._on_device)]
-            self._on_device = {}
-        media, self.head.media = self.head.media, {}
-        size = _BYTES_PER_RECORD + _BYTES_PER_KEY * len(self.head.scalars) + self._later_bytes
-        finish = (lambda: self._finished) if self._copies or self._later else None
-        return Parcel(self.head, media, size, self.errors, finish)
+    def defer(self, fill: Callable[["PendingRecord"], object], nbytes: int = 0) -> None:
+        """Have `fill` add its values when the record is finished, where it may wait."""
+        self._deferred.append(fill)
+        self.nbytes += nbytes
 
-    @computed_once
-    def _finished(self) -> None:
-        for keys, copy in self._copies:
-            self.head.scalars.update(zip(keys, copy.read().tolist(), strict=True))
-        for fill in self._later:
-            fill(self)
-        self._copies, self._later = [], []
+    def seal(self) -> None:
+        """Start to copy the numbers that are on a device. After this, the caller may change its data."""
+        self._deferred[:0] = self._start_copies()
+        self.media = self.record.media
+        self.record.media = {}
+        self.nbytes += _BYTES_PER_KEY * len(self.record.scalars) + sum(media.nbytes for media in self.media.values())
+
+    def without_media(self) -> "PendingRecord":
+        smaller = copy.copy(self)
+        smaller.media = {}
+        smaller.nbytes -= sum(media.nbytes for media in self.media.values())
+        return smaller
+
+    def finish(self) -> Record:
+        """Wait for the device and encode the media. The work is done once, by whichever thread asks first."""
+        with self._finishing:
+            while self._deferred:
+                self._deferred[0](self)
+                self._deferred[:1] = self._start_copies()
+        if not self.media and not self.record.media:
+            return self.record
+        media = {key: value for key, value in {**self.record.media, **self.media}.items() if self._encode(key, value)}
+        return dataclasses.replace(self.record, media=media)
+
+    def _add_plain(self, prefix: str, values: Mapping[Any, Any], skip_scalars: bool) -> bool:
+        """The quick way for a flat dict of plain numbers with free names. False, with nothing done, for all else."""
+        on_host: list[float] = []
+        on_device: dict[int, torch.Tensor] = {}
+        if not read_plain(values, on_host, on_device):
+            return False
+        if skip_scalars:
+            return True
+        scalars = self.record.scalars
+        names = _full_keys(prefix, tuple(values), self._exclude)
+        if names is None or self.record.media or (scalars and not scalars.keys().isdisjoint(names)):
+            return False
+        for position, tensor in on_device.items():
+            on_host.insert(position, math.nan)
+            self._on_device[names[position]] = tensor
+        scalars.update(zip(names, on_host, strict=True))
+        return True
 
     def _claim(self, prefix: str, key: str) -> str:
+        """The key's name in the record, or "" if it is excluded, too long or taken."""
         name = _full_key(prefix, key, self._exclude)
-        return name if name and self._is_free(name) else ""
-
-    def _is_free(self, name: str) -> bool:
         if len(name) > MAX_KEY_LENGTH:
             self.errors.report_value(name[:80] + "...", f"a key has at most {MAX_KEY_LENGTH:,} characters")
-        elif name in self.head.scalars or name in self.head.media:
+            return ""
+        if name in self.record.scalars or name in self.record.media:
             self.errors.report_value(name, DUPLICATE)
-        else:
-            return True
-        return False
+            return ""
+        return name
 
-    def _add_other(self, name: str, value: Any) -> None:
+    def _add_scalar(self, name: str, scalar: float | torch.Tensor, is_partial: bool) -> None:
+        if isinstance(scalar, torch.Tensor):
+            self._on_device[name] = scalar
+            scalar = math.nan
+        self.record.scalars[name] = scalar
+        if is_partial:
+            self.errors.report(
+                ("share", name),
+                f"{name!r} is a partial DTensor, so this rank's share was logged. "
+                "A DistributedReducer on every rank gives the whole.",
+            )
+
+    def _add_non_scalar(self, name: str, value: Any) -> None:
         try:
             if callable(value) and not isinstance(value, (torch.nn.Module, type)):
                 value = value()
-            value = self._interpret(value)
+            value = to_loggable(value, self._class_names)
         except Exception as error:
-            plain = isinstance(error, (TypeError, ValueError)) and not callable(value)
-            self.errors.report_value(name, error if plain else describe(error))
+            # Our own refusals are sentences. Any other error needs its type to be understood.
+            is_refusal = isinstance(error, (TypeError, ValueError)) and not callable(value)
+            self.errors.report_value(name, error if is_refusal else describe(error))
             return
         if isinstance(value, Media):
-            self.head.media[name] = value
+            self.record.media[name] = value
         else:
             self.add("", {name: value})
 
-    def _interpret(self, value: Any) -> Any:
-        """Media, or something that `add` takes without coming back here with the same value."""
-        if value is None or isinstance(value, (Media, Mapping)) or as_scalar(value) is not None:
-            return value
-        if isinstance(value, str):
-            return Text(value)
-        if is_pil_image(value):
-            return Image(value)
-        if is_figure(value):
-            return Figure(value)
-        if isinstance(value, (list, tuple)) and value and all(isinstance(item, (Media, str)) for item in value):
-            return dict(enumerate(value[: MAX_KEYS + 1]))
-        array, names = real_array(value), self._class_names
-        if math.prod(array.shape) == 1 and as_scalar(array) is not None:
-            return array
-        if names and array.shape == (len(names),):
-            return dict(zip(names, array, strict=True))
-        if names and array.shape == (len(names), len(names)):
-            return HeatMap(array, names)
-        return Histogram(array)
+    def _start_copies(self) -> list[Callable[["PendingRecord"], object]]:
+        """One copy for each device, and for each a fill that reads it."""
+        if not self._on_device:
+            return []
+        vectors = gather(self._on_device)
+        self._on_device.clear()
+        return [functools.partial(_read_copy, names, HostCopy(vector)) for names, vector in vectors]
+
+    def _encode(self, key: str, media: Media) -> bool:
+        """Do the work that can fail here, so that a bad value is left out of every destination alike."""
+        try:
+            if media.suffix is not None:
+                _ = media.data
+            if media.kind != "text":
+                json.dumps(media.metadata(), allow_nan=False)
+            warning = media.warning()
+        except Exception as error:
+            self.errors.report_value(key, describe(error))
+            return False
+        if warning:
+            self.errors.report(("incomplete", key), f"The {media.kind} {key!r} is incomplete: {warning}")
+        return True
+
+
+def _read_copy(names: tuple[str, ...], numbers: HostCopy, pending: PendingRecord) -> None:
+    pending.record.scalars.update(zip(names, numbers.read().tolist(), strict=True))

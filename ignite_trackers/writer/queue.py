@@ -1,71 +1,90 @@
-"""The records that one tracker has yet to take, and which of them go first if it has failed and memory runs out."""
+"""What one tracker has yet to take, and what goes first if it has failed and memory runs out.
 
+Nothing here waits for a lock, because a signal handler may log while the code that it interrupted is logging too.
+"""
+
+import contextlib
+import threading
 from collections import deque
-from typing import Any
+from collections.abc import Callable
 
-from ignite_trackers.writer.parcel import Parcel
-
-
-class Slot:
-    """A place in the queue. It holds a parcel, or a call that must keep its place among them, or nothing any more."""
-
-    __slots__ = ("item", "trimmed")
-
-    def __init__(self, item: Any) -> None:
-        self.item = item
-        self.trimmed = False
+from ignite_trackers.writer.pending import PendingRecord
 
 
-class Backlog:
-    """Not thread-safe: its lane holds a lock around every use.
+class QueueItem:
+    """A record, or a call that must keep its place among the records. Whoever holds `claim` may change or remove it."""
 
-    Attributes:
-        nbytes: the size of what it holds.
-        missed: how many records were given up.
-        trimmed: how many others were delivered without their media.
-    """
+    __slots__ = ("call", "claim", "lost_media", "pending", "was_refused")
+
+    def __init__(self, pending: PendingRecord | None = None, call: Callable[[], object] | None = None) -> None:
+        self.pending = pending
+        self.call = call
+        self.claim = threading.Lock()
+        self.lost_media = False
+        self.was_refused = False
+
+
+class RecordQueue:
+    """Counts its size in `nbytes`, the records given up in `missed`, and those that lost only media in `trimmed`."""
 
     def __init__(self) -> None:
-        self.slots: deque[Slot] = deque()
-        self.nbytes = self.missed = self.trimmed = 0
-        self.in_use: Slot | None = None
-        self._with_media: deque[Slot] = deque()
+        self.items: deque[QueueItem] = deque()
+        self.nbytes = 0
+        self.missed = 0
+        self.trimmed = 0
+        self._with_media: deque[QueueItem] = deque()
 
-    def append(self, item: Any) -> None:
-        slot = Slot(item)
-        self.slots.append(slot)
-        if type(item) is Parcel:
-            self.nbytes += item.nbytes
-            if item.media:
-                self._with_media.append(slot)
+    def append(self, item: QueueItem) -> None:
+        if item.pending is not None:
+            self.nbytes += item.pending.nbytes
+            if item.pending.media:
+                with contextlib.suppress(IndexError):
+                    while self._with_media[0].pending is None:  # Delivered by now.
+                        self._with_media.popleft()
+                self._with_media.append(item)
+        self.items.append(item)
 
-    def remove(self, slot: Slot, delivered: bool) -> None:
-        self.slots.remove(slot)  # It is at or near the front.
-        if type(slot.item) is Parcel:
-            self.nbytes -= slot.item.nbytes
+    def remove(self, item: QueueItem, delivered: bool) -> None:
+        self.items.remove(item)  # It is at or near the front.
+        if item.pending is not None:
+            self.nbytes -= item.pending.nbytes
             self.missed += not delivered
-            self.trimmed += delivered and slot.trimmed
-            if slot.item.media:
-                self._with_media.remove(slot)
+            self.trimmed += delivered and item.lost_media
+            item.pending = None
 
     def shrink_to(self, limit: int) -> None:
         """Give up the oldest media first, and then the oldest numbers. A config and the record in use stay."""
-        while self.nbytes > limit and (slot := next((s for s in self._with_media if s is not self.in_use), None)):
-            if (rest := slot.item.without_media()) is None:
-                self.remove(slot, delivered=False)
-            else:
-                self._with_media.remove(slot)
-                self.nbytes -= slot.item.nbytes - rest.nbytes
-                slot.item, slot.trimmed = rest, True
-        held = self.in_use.item.nbytes if self.in_use and type(self.in_use.item) is Parcel else 0
-        while self.nbytes - held > limit and (slot := next(filter(self._may_go, self.slots), None)):
-            self.remove(slot, delivered=False)
+        with contextlib.suppress(IndexError):  # Nothing is left that may go.
+            while self.nbytes > limit:
+                self._drop_media(self._with_media.popleft())
+        index = 0
+        with contextlib.suppress(IndexError):
+            while self.nbytes > limit:
+                item = self.items[index]
+                pending = item.pending
+                if pending is not None and pending.record.config is None and item.claim.acquire(blocking=False):
+                    self.remove(item, delivered=False)
+                else:
+                    index += 1
+                    limit += 0 if pending is None else pending.nbytes
 
-    def _may_go(self, slot: Slot) -> bool:
-        return slot is not self.in_use and type(slot.item) is Parcel and slot.item.head.config is None
+    def _drop_media(self, item: QueueItem) -> None:
+        pending = item.pending
+        if pending is None or not item.claim.acquire(blocking=False):
+            return
+        smaller = pending.without_media()
+        if not smaller:
+            self.remove(item, delivered=False)
+            return
+        self.nbytes -= pending.nbytes - smaller.nbytes
+        item.pending = smaller
+        item.lost_media = True
+        item.claim.release()
 
-    def give_up(self) -> None:
-        self.missed += sum(type(slot.item) is Parcel for slot in self.slots)
-        self.slots.clear()
-        self._with_media.clear()
-        self.nbytes = 0
+    def give_up(self) -> int:
+        """Let go of the waiting records, and give the number of all that were missed."""
+        missed = self.missed
+        for item in list(self.items):
+            missed += item.pending is not None
+            item.pending = None
+        return missed

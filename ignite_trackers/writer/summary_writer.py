@@ -5,18 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 from ignite_trackers.core.errors import describe
-from ignite_trackers.core.media import Text
 from ignite_trackers.media.audio import Audio
 from ignite_trackers.media.files import Summary
 from ignite_trackers.media.histogram import MAX_BINS, Histogram
 from ignite_trackers.media.image import Figure, Image
 from ignite_trackers.media.point_cloud import PointCloud
+from ignite_trackers.media.text import Text
 from ignite_trackers.media.video import Video
 from ignite_trackers.writer.sink import Sink
 
 
-class Writer:
-    """Media are made inside functions, so that a bad value only warns and other ranks do no work."""
+class SummaryWriterAdapter:
+    """A logger's `writer`. Media are made inside functions, so that a bad one only warns and other ranks do no work."""
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
@@ -57,11 +57,9 @@ class Writer:
         self, tag: str, figure: Any, global_step: Any = None, close: bool = True, walltime: float | None = None
     ) -> None:
         def draw() -> Any:
-            return (
-                [Figure(each, close=close) for each in figure]
-                if isinstance(figure, list)
-                else Figure(figure, close=close)
-            )
+            if isinstance(figure, list):
+                return [Figure(each, close=close) for each in figure]
+            return Figure(figure, close=close)
 
         self._log(tag, draw, global_step, walltime)
 
@@ -116,6 +114,9 @@ class Writer:
 
     close = flush  # The trackers belong to the logger.
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SummaryWriterAdapter, (self._sink,)
+
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name.startswith("add_"):
             from torch.utils.tensorboard import SummaryWriter
@@ -126,7 +127,7 @@ class Writer:
 
     def _through_torch(self, method: str, *args: Any, **kwargs: Any) -> None:
         """Precision-recall curves, embeddings and the like, which only TensorBoard shows."""
-        if not self._sink.active:
+        if not self._sink.is_active():
             return
         try:
             getattr(self._torch_writer, method)(*args, **kwargs)

@@ -12,6 +12,7 @@ from ignite_trackers import (
     Histogram,
     MetricLoggingHandler,
     SmoothedValue,
+    TrackerError,
     TrackerLogger,
     read_run,
     setup_tracking,
@@ -128,3 +129,32 @@ def late_numbers(rank, folder):
 def test_nan_meters_and_histograms(tmp_path):
     nan = ["'loss' was NaN or infinite at iteration 3 on rank 0."]
     assert on_standin(late_numbers, tmp_path) == [(nan, [], 48, [2, 1], (3, 6))]
+
+
+def strict_and_a_late_nan(rank, folder, strict_part):
+    put, trainer = standin.install(), echo()
+    DistributedReducer(strict=strict_part == "reducer").attach(trainer, Events.COMPLETED)
+    try:
+        with TrackerLogger(folder, strict=strict_part == "logger") as logger:
+            logger.attach(trainer, MetricLoggingHandler("t"))
+            trainer.run([put(1.0), put(math.nan)])
+    except TrackerError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize("strict_part", ["logger", "reducer"])
+def test_strict_raises_for_a_last_window_that_is_read_in_the_background(tmp_path, strict_part):
+    expected = "'loss' was NaN or infinite at iteration 2 on rank 0."
+    assert on_standin(strict_and_a_late_nan, tmp_path, strict_part) == [expected]
+    assert read_run(tmp_path).keys()
+
+
+def layouts_made(rank):
+    put, engine = standin.install(), echo()
+    (reducer := DistributedReducer()).attach(engine, Events.COMPLETED)
+    engine.run([{"loss_dict": {"a": put(float(n)), "b": 1.0}} for n in range(101)])
+    return reducer._parser._layout_of.cache_info().misses, reducer.result.losses
+
+
+def test_the_cached_layout_serves_values_on_a_device():
+    assert on_standin(layouts_made) == [(2, {"a": 50, "b": 1})]  # The steps' layout, and that of the window's end.

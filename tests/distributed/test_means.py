@@ -75,7 +75,7 @@ def any_split(rank, world):
         event = [Events.COMPLETED, ITERATION(every=1 + seed % 7)][seed % 3 > 0]
         windows = reduced(engine, event, reductions=REDUCTIONS)
         engine.run(iter(random_split(seed, world)[1][rank]))
-        results.append(WindowResult.of_several([window._result for window in windows]).section("loss"))
+        results.append(WindowResult.of_several([window.window for window in windows]).read().section("loss"))
     return results
 
 

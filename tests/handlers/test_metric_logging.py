@@ -9,10 +9,11 @@ import pytest
 import torch
 from ignite.engine import Engine, Events
 from ignite.handlers import TerminateOnNan, global_step_from_engine
-from ignite.handlers.base_logger import BaseHandler
+from ignite.handlers.base_logger import BaseLogger
 from ignite.metrics import Metric
 
 from ignite_trackers import (
+    DistributedReducer,
     Image,
     MetricLoggingHandler,
     VisualizationHandler,
@@ -288,10 +289,16 @@ def test_wrong_arguments_raise_at_once(arguments):
 
 
 @pytest.mark.parametrize("handler", [MetricLoggingHandler("a"), VisualizationHandler("a", lambda *_: None)])
-def test_another_logger_is_refused(handler):
-    assert isinstance(handler, BaseHandler)
-    with pytest.raises(TypeError, match=r"TrackerLogger.*TensorboardLogger.*WandBLogger, not with dict"):
-        handler(echo(), {}, ITERATION)
+def test_another_logger_gives_one_warning_and_training_goes_on(handler):
+    class Other(BaseLogger):
+        _create_output_handler = _create_opt_params_handler = None
+
+    engine = echo()
+    DistributedReducer().attach(engine, ITERATION)
+    Other().attach(engine, handler, ITERATION)
+    with our_warnings() as warned:
+        assert engine.run([1, 2]).iteration == 2
+    assert ["can't write to Other" in text and "WandBLogger" in text for text in warned] == [True]
 
 
 def test_logging_draws_no_random_numbers(log):

@@ -187,7 +187,7 @@ def test_loaders_and_batches_that_plain_ignite_takes():
     engine = Engine(lambda engine, batch: 1.0)
     windows = reduced(engine, Events.COMPLETED)
     engine.run(torch.utils.data.DataLoader([0], sampler=Endless(), collate_fn=lambda _: nested), epoch_length=2)
-    assert windows[0]._result.section("counts") == {"samples": 4}
+    assert windows[0].section("counts") == {"samples": 4}
 
 
 def test_labels_are_no_loss_when_the_last_batch_has_one_sample():

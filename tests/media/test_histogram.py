@@ -18,7 +18,7 @@ def test_it_agrees_with_numpy(size):
 
 
 @pytest.mark.parametrize(
-    ("values", "binned", "flaw"),
+    ("values", "binned", "warning"),
     [
         ([math.nan] * 3, 0, "3 of its 3 values"),
         ([1, 2, math.inf], 2, "1 of its 3 values"),
@@ -30,12 +30,12 @@ def test_it_agrees_with_numpy(size):
         (torch.tensor([True, False]), 2, None),
     ],
 )
-def test_awkward_values(values, binned, flaw):
+def test_awkward_values(values, binned, warning):
     histogram = Histogram(values)
     assert sum(histogram.bins.counts) == binned
     assert np.isfinite(histogram.bins.edges).all()
     assert (np.diff(histogram.bins.edges) > 0).all()
-    assert flaw in histogram.flaw() if flaw else histogram.flaw() is None
+    assert warning in histogram.warning() if warning else histogram.warning() is None
 
 
 def test_the_number_of_bins_is_bounded():

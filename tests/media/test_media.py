@@ -70,7 +70,7 @@ def test_mp4_names_its_extra(monkeypatch):
 def test_point_clouds_of_different_sizes_and_with_nan():
     cloud = PointCloud([torch.ones(1, 3), torch.tensor([[0, 0, 0], [math.nan, 0, 0], [2, 2, 2]])])
     assert cloud.points[..., 0].tolist() == [[1, 1], [0, 2]]
-    assert "NaN" in cloud.flaw()
+    assert "NaN" in cloud.warning()
 
 
 def test_colours_in_the_last_three_columns():

@@ -158,3 +158,13 @@ def test_the_command_says_what_is_wrong(tmp_path):
     assert done.returncode == 1
     assert "ignite-trackers: error: There is no" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("command", ["report {run} --html {out}", "replay {run} --to tensorboard --out {out}"])
+def test_reading_imports_neither_torch_nor_ignite(folder, tmp_path, command):
+    code = (
+        "import sys; from ignite_trackers import read_run; from ignite_trackers.runs.cli import main; "
+        "assert main(sys.argv[1:]) == 0; assert not {'torch', 'ignite'} & set(sys.modules)"
+    )
+    arguments = [word.format(run=folder, out=tmp_path / "out") for word in command.split()]
+    assert subprocess.run([sys.executable, "-c", code, *arguments]).returncode == 0

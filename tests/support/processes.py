@@ -17,7 +17,7 @@ import torch.distributed as dist
 from tests.support.engines import our_warnings
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["ignite_trackers", "torch._dynamo", "pytest", "tests.support.processes"])
+context.set_forkserver_preload(["ignite_trackers.handlers.setup", "torch._dynamo", "pytest", "tests.support.processes"])
 
 
 needs_fully_shard = pytest.mark.skipif(torch.__version__ < "2.6", reason="fully_shard and DTensor are not public yet")

@@ -10,9 +10,10 @@ from tests.support.engines import our_warnings
 
 
 def record_of(values, **options):
-    draft = PendingRecord(1, ErrorReporter(**options))
-    draft.add("", values)
-    return draft.seal().record
+    pending = PendingRecord(1, ErrorReporter(**options))
+    pending.add("", values)
+    pending.seal()
+    return pending.finish()
 
 
 def containing_itself(container):
@@ -60,10 +61,10 @@ def test_a_function_stands_for_its_result():
 @pytest.mark.parametrize(("size", "dtype"), [(4, torch.float32), (2**21, torch.bfloat16), (2**19, torch.int64)])
 def test_values_are_as_they_were_when_logged(size, dtype):
     number, array = torch.tensor(1.0), torch.ones(2, size // 2, dtype=dtype)
-    draft = PendingRecord(1, ErrorReporter())
-    draft.add("", {"number": number, "array": array})
-    parcel = draft.seal()
+    pending = PendingRecord(1, ErrorReporter())
+    pending.add("", {"number": number, "array": array})
+    pending.seal()
     number += 1
     array += 1
-    assert parcel.record.scalars == {"number": 1}
-    assert parcel.record.media["array"].bins.sum == size
+    assert pending.finish().scalars == {"number": 1}
+    assert pending.finish().media["array"].bins.sum == size

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -12,23 +13,21 @@ import ignite.handlers
 import torch
 from ignite.engine import Engine, Events
 
-from ignite_trackers.core.checks import check_name, check_seconds
+from ignite_trackers.core.checks import as_step, check_name
 from ignite_trackers.core.config import as_mapping
 from ignite_trackers.core.errors import ErrorReporter, TrackerError, TrackerWarning
-from ignite_trackers.core.flatten import as_step
+from ignite_trackers.core.threads import BackgroundThread
 from ignite_trackers.distributed.ranks import global_rank
 from ignite_trackers.handlers.attachment import AnyEvents, Attachment, Order
-from ignite_trackers.handlers.loggers.attachments import Wiring
-from ignite_trackers.handlers.loggers.own_sink import OwnSink
+from ignite_trackers.handlers.loggers.attachments import LoggerAttachments
 from ignite_trackers.media.files import File, read_bounded
 from ignite_trackers.metrics.spans import Spans
-from ignite_trackers.trackers.registry import Trackers
-from ignite_trackers.trackers.tensorboard.server import Server
-from ignite_trackers.writer.outlet import Outlet
+from ignite_trackers.trackers.registry import Trackers, make_trackers
+from ignite_trackers.trackers.tensorboard.server import Server, is_disabled
+from ignite_trackers.writer import at_exit
 from ignite_trackers.writer.pending import PendingRecord
-from ignite_trackers.writer.resume import MODES
-from ignite_trackers.writer.run_writer import Settings
-from ignite_trackers.writer.summary_writer import Writer
+from ignite_trackers.writer.run_writer import RunWriter, WriterOptions
+from ignite_trackers.writer.summary_writer import SummaryWriterAdapter
 
 STATE_FORMAT = 1
 
@@ -39,11 +38,11 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
 
     Args:
         log_dir: the run's folder.
-        trackers: any of "tensorboard", "wandb", "jsonl", "console" and "none", or `Tracker` objects.
+        trackers: `Tracker` objects, and names: "tensorboard", "wandb", "jsonl", "console", "none" or a plug-in's.
         name: the run's name.
         config: its settings, as for `log_config`.
         rank: the rank that writes.
-        strict: raise `TrackerError` in place of each warning.
+        strict: raise `TrackerError` in place of each warning, also of the reducers and monitors of its engines.
         on_existing: what to do about a run that is already in the folder. "auto" continues it if training goes on
             from a later step, and otherwise moves it aside; "append" only adds to it; "new" always moves it aside.
         tracker_timeout: a tracker that makes no progress for this many seconds counts as failed.
@@ -71,33 +70,32 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         tracker_timeout: float = 20.0,
         max_queue_bytes: int = 256 * 2**20,
     ) -> None:
-        if name is not None:
-            check_name(name, "name")
-        if on_existing not in MODES:
-            raise ValueError(f"on_existing must be one of {MODES}, not {on_existing!r}")
-        check_seconds(tracker_timeout, "tracker_timeout")
-        if as_step(rank, "rank") < 0 or as_step(max_queue_bytes, "max_queue_bytes") < 0:
-            raise ValueError("rank and max_queue_bytes can't be negative")
+        options = WriterOptions(log_dir, name, rank, on_existing, tracker_timeout, max_queue_bytes)
         config = None if config is None else as_mapping(config)
-        self._errors, self._spans = ErrorReporter(strict), Spans()
-        settings = Settings(name, on_existing, max_queue_bytes, tracker_timeout)
-        self._outlet = Outlet(log_dir, trackers, settings, self._errors, writes=rank == global_rank())
-        self._wiring = Wiring(self, self._outlet, self._errors)
-        self._outlet.before_close = self._wiring.write_open_windows
-        self._sink = OwnSink(self._outlet, self._wiring.progress, self._errors)
-        self.writer: Any = Writer(self._sink)
+        made = make_trackers(trackers)
+        self._errors = ErrorReporter(strict)
+        self._spans = Spans()
+        self._sink = RunWriter(made if rank == global_rank() else [], options, self._errors)
+        self._attachments = LoggerAttachments(self, self._sink)
+        self._follower = self._attachments.follower
+        self._sink.progress = self._follower.progress
+        self._sink.on_resume = self._restart_server
+        self.writer: Any = SummaryWriterAdapter(self._sink)
+        if self._sink.has_trackers:
+            self._displace_earlier_loggers()
+            self._open()
         if config is not None:
             self.log_config(config)
 
     @property
     def log_dir(self) -> Path:
         """The folder that is written to."""
-        return self._outlet.log_dir
+        return self._sink.log_dir
 
     @property
     def missed(self) -> dict[str, int]:
         """After `close`, how many records each tracker missed."""
-        return self._outlet.missed
+        return self._sink.missed
 
     def attach(  # type: ignore[override]
         self,
@@ -109,18 +107,19 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         **kwargs: Any,
     ) -> Attachment:
         """Call `handler(engine, logger, event)` at the event, until `close`. `log_handler` is Ignite's name for it."""
-        return self._wiring.attach(engine, handler or log_handler, event_name, Order.AS_ATTACHED, args, kwargs)
+        return self._attachments.attach(engine, handler or log_handler, event_name, Order.AS_ATTACHED, args, kwargs)
 
     def log(self, values: Mapping[Any, Any], step: int) -> None:
         """Log numbers and media. A value may be a function, which is called only where it will be written."""
         if not isinstance(values, Mapping):
             raise TypeError(f"values must be a mapping of keys to values, not {type(values).__name__}")
-        step, times = as_step(step), self._spans.take()
-        if self._sink.active:
-            draft = PendingRecord(step, self._errors)
-            draft.add("", values)
-            draft.add_numbers("timing/", times)
-            self._sink.submit(draft)
+        step = as_step(step)
+        times = self._spans.take()
+        if self._sink.is_active():
+            pending = PendingRecord(step, self._errors)
+            pending.add("", values)
+            pending.add("timing/", times)
+            self._sink.submit(pending)
 
     def timed(self, name: str) -> AbstractContextManager[None]:
         """Time a block. The seconds of all its repeats are in the next `log`, as `timing/{name}`."""
@@ -149,7 +148,9 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         The port is by default `TENSORBOARD_PORT`, or else a free one. The result's `wait()` gives the address. It is
         None on ranks that don't write, and with `DISABLE_TENSORBOARD=1`.
         """
-        return self._outlet.serve(host, port)
+        if self._follower.server is None and not is_disabled() and self._sink.is_active():
+            self._follower.server = Server(self.log_dir, host, port, self._errors)
+        return self._follower.server
 
     def flush(self) -> None:
         """Wait until every tracker has all that was logged, or has failed."""
@@ -157,32 +158,75 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
 
     def close(self) -> None:
         """Write what is left, close the trackers, stop the server and detach the handlers."""
-        try:
-            self._outlet.close()
-        finally:
-            self._wiring.detach()
-        self._errors.raise_held()
+        self._close(sys.exc_info()[1])  # There is one if it is called from `finally` or `except`.
 
     def state_dict(self) -> dict[str, Any]:
         """For Ignite's `Checkpoint`. It needs no other rank, and waits until the files hold all that was logged."""
-        self._wiring.write_closed_windows()
-        self._outlet.flush(only_stored=True)
-        return {"format": STATE_FORMAT, **self._outlet.timeline_state(), "windows": self._wiring.window_states()}
+        self._attachments.write_closed_windows()
+        return {"format": STATE_FORMAT, **self._sink.state_dict(), "windows": self._attachments.window_states()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue the saved run. What it logged after the checkpoint is hidden once training goes on."""
         if state.get("format") != STATE_FORMAT:
             raise ValueError(f"This release reads a logger's state of format {STATE_FORMAT}, not {state.get('format')}")
-        self._wiring.load_windows(state["windows"])
-        if session := self._outlet.session():
-            session.timeline.load_state_dict(state)
+        self._attachments.load_windows(state["windows"])
+        self._sink.load_state_dict(state)
+
+    def _open(self) -> None:
+        self._sink.reopen = None
+        self._sink.open()
+        at_exit.close_at_exit(self, self._close_at_exit)
+
+    def _displace_earlier_loggers(self) -> None:
+        """Take the folder from a logger that was never closed, as when a notebook's cell is run again."""
+        for other in at_exit.open_owners():
+            if other.log_dir == self.log_dir and other._sink.folder_users & self._sink.folder_users:
+                other._close_writer("unknown", None)
+                other._sink.reopen = other._open
+
+    def _restart_server(self) -> None:
+        if server := self._follower.server:
+
+            def restart_on_the_new_files() -> None:
+                self._sink.flush_stored()
+                server.restart()
+
+            BackgroundThread(restart_on_the_new_files, "server restart").start()
+
+    def _close(self, error: BaseException | None) -> None:
+        self._sink.reopen = None
+        try:
+            self._close_writer(_status_after(error), error)
+            self._attachments.wait_for_monitors()
+        finally:
+            self._attachments.detach()
+        self._errors.raise_held()
+
+    def _close_at_exit(self) -> None:
+        # Python keeps the error that ended a script, but not the code of `sys.exit`. A prompt's last error is old.
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        self._close_writer(_status_after(error) if error else "unknown", error)
+        self._errors.raise_held()
+
+    def _close_writer(self, status: str, error: BaseException | None) -> None:
+        if not self._sink.is_open():
+            return
+        with self._errors.holding():
+            try:
+                self._errors.attempt("Writing the last window", self._attachments.write_open_windows)
+            finally:
+                at_exit.forget(self)
+                if self._follower.server:
+                    self._follower.server.stop()
+                    self._follower.server = None
+                self._sink.close(status, error)
 
     def __enter__(self) -> "TrackerLogger":
         return self
 
     def __exit__(self, type: Any, value: Any, traceback: Any) -> None:
         try:
-            self.close()
+            self._close(value)
         except (TrackerError, TrackerWarning) as error:
             if value is None:
                 raise
@@ -198,3 +242,9 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, as in a spawned `DataLoader` worker, writes nothing."""
         return TrackerLogger, (self.log_dir, ())
+
+
+def _status_after(error: BaseException | None) -> str:
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return "finished"
+    return "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"

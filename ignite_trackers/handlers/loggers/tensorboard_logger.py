@@ -42,5 +42,5 @@ class TensorboardLogger(TrackerLogger):
         folder = log_dir or logdir or f"runs/{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}{comment}"
         tracker = TensorboardTracker(flush_secs=flush_secs, filename_suffix=filename_suffix)
         super().__init__(folder, [tracker] if write_to_disk else [], **options)
-        if purge_step and (session := self._outlet.session()):
-            session.timeline.purge_from(purge_step)
+        if purge_step:
+            self._sink.launch.purge_after = purge_step - 1

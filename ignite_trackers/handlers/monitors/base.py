@@ -1,68 +1,176 @@
-"""What all monitors have in common."""
+"""The base class of all monitors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from ignite.engine import Engine, Events
 
+from ignite_trackers.core.checks import check_name
+from ignite_trackers.core.errors import announce
+from ignite_trackers.core.formatting import storable
+from ignite_trackers.diagnosis.finding import Finding
+from ignite_trackers.distributed.ranks import global_rank
 from ignite_trackers.handlers.attachment import Attachment, check_engine
-from ignite_trackers.handlers.context import context_of
-from ignite_trackers.handlers.reducing.keeper import Options, WindowKeeper
-from ignite_trackers.metrics.result import WindowResult
-from ignite_trackers.writer.pending import PendingRecord
+from ignite_trackers.handlers.context import EngineContext, context_of, new_attachment
+from ignite_trackers.handlers.monitor_runner import finding_line, running
+from ignite_trackers.handlers.reducer import FOR_MONITORS, DistributedReducer
+from ignite_trackers.metrics.means import Means
+from ignite_trackers.metrics.stats import MetricKey
 
 
 class Monitor:
-    """Feeds meters while a window is open, and turns them into keys when a handler writes it.
+    """Watches an engine's windows, adds keys of its own, and reports findings. Most need only `on_window`.
 
-    `attach` is for users. The other methods are what the reducer and the handlers call, and may change.
+    If a hook raises, there is one warning and training goes on.
+
+    Attributes:
+        findings: those that it has reported.
+
+    Example:
+        >>> class Doubled(Monitor):
+        ...     def on_window(self, means):
+        ...         if means.losses["mse"] > 100:
+        ...             self.report("high_loss", "The loss is above 100.", key="mse")
+        ...         return {"doubled": 2 * means.losses["mse"]}
+        >>> with setup_tracking("runs/a", trainer, trackers=["jsonl"], monitors=[Doubled()]):
+        ...     state = trainer.run(loader)
+        >>> len(read_run("runs/a").scalars("doubled"))
+        1
     """
 
+    is_default = False
+    findings: list[Finding]
+    _reported: set[Any]
+    _context: EngineContext | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Sets up the state here, so that a subclass need not call `super().__init__()`."""
+        monitor = super().__new__(cls)
+        monitor.findings = []
+        monitor._reported = set()
+        return monitor
+
+    def __init__(self) -> None:
+        pass
+
     def attach(self, engine: Engine) -> Attachment:
-        """Watch `engine`, in place of an earlier monitor of this kind. Its `MetricLoggingHandler` writes the keys.
+        """Watch `engine`. Its `MetricLoggingHandler` writes the keys.
 
         With a reducer, attach the monitor on every rank. Without one, it covers this process.
         """
         check_engine(engine)
-        context, kind = context_of(engine), type(self).__name__
-        if context.keeper is None:
-            WindowKeeper(Options(local=True, only_monitors=True)).attach(engine, Events.COMPLETED)
-        attachment = context.replace(engine, kind)
-        context.monitors[kind] = self
-        attachment.on_remove(lambda: context.monitors.pop(kind))
-        self._connect(engine, attachment)
+        context = self._context = context_of(engine)
+        for earlier in list(context.monitors.monitors):
+            if isinstance(earlier, Monitor) and (earlier is self or self.replaces(earlier)):
+                context.remove_part(id(earlier))
+        if context.reducer is None:
+            hidden = DistributedReducer(local=True)
+            hidden.role = FOR_MONITORS
+            hidden.attach(engine, Events.COMPLETED)
+        attachment = new_attachment(engine, id(self))
+        context.monitors.monitors.append(self)
+        attachment.on_remove(lambda: _remove(self, context))
+        attachment.on(Events.STARTED, self._forget_at_a_fresh_start)
+        self.on_attach(engine, attachment)
         return attachment
 
-    def _connect(self, engine: Engine, attachment: Attachment) -> None:
-        """Add the handlers that it needs."""
+    def replaces(self, other: "Monitor") -> bool:
+        """Whether attaching this monitor removes `other`. By default, it replaces only the default of its kind."""
+        return other.is_default and isinstance(self, type(other))
 
-    def watch_evaluator(self, trainer: Engine, tag: str, evaluator: Engine) -> Attachment | None:
-        """Called by `setup_tracking` for each evaluator, once the monitor is attached to the trainer."""
+    def on_attach(self, engine: Engine, attachment: Attachment) -> None:
+        """Add event handlers with `attachment.on(event, function)`, so that they are removed with the monitor."""
+
+    def on_evaluator(self, trainer: Engine, tag: str, evaluator: Engine) -> Attachment | None:
+        """Called by `setup_tracking` for each evaluator. What it returns is removed when the logger closes."""
         return None
 
     def before_close(self, engine: Engine) -> None:
-        """The last chance to measure something for the window."""
+        """The last chance to `measure` something for the window. Called on the training thread."""
 
     def before_save(self, engine: Engine) -> None:
-        """Measure what the open window would otherwise lack when it is checkpointed, or cut short by an error."""
+        """Like `before_close`, for an open window that is checkpointed, or cut short by an error."""
 
-    def examine(self, result: WindowResult, speaks: bool) -> None:
-        """Called once for each window, on any thread. One rank `speaks` for all."""
+    def on_window(self, means: Means) -> Mapping[str, Any] | None:
+        """Called once for each window, in order, on every rank and off the training thread. The result is logged."""
+        return None
 
-    def current(self, tag: str) -> Mapping[str, Any]:
-        """Values that come from this process at the time of the write."""
-        return {}
+    def current_values(self, tag: str) -> Mapping[str, Any] | None:
+        """Values to log that this process has right now. Called on the training thread, when a handler writes."""
+        return None
 
-    def report(self, result: WindowResult, tag: str, draft: PendingRecord, notes: dict[str, Any]) -> None:
-        """Add its keys for a window. With our loggers this runs in the background."""
+    def summarize(self, means: Means, tag: str, notes: dict[str, Any]) -> Mapping[str, Any] | None:
+        """Values to log for all windows since a handler's last write, taken as one. It may add to the record's notes.
+
+        Unlike `on_window`, it is called for each handler, and only where that writes.
+        """
+        return None
+
+    def measure(self, section: str, values: Mapping[str, Any], reduction: str = "mean", is_share: bool = False) -> None:
+        """Add numbers to the open window, from the training thread. `means.section(section)` has them, reduced.
+
+        With `is_share`, each rank's result is worked out first, and then their mean.
+        """
+        if self._context:
+            self._context.measure(MetricKey(section, reduction=reduction, is_share=is_share), values)
+
+    def note(self, name: str, content: Any) -> None:
+        """Store plain data in the `notes` of the next record. A function is called for it in the background."""
+        for notes in self._pending_notes():
+            notes[name] = content
+
+    def report(
+        self,
+        kind: str,
+        message: str,
+        key: str | None = None,
+        *,
+        step: int | None = None,
+        rank: int | None = None,
+        quiet: bool = False,
+    ) -> None:
+        """Store a `Finding` with the run, say it unless `quiet`, and repeat it when training ends.
+
+        One with the same `kind`, `key` and `step` is reported once. Without a `step` it gets the window's.
+        """
+        check_name(kind, "kind")
+        check_name(message, "message")
+        if (kind, key, step) in self._reported:
+            return
+        self._reported.add((kind, key, step))
+        result = running.result
+        step = result.iteration if step is None and result else step
+        finding = Finding(storable(kind), storable(message), step and int(step), key and str(key), rank and int(rank))
+        self.findings.append(finding)
+        if result:
+            running.report.findings.append(finding)
+        else:
+            for notes in self._pending_notes():
+                notes.setdefault("findings", []).append(finding._asdict())
+        if result.is_reporting_rank if result else global_rank() == 0:
+            if self._context:
+                self._context.monitors.unsummed.append(finding)
+            if not quiet:
+                announce(finding_line(finding))
+
+    def _forget_at_a_fresh_start(self, engine: Engine) -> None:
+        if not engine.state.iteration:
+            self._reported.clear()
+
+    def _pending_notes(self) -> list[dict[str, Any]]:
+        subscriptions = self._context.subscriptions if self._context else None
+        return [subscription.notes for _, subscription in subscriptions.all()] if subscriptions else []
 
 
-def report_monitors(
-    monitors: Sequence[Monitor], tag: str, notes: dict[str, Any], result: WindowResult | None, draft: PendingRecord
-) -> None:
-    """A note may be a function, so that making it keeps only the background waiting."""
-    notes = {name: note() if callable(note) else note for name, note in notes.items()}
-    if result is not None:
-        for monitor in monitors:
-            draft.errors.attempt(type(monitor).__name__, monitor.report, result.read(), tag, draft, notes)
-    draft.head.notes = notes or None
+class SingleMonitor(Monitor):
+    """A monitor with fixed keys, of which a second on one engine would only repeat the first."""
+
+    def replaces(self, other: Monitor) -> bool:
+        return type(other) is type(self) or super().replaces(other)
+
+
+def _remove(monitor: Monitor, context: EngineContext) -> None:
+    runner = context.monitors
+    runner.monitors = [other for other in runner.monitors if other is not monitor]
+    if not runner.monitors and context.reducer and context.reducer.role == FOR_MONITORS:
+        context.remove_part("reducer")

@@ -15,19 +15,18 @@ import torch
 import torch.distributed as dist
 from ignite.engine import Engine, Events
 
-from ignite_trackers.core.errors import BackgroundThread
+from ignite_trackers.core.formatting import storable
 from ignite_trackers.core.gpu import training_gpu
-from ignite_trackers.core.media import storable
+from ignite_trackers.core.threads import BackgroundThread
 from ignite_trackers.distributed.ranks import global_rank, is_distributed
 from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order
-from ignite_trackers.handlers.context import context_of
-from ignite_trackers.handlers.monitors.base import Monitor
+from ignite_trackers.handlers.monitors.base import SingleMonitor
 
 _PACKAGES = ("torch", "pytorch-ignite", "ignite-trackers", "numpy")
 _GIT_SECONDS = 5
 
 
-class EnvironmentMonitor(Monitor):
+class EnvironmentMonitor(SingleMonitor):
     """Stores the command, git commit and whether the tree was dirty, library versions, hardware and world size.
 
     It writes no keys: read `read_run(folder).environment`, the report, or TensorBoard's text `environment`. It stores
@@ -41,13 +40,14 @@ class EnvironmentMonitor(Monitor):
         self._facts: dict[str, Any] = {}
         self._thread: BackgroundThread | None = None
 
-    def _connect(self, engine: Engine, attachment: Attachment) -> None:
+    def on_attach(self, engine: Engine, attachment: Attachment) -> None:
         attachment.on(Events.STARTED, self._start)
         attachment.on(RUN_ENDS, self._note, Order.LAST_MEASURE)
 
     def _start(self, engine: Engine) -> None:
         if not self._facts:
-            self._facts, gpu = _cheap_facts(), training_gpu()
+            self._facts = _cheap_facts()
+            gpu = training_gpu()
             # Git on a network mount can take seconds, which neither training nor its records should wait for.
             self._thread = BackgroundThread(lambda: self._facts.update(_slow_facts(gpu)), "environment")
             self._thread.start()
@@ -57,9 +57,10 @@ class EnvironmentMonitor(Monitor):
             self._note(engine)
 
     def _note(self, engine: Engine) -> None:
-        thread, self._thread = self._thread, None
-        if thread and (inboxes := context_of(engine).inboxes):
-            inboxes.note("environment", lambda: thread.join(3 * _GIT_SECONDS) or dict(self._facts))  # type: ignore[func-returns-value]
+        thread = self._thread
+        self._thread = None
+        if thread:
+            self.note("environment", lambda: thread.join(3 * _GIT_SECONDS) or dict(self._facts))  # type: ignore[func-returns-value]
 
 
 def _cheap_facts() -> dict[str, Any]:
@@ -80,7 +81,8 @@ def _slow_facts(gpu: int | None) -> dict[str, Any]:
         "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
     }
     if gpu is not None:
-        hardware["gpu"], versions["cuda"] = torch.cuda.get_device_name(gpu), str(torch.version.cuda)
+        hardware["gpu"] = torch.cuda.get_device_name(gpu)
+        versions["cuda"] = str(torch.version.cuda)
     return {"git": _git_state() if _may_ask_git() else None, "versions": versions, "hardware": hardware}
 
 

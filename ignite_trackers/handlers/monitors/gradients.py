@@ -6,21 +6,23 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 
+from ignite_trackers.core.checks import check_name
 from ignite_trackers.core.device import is_dtensor
-from ignite_trackers.core.errors import ErrorReporter
-from ignite_trackers.core.patterns import Patterns, as_patterns, matches
+from ignite_trackers.core.errors import announce
+from ignite_trackers.core.keys import Patterns, as_patterns, matches
 from ignite_trackers.handlers.attachment import Attachment
 from ignite_trackers.handlers.context import EngineContext, context_of
 from ignite_trackers.handlers.monitors.base import Monitor
-from ignite_trackers.handlers.outputs import as_optimizers
+from ignite_trackers.handlers.state import as_optimizers
 from ignite_trackers.media.histogram import Histogram
-from ignite_trackers.metrics.accumulator import Source
-from ignite_trackers.metrics.result import WindowResult
-from ignite_trackers.writer.pending import PendingRecord
+from ignite_trackers.metrics.means import Means
 
-_SUMS, _STEPS, _READY = "gradient sums", "gradient steps", "gradient values"
+# Checkpoints store these names.
+_SUMS = "gradient sums"
+_STEPS = "gradient steps"
+_READY = "gradient values"
 
 
 class GradientMonitor(Monitor):
@@ -35,6 +37,8 @@ class GradientMonitor(Monitor):
         per_layer: also `norm/{parameter}` and `weight_norm/{parameter}`.
         histograms: also `histogram/{parameter}`, at the window's first optimizer step, and `weight_histogram/…`.
         include: glob patterns of the parameters that get keys of their own. The totals cover all.
+        name: goes before `norm` and the like, to tell several models apart. Of several monitors without one, the
+            last keeps the plain keys, and the others get their optimizer's name, or `model_1` and so on.
 
     Example:
         >>> monitor = GradientMonitor(model, optimizer, per_layer=True, include="*weight")
@@ -49,49 +53,75 @@ class GradientMonitor(Monitor):
         per_layer: bool = False,
         histograms: bool = False,
         include: Patterns = "*",
+        name: str | None = None,
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        if name is not None:
+            check_name(name, "name")
         if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
             raise TypeError("The norms of FullyShardedDataParallel's flat shards would be wrong. Use fully_shard.")
-        self._optimizers, patterns = as_optimizers(optimizers), as_patterns(include, "include")
+        self._optimizers = as_optimizers(optimizers)
+        patterns = as_patterns(include, "include")
         for optimizer in self._optimizers.values():
             if not hasattr(optimizer, "register_step_pre_hook"):
-                raise TypeError(
-                    f"Gradients are taken at a torch optimizer's step, and {type(optimizer).__name__} is none"
-                )
+                raise TypeError(f"Gradients are taken at a torch optimizer's step, unlike {type(optimizer).__name__}'s")
         model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
-        named = [(name, w) for name, w in model.named_parameters() if w.is_floating_point() or w.is_complex()]
-        self._names = {weight: name.replace("_orig_mod.", "") for name, weight in named}
-        self._chosen = {name for name in self._names.values() if matches(name, patterns)}
-        self._per_layer, self._histograms = per_layer, histograms
+        named = [(key, w) for key, w in model.named_parameters() if w.is_floating_point() or w.is_complex()]
+        self._names = {weight: key.replace("_orig_mod.", "") for key, weight in named}
+        self._chosen = {key for key in self._names.values() if matches(key, patterns)}
+        self._per_layer = per_layer
+        self._histograms = histograms
         self._sharded = any(map(is_dtensor, self._names))
         self._gradient_histograms: dict[str, Histogram] = {}
-        self._errors = ErrorReporter()
+        self._name = name
+        self._label = f"{name}/" if name else ""
 
-    def _connect(self, engine: Engine, attachment: Attachment) -> None:
+    def replaces(self, other: Monitor) -> bool:
+        is_same = isinstance(other, GradientMonitor) and self._subject() == other._subject()
+        return is_same or super().replaces(other)
+
+    def on_attach(self, engine: Engine, attachment: Attachment) -> None:
+        attachment.on(Events.STARTED, self._choose_label)
         for prefix, optimizer in self._optimizers.items():
             hook = torch.compiler.disable(functools.partial(self._at_step, context_of(engine), prefix))
             attachment.on_remove(optimizer.register_step_pre_hook(hook).remove)
 
+    def _subject(self) -> tuple[Any, ...]:
+        return self._name, set(map(id, self._names)), set(map(id, self._optimizers.values()))
+
+    def _choose_label(self, engine: Engine) -> None:
+        monitors = context_of(engine).monitors.monitors
+        unnamed = [each for each in monitors if isinstance(each, GradientMonitor) and not each._name]
+        if self in unnamed[:-1] and not self._label:
+            names = [*self._optimizers]
+            self._label = names[0] if len(names) == 1 and names[0] else f"model_{unnamed.index(self) + 1}/"
+            announce(f"One of several GradientMonitors logs as '{self._label}norm' and so on. Its name= sets that.")
+
     def _at_step(self, context: EngineContext, prefix: str, optimizer: Any, args: Any, kwargs: Any) -> None:
-        self._errors.attempt("GradientMonitor", self._measure_gradients, context, prefix, optimizer)
+        context.errors.attempt("GradientMonitor", self._measure_gradients, self._prefix(prefix), optimizer)
+
+    def _prefix(self, optimizer_prefix: str) -> str:
+        return self._label if optimizer_prefix == self._label else self._label + optimizer_prefix
 
     @torch.no_grad()
-    def _measure_gradients(self, context: EngineContext, prefix: str, optimizer: Any) -> None:
+    def _measure_gradients(self, prefix: str, optimizer: Any) -> None:
         weights = (weight for group in optimizer.param_groups for weight in group["params"] if weight in self._names)
         gradients = {self._names[weight]: weight.grad for weight in weights if weight.grad is not None}
         if not gradients:
             return
         # A fused optimizer gets its gradients still scaled, and is told on the device whether to skip the step.
-        scale, overflowed = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+        scale = getattr(optimizer, "grad_scale", None)
+        overflowed = getattr(optimizer, "found_inf", None)
         norms = self._norms(f"{prefix}norm", gradients, scale, overflowed)
         steps = {f"{prefix}norm": 1.0 if overflowed is None else (overflowed == 0).reshape(())}
-        context.measured(Source(_SUMS, share=self._sharded, how="sum"), norms)
-        context.measured(Source(_STEPS, share=self._sharded, how="sum"), steps)
+        self.measure(_SUMS, norms, "sum", self._sharded)
+        self.measure(_STEPS, steps, "sum", self._sharded)
         if not self._sharded:
-            context.measured(Source(_READY, how="max"), {f"{prefix}norm_max": norms[f"{prefix}norm"]})
-        for name, gradient in gradients.items() if self._histograms else ():
+            self.measure(_READY, {f"{prefix}norm_max": norms[f"{prefix}norm"]}, "max")
+        if not self._histograms:
+            return
+        for name, gradient in gradients.items():
             if name in self._chosen and name not in self._gradient_histograms:
                 values = _dense(gradient)
                 self._gradient_histograms[name] = Histogram(values if scale is None else values / scale)
@@ -113,26 +143,31 @@ class GradientMonitor(Monitor):
     @torch.no_grad()
     def before_close(self, engine: Engine) -> None:
         if weights := {name: weight for weight, name in self._names.items() if not torch.nn.parameter.is_lazy(weight)}:
-            source = Source(_READY, share=self._sharded, how="last")
-            context_of(engine).measured(source, self._norms("weight_norm", weights))
+            self.measure(_READY, self._norms(f"{self._label}weight_norm", weights), "last", self._sharded)
 
-    def current(self, tag: str) -> Mapping[str, Any]:
+    def current_values(self, tag: str) -> Mapping[str, Any] | None:
         if not self._histograms:
-            return {}
-        gradients, self._gradient_histograms = self._gradient_histograms, {}
+            return None
+        gradients = self._gradient_histograms
+        self._gradient_histograms = {}
         weights = {name: functools.partial(Histogram, w) for w, name in self._names.items() if name in self._chosen}
-        return {f"grad-{tag}": {"histogram": gradients, "weight_histogram": weights}}
+        return {f"grad-{tag}": {f"{self._label}histogram": gradients, f"{self._label}weight_histogram": weights}}
 
-    def report(self, result: WindowResult, tag: str, draft: PendingRecord, notes: dict[str, Any]) -> None:
-        if self._sharded and result.partial:
-            return
-        values, sums = dict(result.section(_READY)), result.section(_SUMS)
-        for total, steps in result.section(_STEPS).items():
-            if steps:
-                values.update({key: sums[key] / steps for key in sums if key == total or key.startswith(f"{total}/")})
-            else:
-                values.pop(f"{total}_max", None)
-        draft.add_numbers(f"grad-{tag}/", {key: math.sqrt(v) if self._sharded else v for key, v in values.items()})
+    def summarize(self, means: Means, tag: str, notes: dict[str, Any]) -> Mapping[str, Any] | None:
+        if self._sharded and means.partial:
+            return None
+        ready = means.section(_READY)
+        values = _with_layers(ready, f"{self._label}weight_norm")
+        for prefix in self._optimizers:
+            key = f"{self._prefix(prefix)}norm"
+            if steps := means.section(_STEPS).get(key):
+                values.update({name: total / steps for name, total in _with_layers(means.section(_SUMS), key).items()})
+                values.update(_with_layers(ready, f"{key}_max"))
+        return {f"grad-{tag}": {key: math.sqrt(value) if self._sharded else value for key, value in values.items()}}
+
+
+def _with_layers(values: Mapping[str, float], total: str) -> dict[str, float]:
+    return {key: value for key, value in values.items() if key == total or key.startswith(f"{total}/")}
 
 
 def _dense(tensor: Any) -> torch.Tensor:

@@ -11,20 +11,18 @@ import psutil
 import torch
 from ignite.engine import Engine, Events
 
-from ignite_trackers.core.errors import BackgroundThread
 from ignite_trackers.core.gpu import used_gpus
+from ignite_trackers.core.threads import BackgroundThread
 from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order
-from ignite_trackers.handlers.context import context_of
-from ignite_trackers.handlers.monitors.base import Monitor
-from ignite_trackers.metrics.accumulator import Source
+from ignite_trackers.handlers.monitors.base import SingleMonitor
 
-_HIGHEST, _MEAN = Source("system", how="max"), Source("system", how="each")
-_SHORTEST_GAP, _LONGEST_GAP = 0.05, 5.0
+_SHORTEST_GAP = 0.05
+_LONGEST_GAP = 5.0
 _GAP_SHARE = 1 / 32  # Of the run so far: enough to show a trend, however short the run is.
 _GIB = 2**30
 
 
-class SystemMonitor(Monitor):
+class SystemMonitor(SingleMonitor):
     """Samples in a thread of its own, every five seconds and more often in a run's first minutes.
 
     Keys, as the highest over the ranks: `system/process_memory_gib` (without mapped files and loader workers),
@@ -38,7 +36,7 @@ class SystemMonitor(Monitor):
     def __init__(self) -> None:
         self._sampler: _Sampler | None = None
 
-    def _connect(self, engine: Engine, attachment: Attachment) -> None:
+    def on_attach(self, engine: Engine, attachment: Attachment) -> None:
         attachment.on(Events.STARTED, self._start)
         attachment.on(RUN_ENDS, self._stop, Order.LAST_MEASURE)
         attachment.on_remove(self._stop)
@@ -54,20 +52,22 @@ class SystemMonitor(Monitor):
 
     def before_close(self, engine: Engine) -> None:
         if self._sampler:
-            for source, values in self._sampler.take().items():
-                context_of(engine).measured(source, values)
+            for reduction, values in self._sampler.take().items():
+                self.measure("system", values, reduction)
 
 
 class _Sampler:
     def __init__(self) -> None:
-        self._latest: dict[Source, dict[str, float]] = {}
-        self._orders: SimpleQueue[bool] = SimpleQueue()  # Whether to go on.
-        self._sampled, self._began, self._due = threading.Event(), time.monotonic(), 0.0
+        self._latest: dict[str, dict[str, float]] = {}
+        self._orders: SimpleQueue[bool] = SimpleQueue()  # True asks for a sample, and False ends the thread.
+        self._sampled = threading.Event()
+        self._began = time.monotonic()
+        self._due = 0.0
         self._thread = BackgroundThread(self._work, "system monitor")
         self._thread.start()
         self._sampled.wait(_SHORTEST_GAP)  # So that even the first window of a short run has a sample.
 
-    def take(self) -> dict[Source, dict[str, float]]:
+    def take(self) -> dict[str, dict[str, float]]:
         if (now := time.monotonic()) > self._due:
             self._due = now + max(_SHORTEST_GAP, (now - self._began) * _GAP_SHARE)
             self._orders.put(True)
@@ -93,13 +93,15 @@ class _Probe:
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._clocks = time.monotonic(), time.process_time()
-        self._host_percent, self._host_read_at = 0.0, -math.inf
+        self._host_percent = 0.0
+        self._host_read_at = -math.inf
 
-    def sample(self) -> dict[Source, dict[str, float]]:
-        (then, busy_then), (now, busy) = self._clocks, (time.monotonic(), time.process_time())
-        self._clocks = now, busy
+    def sample(self) -> dict[str, dict[str, float]]:
+        then, busy_then = self._clocks
+        now, busy = self._clocks = (time.monotonic(), time.process_time())
         if now >= self._host_read_at + _LONGEST_GAP:  # It costs more than all the rest.
-            self._host_percent, self._host_read_at = psutil.virtual_memory().percent, now
+            self._host_percent = psutil.virtual_memory().percent
+            self._host_read_at = now
         memory = self._process.memory_info()
         own = memory.rss - getattr(memory, "shared", 0)  # A mapped data set would look like a leak.
         highest = {"process_memory_gib": own / _GIB, "host_memory_percent": self._host_percent}
@@ -109,4 +111,4 @@ class _Probe:
             highest["gpu_reserved_gib"] = torch.cuda.memory_reserved(gpu) / _GIB
             with contextlib.suppress(Exception):  # NVML is optional, and has errors of its own kinds.
                 mean["gpu_load_percent"] = torch.cuda.utilization(gpu)
-        return {_HIGHEST: highest, _MEAN: mean}
+        return {"max": highest, "each": mean}

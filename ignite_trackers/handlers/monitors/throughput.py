@@ -1,27 +1,25 @@
 """How much training gets done in a second."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ignite.engine import Engine, Events
 
 from ignite_trackers.core.checks import check_function
-from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.flatten import as_scalar
 from ignite_trackers.handlers.attachment import Attachment, Order
 from ignite_trackers.handlers.context import context_of
-from ignite_trackers.handlers.monitors.base import Monitor
+from ignite_trackers.handlers.monitors.base import SingleMonitor
 from ignite_trackers.handlers.monitors.wall_clock import WallClock
-from ignite_trackers.metrics.accumulator import Source
-from ignite_trackers.metrics.result import WindowResult
-from ignite_trackers.metrics.time_budget import CLOCK, COUNTS, iterations_by_rank
-from ignite_trackers.writer.pending import PendingRecord
+from ignite_trackers.metrics.means import Means
+from ignite_trackers.metrics.parser import COUNTS
+from ignite_trackers.metrics.time_budget import CLOCK, iterations_by_rank
 
-_COUNTED = Source("counted", how="sum")
+_COUNTED = "counted"
 
 
-class ThroughputMonitor(Monitor):
+class ThroughputMonitor(SingleMonitor):
     """Rates over all ranks, with data loading and handlers counted and a `TimeMonitor`'s evaluators left out.
 
     Keys: `throughput-{tag}/` and `iters_per_sec`, `samples_per_sec`, `tokens_per_sec` or `mfu`. A window that lacks
@@ -53,40 +51,40 @@ class ThroughputMonitor(Monitor):
         self._flops = {unit: count for unit, count in flops.items() if count is not None}
         if len(self._flops) != (peak_flops is not None) or (flops_per_token is not None and tokens is None):
             raise ValueError("mfu needs peak_flops, and either flops_per_sample or both flops_per_token and tokens")
-        if not all(
-            0 < figure < math.inf for figure in (*self._flops.values(), 1 if peak_flops is None else peak_flops)
-        ):
+        if not all(0 < figure < math.inf for figure in (*flops.values(), peak_flops) if figure is not None):
             raise ValueError("flops must be positive numbers")
         self._counters = {unit: count for unit, count in {"samples": samples, "tokens": tokens}.items() if count}
         self._peak_flops = peak_flops or 0.0
-        self._errors = ErrorReporter()
 
-    def _connect(self, engine: Engine, attachment: Attachment) -> None:
+    def on_attach(self, engine: Engine, attachment: Attachment) -> None:
         WallClock.of(engine, attachment)
         if self._counters:
             attachment.on(Events.ITERATION_COMPLETED, self._count, Order.MEASURE)
 
     def _count(self, engine: Engine) -> None:
         for unit in self._counters:
-            self._errors.attempt(f"ThroughputMonitor's {unit} function", self._count_unit, engine, unit)
+            context_of(engine).errors.attempt(f"ThroughputMonitor's {unit} function", self._count_unit, engine, unit)
 
     def _count_unit(self, engine: Engine, unit: str) -> None:
         if (count := as_scalar(self._counters[unit](engine.state.batch))) is None:
             raise TypeError("the result is not one number")
-        context_of(engine).measured(_COUNTED, {unit: count})
+        self.measure(_COUNTED, {unit: count}, "sum")
 
-    def report(self, result: WindowResult, tag: str, draft: PendingRecord, notes: dict[str, Any]) -> None:
-        clock, present = result.section(CLOCK.section), len(result.by_rank(CLOCK.section, "wall"))
-        seconds = (clock["wall"] - clock["evaluation"]) / present if present else 0
-        if seconds <= 0:
-            return
-        iterations = [count for count in iterations_by_rank(result).tolist() if count]
+    def summarize(self, means: Means, tag: str, notes: dict[str, Any]) -> Mapping[str, Any] | None:
+        clock = means.section(CLOCK.section)
+        ranks = len(means.window.by_rank(CLOCK.section, "wall"))
+        seconds = (clock["wall"] - clock["evaluation"]) / ranks if ranks else 0
+        iterations = [count for count in iterations_by_rank(means.window).tolist() if count]
+        if seconds <= 0 or not iterations:
+            return None
         rates = {"iters_per_sec": sum(iterations) / len(iterations) / seconds}
-        counts, weight = dict(result.section(_COUNTED.section)), result.section(COUNTS.section)["samples"]
-        if weight != counts.get("tokens"):
-            counts.setdefault("samples", weight)
-        for unit, count in () if result.partial else counts.items():
-            rates[f"{unit}_per_sec"] = count / seconds
-            if unit in self._flops:
-                rates["mfu"] = count / seconds * self._flops[unit] / (self._peak_flops * len(result.ranks))
-        draft.add_numbers(f"throughput-{tag}/", rates)
+        if not means.partial:
+            counts = means.section(_COUNTED)
+            weight = means.section(COUNTS.section)["samples"]
+            if weight != counts.get("tokens"):  # Else the reducer weighs by tokens, and the samples are unknown.
+                counts.setdefault("samples", weight)
+            for unit, count in counts.items():
+                rates[f"{unit}_per_sec"] = count / seconds
+                if unit in self._flops:
+                    rates["mfu"] = count / seconds * self._flops[unit] / (self._peak_flops * len(means.window.ranks))
+        return {f"throughput-{tag}": rates}

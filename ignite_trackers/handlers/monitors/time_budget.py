@@ -7,14 +7,13 @@ from ignite.engine import Engine
 
 from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order, check_engine
 from ignite_trackers.handlers.context import context_of
-from ignite_trackers.handlers.monitors.base import Monitor
+from ignite_trackers.handlers.monitors.base import SingleMonitor
 from ignite_trackers.handlers.monitors.wall_clock import WallClock
-from ignite_trackers.metrics.result import WindowResult
+from ignite_trackers.metrics.means import Means
 from ignite_trackers.metrics.time_budget import mean_budget
-from ignite_trackers.writer.pending import PendingRecord
 
 
-class TimeMonitor(Monitor):
+class TimeMonitor(SingleMonitor):
     """Splits the trainer's wall clock into parts, as a mean over the ranks.
 
     Keys: `health-{tag}/time_share/` and `data`, `step`, `evaluation`, `handlers` (such as checkpoints) or `logging`,
@@ -33,26 +32,28 @@ class TimeMonitor(Monitor):
         for evaluator in self._evaluators:
             check_engine(evaluator, "an evaluator")
 
-    def _connect(self, engine: Engine, attachment: Attachment) -> None:
-        self._clock, self._spans = WallClock.of(engine, attachment), context_of(engine).spans
+    def on_attach(self, engine: Engine, attachment: Attachment) -> None:
+        self._clock = WallClock.of(engine, attachment)
+        self._spans = context_of(engine).spans
         for evaluator in self._evaluators:
             attachment.on_remove(self._clock.time_runs_of(evaluator).remove)
         attachment.on(RUN_ENDS, self._note_the_rest, Order.LAST_MEASURE)
 
-    def watch_evaluator(self, trainer: Engine, tag: str, evaluator: Engine) -> Attachment:
+    def on_evaluator(self, trainer: Engine, tag: str, evaluator: Engine) -> Attachment:
         return self._clock.time_runs_of(evaluator)
 
     def _note_the_rest(self, engine: Engine) -> None:
         """The last evaluation and checkpoint often come after the last window."""
-        rest, inboxes = self._clock.lap(), context_of(engine).inboxes
+        rest = self._clock.lap()
         del rest["evaluation_in_step"]
         rest["handlers"] = max(0.0, rest["wall"] - rest["evaluation"] - rest["logging"])
-        if inboxes is not None:
-            inboxes.note("seconds", rest)
+        self.note("seconds", rest)
 
-    def report(self, result: WindowResult, tag: str, draft: PendingRecord, notes: dict[str, Any]) -> None:
-        if seconds := mean_budget(result, self._spans.names):
-            shares = {part: value / seconds["wall"] for part, value in seconds.items() if part != "wall"}
-            draft.add_numbers(f"health-{tag}/time_share/", shares)
-            rest = notes.get("seconds", {})
-            notes["seconds"] = {part: round(value + rest.get(part, 0.0), 7) for part, value in seconds.items()}
+    def summarize(self, means: Means, tag: str, notes: dict[str, Any]) -> Mapping[str, Any] | None:
+        seconds = mean_budget(means.window, self._spans.names)
+        if not seconds:
+            return None
+        rest = notes.get("seconds", {})
+        notes["seconds"] = {part: round(value + rest.get(part, 0.0), 7) for part, value in seconds.items()}
+        shares = {part: value / seconds["wall"] for part, value in seconds.items() if part != "wall"}
+        return {f"health-{tag}/time_share": shares}

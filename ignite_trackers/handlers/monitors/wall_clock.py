@@ -4,20 +4,19 @@ import time
 
 from ignite.engine import Engine, Events
 
-from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order, own_cost
-from ignite_trackers.handlers.context import context_of
-from ignite_trackers.handlers.monitors.base import Monitor
+from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order
+from ignite_trackers.handlers.context import context_of, new_attachment
+from ignite_trackers.handlers.monitors.base import SingleMonitor
 from ignite_trackers.handlers.timing import add_time_handlers
 from ignite_trackers.metrics.time_budget import CLOCK
 
 
-class WallClock(Monitor):
+class WallClock(SingleMonitor):
     @classmethod
     def of(cls, engine: Engine, attachment: Attachment) -> "WallClock":
         """The engine's clock, which stays for as long as an `attachment` uses it."""
-        context = context_of(engine)
-        found = context.monitors.get(cls.__name__)
-        clock = found if isinstance(found, WallClock) else cls()
+        clocks = [monitor for monitor in context_of(engine).monitors.monitors if isinstance(monitor, WallClock)]
+        clock = clocks[0] if clocks else cls()
         if not clock._users:
             clock._attachment = clock.attach(engine)
         clock._users += 1
@@ -36,16 +35,16 @@ class WallClock(Monitor):
         if not self._users and self._attachment is not None:
             self._attachment.remove()
 
-    def _connect(self, engine: Engine, attachment: Attachment) -> None:
-        self._cost, self._timers = own_cost(engine), context_of(engine).timers
-        if not context_of(engine).has("time handlers"):
+    def on_attach(self, engine: Engine, attachment: Attachment) -> None:
+        self._cost = context_of(engine).cost
+        self._timers = context_of(engine).timers
+        if "time handlers" not in context_of(engine).parts:
             attachment.on_remove(add_time_handlers(engine).remove)
-
         attachment.on(Events.STARTED, lambda _: self.lap(), Order.STOP_CLOCKS)
 
     def time_runs_of(self, evaluator: Engine) -> Attachment:
         """Asking twice for one evaluator counts it once."""
-        attachment = Attachment(evaluator)
+        attachment = new_attachment(evaluator)
         attachment.on(Events.STARTED, self._begin_evaluation, Order.STOP_CLOCKS)
         attachment.on(RUN_ENDS, self._end_evaluation, Order.START_CLOCKS)
         return attachment
@@ -69,11 +68,12 @@ class WallClock(Monitor):
             "evaluation_in_step": self._evaluation_in_step,
             "logging": self._cost[0] - self._cost_before,
         }
-        self._since, self._cost_before = now, self._cost[0]
+        self._since = now
+        self._cost_before = self._cost[0]
         self._evaluation = self._evaluation_in_step = 0.0
         return seconds
 
     def before_close(self, engine: Engine) -> None:
-        context_of(engine).measured(CLOCK, self.lap())
+        self.measure(CLOCK.section, self.lap(), CLOCK.reduction)
 
     before_save = before_close  # Else a resumed window would have all its iterations in a part of its time.

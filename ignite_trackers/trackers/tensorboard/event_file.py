@@ -14,7 +14,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from ignite_trackers.storage.disk import safe_name, set_tail_aside
 from ignite_trackers.storage.layout import EVENT_MARK, event_files
 
-_LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
+_LENGTH = struct.Struct("<Q")
+_CHECKSUM = struct.Struct("<I")
 _POSITION = "position "
 
 
@@ -58,11 +59,14 @@ def hide_after(folder: Path, position: float) -> dict[Path, int]:
     """
     highest: dict[Path, int] = {}
     for path in event_files(folder):
-        cut, kept_step, any_step = None, -1, -1
+        cut = None
+        kept_step = -1
+        any_step = -1
         for offset, step, at in _positions(path):
             any_step = max(any_step, step)
             if at <= position:
-                cut, kept_step = None, any_step
+                cut = None
+                kept_step = any_step
             elif cut is None:
                 cut = offset
         if cut is not None:
@@ -76,7 +80,9 @@ def _positions(path: Path) -> Iterator[tuple[int, int, float]]:
     marked: tuple[int, float] | None = None
     with path.open("rb") as file:
         while True:
-            offset, length, checksum = file.tell(), file.read(_LENGTH.size), file.read(_CHECKSUM.size)
+            offset = file.tell()
+            length = file.read(_LENGTH.size)
+            checksum = file.read(_CHECKSUM.size)
             if checksum != _checksum(length):
                 return
             data = file.read(_LENGTH.unpack(length)[0])

@@ -18,7 +18,8 @@ class Model(torch.nn.Module):
 
     def __init__(self, model: torch.nn.Module, names: list[str] | None) -> None:
         super().__init__()
-        self.model, self._names = model, names
+        self.model = model
+        self._names = names
 
     def forward(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
         output = self.model(**dict(zip(self._names, inputs, strict=True))) if self._names else self.model(*inputs)

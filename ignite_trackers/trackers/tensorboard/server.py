@@ -12,7 +12,8 @@ from typing import Any
 
 import psutil
 
-from ignite_trackers.core.errors import BackgroundThread, ErrorReporter, describe
+from ignite_trackers.core.errors import ErrorReporter, describe
+from ignite_trackers.core.threads import BackgroundThread
 
 # TensorBoard doesn't end with its parent. This ends it when our end of its input closes, which a kill does too.
 _MAIN = """
@@ -33,7 +34,9 @@ class Server:
 
     def __init__(self, folder: Path, host: str, port: int | None, errors: ErrorReporter) -> None:
         self.url: str | None = None
-        self._folder, self._host, self._errors = folder, host, errors
+        self._folder = folder
+        self._host = host
+        self._errors = errors
         self._port = os.environ.get("TENSORBOARD_PORT") or "0" if port is None else str(port)
         self._cell = _reserve_notebook_output()
         self._process: subprocess.Popen[str] | None = None
@@ -101,7 +104,8 @@ class Server:
             for line in process.stdout or ():
                 lines.append(line.strip())
                 if not self.url and (found := _ADDRESS.search(line)):
-                    self.url, self._port = found[1], found[2]
+                    self.url = found[1]
+                    self._port = found[2]
                     print(f"TensorBoard is at {self.url}", flush=True)
                     _embed(self._cell, int(self._port))
                     self._settled.set()

@@ -5,21 +5,17 @@ They are plain dicts because torch and tensorboardX each reject the other's prot
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ignite_trackers.core.config import config_rows
 from ignite_trackers.core.errors import ErrorReporter, describe
-from ignite_trackers.core.media import Media, Text
 from ignite_trackers.core.record import Record
-from ignite_trackers.media.audio import Audio
-from ignite_trackers.media.files import Summary
-from ignite_trackers.media.histogram import Bins, Histogram
-from ignite_trackers.media.image import Encoded, Picture
-from ignite_trackers.media.point_cloud import PointCloud
-from ignite_trackers.media.video import Video
+from ignite_trackers.media.encoding import Bins, EncodedImage
+from ignite_trackers.storage.layout import store_media
 
 Value = dict[str, Any]
 
@@ -33,13 +29,22 @@ def literal(text: str) -> str:
     return re.sub(r"\r\n?|\n", "<br>", escaped)
 
 
-def record_values(record: Record, errors: ErrorReporter) -> list[Value]:
+def record_values(record: Record, folder: Path, errors: ErrorReporter) -> list[Value]:
+    """Media that TensorBoard has no form for are stored as files in `folder`."""
     values: list[Value] = [{"tag": key, "simple_value": number} for key, number in record.scalars.items()]
     for key, media in record.media.items():
-        try:
-            values += _media_values(key, media)
-        except Exception as error:  # Only what TensorBoard alone needs can fail here, such as a GIF of an MP4.
-            errors.report(("TensorBoard", key), f"TensorBoard can't show {key!r}: {describe(error)}")
+        if media.kind in _FORMS:
+            try:
+                values += _FORMS[media.kind](key, media)
+            except Exception as error:  # Such as from making a GIF of an MP4, which only TensorBoard needs.
+                errors.report(("TensorBoard", key), f"TensorBoard can't show {key!r}: {describe(error)}", error)
+        elif media.suffix is None:
+            values.append(_table(key, media.metadata()))
+        else:
+            store_media(folder, key, record.step, media)
+        if media.caption:
+            # A tag's description is fixed by its first event, so a caption that changes needs a tag of its own.
+            values.append(_text(f"{key}/caption", literal(media.caption)))
     if record.config is not None:
         values += _config(record.config)
     notes = record.notes or {}
@@ -48,26 +53,6 @@ def record_values(record: Record, errors: ErrorReporter) -> list[Value]:
     if "findings" in notes:
         values.append(_text("findings", "\n\n".join(literal(finding["message"]) for finding in notes["findings"])))
     return values
-
-
-def _media_values(key: str, media: Media) -> Iterator[Value]:
-    if isinstance(media, Picture):
-        yield _image(key, media.png)
-    elif isinstance(media, Video):
-        yield _image(key, media.gif)
-    elif isinstance(media, Text):
-        yield _text(key, media.text if media.markdown else literal(media.text))
-    elif isinstance(media, Histogram):
-        yield _histogram(key, media.bins)
-    elif isinstance(media, Audio):
-        yield _audio(key, media)
-    elif isinstance(media, PointCloud):
-        yield from _mesh(key, media)
-    elif isinstance(media, Summary):
-        yield from _as_dicts(media.data)
-    if media.caption:
-        # A tag's description is fixed by its first event, so a caption that changes needs a tag of its own.
-        yield _text(f"{key}/caption", literal(media.caption))
 
 
 def _text(key: str, markdown: str) -> Value:
@@ -79,7 +64,7 @@ def _string_tensor(key: str, plugin: str, strings: list[bytes], shape: tuple[int
     return {"tag": key, "metadata": {"plugin_data": {"plugin_name": plugin, "content": content}}, "tensor": tensor}
 
 
-def _image(key: str, picture: Encoded) -> Value:
+def _image(key: str, picture: EncodedImage) -> Value:
     return {
         "tag": key,
         "image": {"encoded_image_string": picture.data, "height": picture.height, "width": picture.width},
@@ -92,7 +77,7 @@ def _histogram(key: str, bins: Bins) -> Value:
     return {"tag": key, "histo": {**fields, **buckets, "sum_squares": bins.sum_squares}}
 
 
-def _audio(key: str, audio: Audio) -> Value:
+def _audio(key: str, audio: Any) -> Value:
     """The tensor form, which both servers send as audio/wav. The older field loses that type."""
     from tensorboard.plugins.audio.plugin_data_pb2 import AudioPluginData
 
@@ -100,7 +85,7 @@ def _audio(key: str, audio: Audio) -> Value:
     return _string_tensor(key, "audio", [audio.wav, b""], shape=(1, 2), content=content)
 
 
-def _mesh(key: str, cloud: PointCloud) -> Iterator[Value]:
+def _mesh(key: str, cloud: Any) -> Iterator[Value]:
     from tensorboard.plugins.mesh import metadata
     from tensorboard.plugins.mesh.plugin_data_pb2 import MeshPluginData
 
@@ -111,7 +96,8 @@ def _mesh(key: str, cloud: PointCloud) -> Iterator[Value]:
     colour = {} if len(parts) > 1 else {"color": 0x1F77B4}
     config = json.dumps({"material": {"cls": "PointsMaterial", "size": extent / 60, **colour}})
     for part, numbers in parts.items():
-        components, shape = metadata.get_components_bitmask(parts), numbers.shape
+        components = metadata.get_components_bitmask(parts)
+        shape = numbers.shape
         about = metadata.create_summary_metadata(key, key, part, components, shape, json_config=config)
         tensor = {"dtype": "DT_FLOAT", "tensor_content": numbers.astype("<f4").tobytes(), "tensor_shape": _shape(shape)}
         yield {"tag": metadata.get_instance_name(key, part), "metadata": _as_dict(about), "tensor": tensor}
@@ -151,3 +137,15 @@ def _as_dict(message: Any) -> Any:
     if hasattr(message, "ListFields"):
         return {field.name: _as_dict(value) for field, value in message.ListFields()}
     return message if isinstance(message, (str, bytes, int, float)) else [_as_dict(item) for item in message]
+
+
+_FORMS: dict[str, Callable[[str, Any], Iterable[Value]]] = {
+    "image": lambda key, image: [_image(key, image.png)],
+    "video": lambda key, video: [_image(key, video.gif)],
+    "text": lambda key, text: [_text(key, text.text if text.markdown else literal(text.text))],
+    "histogram": lambda key, histogram: [_histogram(key, histogram.bins)],
+    "audio": lambda key, audio: [_audio(key, audio)],
+    "point cloud": _mesh,
+    "tensorboard summary": lambda key, summary: _as_dicts(summary.data),
+    "graph": lambda key, graph: [],  # It is an event of its own.
+}

@@ -6,9 +6,8 @@ import os
 from typing import Any
 
 from ignite_trackers.core.record import Record
-from ignite_trackers.media.files import File, Graph
 from ignite_trackers.storage.disk import AppendFile, safe_name
-from ignite_trackers.storage.layout import event_files, store_file
+from ignite_trackers.storage.layout import event_files
 from ignite_trackers.trackers.file_tracker import FileTracker
 from ignite_trackers.trackers.tensorboard.summaries import record_values
 
@@ -39,7 +38,8 @@ class TensorboardTracker(FileTracker):
         filename_suffix: str = "",
     ) -> None:
         super().__init__(log_dir, flush_secs=flush_secs, keep_open=keep_open)
-        self._split_phases, self._suffix = split_phases, filename_suffix
+        self._split_phases = split_phases
+        self._suffix = filename_suffix
 
     def _begin(self) -> None:
         # Imported here, in the background, because the protobufs take a while.
@@ -55,7 +55,9 @@ class TensorboardTracker(FileTracker):
     def _file_of(self, phase: str) -> AppendFile:
         if phase not in self._by_phase:
             folder = self._folder / safe_name(phase) if phase else self._folder
-            purge_from = self._highest[folder] + 1 if folder in self._highest else None if folder in self._used else 0
+            purge_from = None if folder in self._used else 0
+            if folder in self._highest:
+                purge_from = self._highest[folder] + 1
             file = self._open(folder / self._format.new_file_name(self._suffix), lambda: self._format.header(None))
             file.append(self._format.header(purge_from), is_record=False)
             self._by_phase[phase] = file
@@ -65,7 +67,9 @@ class TensorboardTracker(FileTracker):
         phase = record.phase if self._split_phases and record.phase else ""
         if phase:
             record = _without_phase(record, phase)
-        step, now, position = record.step, record.time, record.position
+        step = record.step
+        now = record.time
+        position = record.position
         marker = b"" if position in (None, step) else self._format.position_marker(position or 0, step, now)
         if events := self._events(record):
             self._file_of(phase).append(b"".join([marker + self._format.frame(event) for event in events]))
@@ -74,18 +78,15 @@ class TensorboardTracker(FileTracker):
         if not record.media and record.config is None and (not record.notes or record.notes.keys() == {"seconds"}):
             # Setting the numbers of a message that is kept is many times quicker than making one.
             event, values = self._template(tuple(record.scalars))
-            event.wall_time, event.step = record.time, record.step
+            event.wall_time = record.time
+            event.step = record.step
             for value, number in zip(values, record.scalars.values(), strict=True):
                 value.simple_value = number
             return [event] if values else []
         contents: list[dict[str, Any]] = []
-        if values := record_values(record, self._run.errors):
+        if values := record_values(record, self._folder, self._run.errors):
             contents.append({"summary": {"value": values}})
-        for key, media in record.media.items():
-            if isinstance(media, Graph):
-                contents.append({"graph_def": media.data})
-            elif isinstance(media, File):
-                store_file(self._folder, key, media.data)
+        contents += [{"graph_def": media.data} for media in record.media.values() if media.kind == "graph"]
         return [self._format.Event(wall_time=record.time, step=record.step, **content) for content in contents]
 
     def _make_template(self, keys: tuple[str, ...]) -> tuple[Any, list[Any]]:

@@ -9,17 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ignite_trackers.core.errors import ErrorReporter
-from ignite_trackers.core.media import Media, Text
 from ignite_trackers.core.record import Record
-from ignite_trackers.media.audio import Audio
-from ignite_trackers.media.files import File
-from ignite_trackers.media.histogram import Histogram
-from ignite_trackers.media.image import Picture
-from ignite_trackers.media.point_cloud import PointCloud
-from ignite_trackers.media.video import Video
 from ignite_trackers.storage.disk import safe_name
-from ignite_trackers.storage.layout import FILES
-from ignite_trackers.trackers.base import report_unshown
+from ignite_trackers.storage.layout import FILES, MEDIA
 
 _AXIS = "global_step"
 _LONGEST_MEDIA_KEY_BYTES = 180
@@ -37,7 +29,9 @@ class WandbRows:
 
     def __init__(self, run: Any, errors: ErrorReporter, shared: bool = False, lead: bool = False) -> None:
         self.run = run
-        self._errors, self._shared, self._lead = errors, shared, lead
+        self._errors = errors
+        self._shared = shared
+        self._lead = lead
         self._axes: dict[str, str] = {}
         self._open_row: tuple[int, set[str]] = (-1, set())
 
@@ -53,7 +47,7 @@ class WandbRows:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             row: dict[str, Any] = dict(record.scalars)
             for index, (key, media) in enumerate(record.media.items()):
-                if (value := self._convert(key, media, Path(scratch, str(index)))) is not None:
+                if (value := self._convert(key, record.step, media, Path(scratch, str(index)))) is not None:
                     row[_media_key(key)] = value
             self._log(row, record)
 
@@ -69,7 +63,8 @@ class WandbRows:
         if not self._shared:
             self.run.log(row)
             return
-        counter, (open_at, open_keys) = self.run.step, self._open_row
+        counter = self.run.step
+        (open_at, open_keys) = self._open_row
         if self._lead and record.step > counter:
             counter = record.step
         elif counter == open_at and not open_keys.isdisjoint(row):
@@ -77,35 +72,44 @@ class WandbRows:
         self.run.log(row, step=counter, commit=False)
         self._open_row = (counter, {*row, *(open_keys if counter == open_at else ())})
 
-    def _convert(self, key: str, media: Media, stem: Path) -> Any:
+    def _convert(self, key: str, step: int, media: Any, path: Path) -> Any:
+        """W&B's own form of the value, or None if it has none. `path` is free for a file that W&B reads."""
         wandb = sys.modules["wandb"]
-
-        def as_file(suffix: str, data: bytes) -> str:
-            stem.with_suffix(suffix).write_bytes(data)
-            return str(stem.with_suffix(suffix))
-
-        if isinstance(media, Picture):
-            return wandb.Image(as_file(".png", media.png.data), caption=media.caption)
-        if isinstance(media, Video):
-            return wandb.Video(as_file(f".{media.format}", media.file), caption=media.caption, format=media.format)
-        if isinstance(media, Audio):
-            return wandb.Audio(as_file(".wav", media.wav), sample_rate=media.sample_rate, caption=media.caption)
-        if isinstance(media, Text):
-            return media.text
-        if isinstance(media, Histogram):
-            return wandb.Histogram(np_histogram=(media.bins.counts, media.bins.edges)) if media.bins.counts else None
-        if isinstance(media, PointCloud):
-            clouds = [wandb.Object3D(points, caption=media.caption) for points in media.points]
-            return clouds[0] if len(clouds) == 1 else clouds
-        if isinstance(media, File):
-            # `run.save` only links to a file, so it gets a copy in its own folder.
-            path = Path(self.run.dir, FILES, safe_name(key))
-            path.parent.mkdir(exist_ok=True)
+        if media.kind in ("image", "video", "audio"):
+            path = path.with_suffix(f".{media.suffix}")
             path.write_bytes(media.data)
-            self.run.save(str(path), base_path=self.run.dir, policy="now")
-        else:
-            report_unshown(self._errors, "W&B", key, media.kind)
+        match media.kind:
+            case "image":
+                return wandb.Image(str(path), caption=media.caption)
+            case "video":
+                return wandb.Video(str(path), caption=media.caption, format=media.format)
+            case "audio":
+                return wandb.Audio(str(path), sample_rate=media.sample_rate, caption=media.caption)
+            case "text":
+                return media.text
+            case "histogram":
+                bins = media.bins
+                return wandb.Histogram(np_histogram=(bins.counts, bins.edges)) if bins.counts else None
+            case "point cloud":
+                clouds = [wandb.Object3D(points, caption=media.caption) for points in media.points]
+                return clouds[0] if len(clouds) == 1 else clouds
+            case "graph" | "tensorboard summary":
+                message = f"W&B can't show a {media.kind}, so it leaves out {key!r} and its like."
+                self._errors.report(("W&B", media.kind), message)
+            case "file":
+                self._upload(Path(FILES, safe_name(key)), media.data)
+            case _ if media.suffix is None:
+                return media.metadata()
+            case _:
+                self._upload(Path(MEDIA, safe_name(f"{key}_{step}.{media.suffix}")), media.data)
         return None
+
+    def _upload(self, name: Path, data: bytes) -> None:
+        """`run.save` only links to a file, so it gets a copy in its own folder."""
+        path = Path(self.run.dir, name)
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(data)
+        self.run.save(str(path), base_path=self.run.dir, policy="now")
 
 
 def _media_key(key: str) -> str:

@@ -13,14 +13,14 @@ from ignite_trackers.core.errors import ErrorReporter, describe
 from ignite_trackers.core.libraries import import_extra, require_extra
 from ignite_trackers.core.record import Record
 from ignite_trackers.storage.folder import new_run_id
-from ignite_trackers.trackers.base import RunInfo
+from ignite_trackers.trackers.base import BaseTracker, RunInfo
 from ignite_trackers.trackers.wandb.rows import WandbRows
 
 _LEAST_FREE_BYTES = 2**20
 _OFFLINE_ADVICE = 'Or log with WandbTracker(mode="offline"), or send the run later with `ignite-trackers replay`.'
 
 
-class WandbTracker:
+class WandbTracker(BaseTracker):
     """Logs to Weights & Biases, with the `wandb` extra.
 
     It joins `run`, or the run that `wandb.init` has started if it is given no settings, and leaves that run open.
@@ -62,6 +62,7 @@ class WandbTracker:
         self._config = None if config is None else plain_config(config, ErrorReporter())
         self._joined = run or self._active_run()
         self._rows: WandbRows | None = None
+        self._exit_code = 0
 
     @property
     def run(self) -> Any:
@@ -111,13 +112,14 @@ class WandbTracker:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self._rows.run.dir)
         self._rows.write(record)
 
-    def flush(self) -> None:
-        """W&B's own process has each row as soon as it is written."""
+    def set_outcome(self, status: str, error: BaseException | None) -> None:
+        self._exit_code = 1 if status in ("failed", "interrupted") else 0
 
     def close(self) -> None:
-        rows, self._rows = self._rows, None
+        rows = self._rows
+        self._rows = None
         if rows and not self._joined:
-            rows.run.finish()
+            rows.run.finish(self._exit_code)
 
 
 def _check_key(wandb: Any, settings: dict[str, Any]) -> None:

@@ -5,16 +5,21 @@ from ignite.engine import Engine
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.metrics.batches import padding_sampler
 from ignite_trackers.metrics.result import WindowResult
+from ignite_trackers.metrics.stats import COUNT
 
 
 def check_numbers(result: WindowResult, name: str | None, errors: ErrorReporter) -> None:
     of = "" if name in (None, "train") else f" of {name!r}"
     for key, iteration, rank in result.nonfinite():
-        errors.report(("nonfinite", key), f"{key!r} was NaN or infinite at iteration {iteration}{of} on rank {rank}.")
+        errors.report(
+            ("nonfinite", name, key), f"{key!r} was NaN or infinite at iteration {iteration}{of} on rank {rank}."
+        )
 
 
 def check_views(result: WindowResult, errors: ErrorReporter) -> None:
-    if result.has_view_of_only_some_ranks():
+    counts = result.rank_stats[COUNT]
+    has_view = counts[:, [bool(key.view) for key in result.keys]].any(1)
+    if has_view.any() and (counts.any(1) & ~has_view).any():
         errors.report(
             "views",
             "A handler's output_transform is known only on some ranks, so its means cover only those. "
@@ -24,11 +29,11 @@ def check_views(result: WindowResult, errors: ErrorReporter) -> None:
 
 def check_padding(engine: Engine, by_iteration: bool, errors: ErrorReporter) -> None:
     sampler = padding_sampler(engine.state.dataloader)
-    # In training, a few repeats do no harm. This is what an evaluation looks like.
+    # A few repeats do no harm in training, which has several epochs, or shuffles and logs by iteration.
     if sampler is not None and engine.state.max_epochs == 1 and not (by_iteration and sampler.shuffle):
         size = len(sampler.dataset)  # type: ignore[arg-type]
         errors.report(
-            "padding",
+            ("padding", size),
             f"DistributedSampler pads {size:,} samples to {sampler.total_size:,}, so {sampler.total_size - size} "
             "of them are counted twice in this evaluation. For exact results use "
             "sampler=range(rank, len(dataset), world_size): the reducer takes uneven shards.",

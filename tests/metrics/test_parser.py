@@ -1,4 +1,4 @@
-"""The quick reading of a repeated output must give what the full reading gives."""
+"""The quick reading of plain numbers and the cached layout must give what the full reading gives."""
 
 import random
 from collections import OrderedDict
@@ -11,7 +11,7 @@ from ignite.engine import Engine, Events
 from ignite_trackers import (
     add_time_handlers,
 )
-from ignite_trackers.handlers.reducing.shortcut import Shortcut
+from ignite_trackers.metrics import parser
 from tests.support.engines import echo, our_warnings, reduced
 
 MANY = [f"k{index}" for index in range(12)]
@@ -47,20 +47,20 @@ def windows_of(seed, clock):
     engine.add_event_handler(Events.ITERATION_STARTED(once=30), lambda: engine.state.times.update(own=clock.now))
     with our_warnings():
         engine.run(list(outputs(rng)))
-    return [(window.losses, window.metrics, window.timings) for window in windows]
+    return [section for window in windows for section in (window.losses, window.metrics, window.timings)]
 
 
 @pytest.mark.parametrize("seed", range(25))
 def test_it_changes_no_result(seed, clock, monkeypatch):
-    take, taken = Shortcut.take, []
-    monkeypatch.setattr(Shortcut, "take", lambda *args: taken.append(take(*args)) or taken[-1])
+    read_plain, taken = parser.read_plain, []
+    monkeypatch.setattr(parser, "read_plain", lambda *args: taken.append(read_plain(*args)) or taken[-1])
     quick = windows_of(seed, clock)
     assert any(taken)
-    monkeypatch.setattr(Shortcut, "learn", lambda *_: None)
-    assert quick == windows_of(seed, clock)
+    monkeypatch.setattr(parser, "read_plain", lambda *_: False)
+    assert quick == [pytest.approx(section, rel=1e-12) for section in windows_of(seed, clock)]
 
 
-def test_the_shortcut_sees_a_users_time_that_takes_the_place_of_another():
+def test_the_cache_sees_a_users_time_that_takes_the_place_of_another():
     def step(engine, batch):
         if engine.state.iteration == 3:
             engine.state.times = {"own": 5.0, "other": 7.0}

@@ -1,9 +1,20 @@
-"""Glob patterns of keys."""
+"""The names of values: their text, their limits, and glob patterns that choose among them."""
 
 from collections.abc import Iterable
+from enum import Enum
 from fnmatch import fnmatchcase
 
 Patterns = str | Iterable[str]
+
+MAX_DEPTH = 32
+MAX_KEYS = 100_000
+
+
+def key_text(key: object) -> str:
+    """An enum gives its name, unless it is a string itself."""
+    if isinstance(key, Enum):
+        return str(key.value) if isinstance(key, str) else key.name
+    return str(key)
 
 
 def as_patterns(patterns: Patterns, argument: str) -> tuple[str, ...]:

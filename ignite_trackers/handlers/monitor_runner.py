@@ -1,0 +1,202 @@
+"""Shows each closed window to an engine's monitors, in order, off the training thread."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
+
+from ignite.engine import Engine
+
+from ignite_trackers.core.errors import ErrorReporter, announce
+from ignite_trackers.core.formatting import printable
+from ignite_trackers.core.threads import BackgroundThread, Wakeup, wait_until
+from ignite_trackers.diagnosis.finding import Finding
+from ignite_trackers.metrics.means import Means
+from ignite_trackers.metrics.result import WindowResult
+from ignite_trackers.writer.pending import PendingRecord
+
+PATIENCE_SECONDS = 10.0
+_LEAST_WAIT_SECONDS = 0.05  # Even past the deadline, which a GPU that was far behind may have used up.
+_MOST_WAITING = 1024
+
+
+class MonitorHooks(Protocol):
+    """The hooks that `Monitor` documents."""
+
+    def before_close(self, engine: Engine) -> None: ...
+    def before_save(self, engine: Engine) -> None: ...
+    def on_window(self, means: Means) -> Mapping[str, Any] | None: ...
+    def current_values(self, tag: str) -> Mapping[str, Any] | None: ...
+    def summarize(self, means: Means, tag: str, notes: dict[str, Any]) -> Mapping[str, Any] | None: ...
+
+
+class WindowReport:
+    """What the monitors have made of a window, once it is `done`. `values` has those of each monitor by its id."""
+
+    def __init__(self) -> None:
+        self.values: dict[int, dict[str, Any]] = {}
+        self.findings: list[Finding] = []
+        self.deadline = time.monotonic() + PATIENCE_SECONDS
+        self.done = True
+
+    @classmethod
+    def of_several(cls, reports: Iterable["WindowReport"]) -> "WindowReport":
+        """Of two values under one key, the later stays."""
+        merged = cls()
+        for report in reports:
+            merged.findings += report.findings
+            for monitor, values in report.values.items():
+                merged.values.setdefault(monitor, {}).update(values)
+        return merged
+
+
+class _Running(threading.local):
+    """The window that this thread is showing to monitors, if any, and its report."""
+
+    result: WindowResult | None = None
+    report = WindowReport()
+
+
+running = _Running()
+
+
+class MonitorRunner:
+    """The monitors of one engine, their thread, and their findings."""
+
+    def __init__(self) -> None:
+        self.monitors: list[MonitorHooks] = []
+        self.unsummed: list[Finding] = []
+        self._jobs: deque[Callable[[], None]] = deque()
+        self._wakeup = Wakeup()
+        self._thread: BackgroundThread | None = None
+        self._alive = threading.Lock()  # Held for the thread while it takes jobs.
+        self._may_end = False
+
+    def call(self, hook: str, errors: ErrorReporter, *args: Any) -> dict[int, dict[str, Any]]:
+        """Call a hook of every monitor. Gives the values that each returned, by its id."""
+        return _call(list(self.monitors), hook, errors, *args)
+
+    def submit(self, result: WindowResult, errors: ErrorReporter, check: Callable[..., object] | None) -> WindowReport:
+        """Have the thread wait for the window's numbers, and give it to `check` and then to the monitors."""
+        report = WindowReport()
+        monitors = list(self.monitors)
+
+        def job() -> None:
+            running.result = result
+            running.report = report
+            try:
+                if errors.attempt("Reading a window", result.read):
+                    if check:
+                        check(result)
+                    report.values = _call(monitors, "on_window", errors, Means(result))
+            finally:
+                running.result = None
+                report.done = True
+
+        if len(self._jobs) >= _MOST_WAITING:
+            errors.report("slow monitors", "The monitors are slower than training, so they skip some windows.")
+        elif self.monitors or check:
+            report.done = False
+            self._may_end = False
+            self._jobs.append(job)
+            self._wake()
+        return report
+
+    def add_to(
+        self, pending: PendingRecord, result: WindowResult | None, reports: list[WindowReport], notes: dict[str, Any]
+    ) -> None:
+        """Put the monitors' keys, findings and notes for a handler's window into its record."""
+        monitors = list(self.monitors)  # By the time that the record is finished, they may have been removed.
+        tag = pending.record.phase
+
+        def fill(pending: PendingRecord) -> None:
+            made = {name: note() if callable(note) else note for name, note in notes.items()}
+            if result is not None:
+                report = _wait_for(reports, pending.errors)
+                _add_values(pending, report.values)
+                _add_values(pending, _call(monitors, "summarize", pending.errors, Means(result), tag, made))
+                if report.findings:
+                    made["findings"] = [*made.get("findings", ()), *(finding._asdict() for finding in report.findings)]
+            pending.record.notes = made or None
+
+        if result is not None:
+            _add_values(pending, self.call("current_values", pending.errors, tag))
+        if notes or (monitors and result is not None):
+            pending.defer(fill)
+
+    def finish(self, seconds: float) -> None:
+        """Let the thread end once it has no work, and wait that long for it."""
+        self._may_end = True
+        self._wakeup.set()
+        thread = self._thread
+        if thread and thread is not threading.current_thread():
+            wait_until(lambda: not thread.is_alive(), seconds)
+
+    def sum_up(self, _: object = None) -> None:
+        """Repeat the findings, unless a window is still to be seen. Then it is left to the logger's `close`."""
+        if self.unsummed and not self._jobs:
+            lines = [f"  {finding_line(finding)}" for finding in self.unsummed]
+            self.unsummed = []
+            announce("\n".join(["Findings of this run:", *lines]))
+
+    def _wake(self) -> None:
+        self._wakeup.set()
+        if self._alive.acquire(blocking=False):
+            self._thread = BackgroundThread(self._work, "monitors")
+            try:
+                self._thread.start()
+            except RuntimeError:  # At the interpreter's exit no thread can start.
+                self._thread = None
+                self._may_end = True
+                self._work()
+
+    def _work(self) -> None:
+        while True:
+            while self._jobs:
+                self._jobs[0]()
+                self._jobs.popleft()
+            # It also ends when it has been idle for long, since a run that fails tells nobody.
+            if self._may_end or not self._wakeup.wait(PATIENCE_SECONDS):
+                self._alive.release()
+                # A job that came just before the release found no reason to start another thread.
+                if not self._jobs or not self._alive.acquire(blocking=False):
+                    return
+
+
+def _call(monitors: list[MonitorHooks], hook: str, errors: ErrorReporter, *args: Any) -> dict[int, dict[str, Any]]:
+    returned = {id(each): errors.attempt(type(each).__name__, _call_hook, each, hook, args) for each in monitors}
+    return {monitor: values for monitor, values in returned.items() if values}
+
+
+def _wait_for(reports: list[WindowReport], errors: ErrorReporter) -> WindowReport:
+    """A monitor that hangs must not keep the losses from the trackers."""
+    if reports and not wait_until(
+        lambda: reports[-1].done, max(reports[-1].deadline - time.monotonic(), _LEAST_WAIT_SECONDS)
+    ):
+        errors.report("slow monitors", "A monitor is slower than training, so some records lack its values.")
+    return WindowReport.of_several(reports)
+
+
+def _call_hook(monitor: MonitorHooks, hook: str, args: tuple[Any, ...]) -> dict[str, Any] | None:
+    try:
+        returned = getattr(monitor, hook)(*args)
+    except SystemExit as error:
+        raise RuntimeError(f"{hook} called sys.exit. To end a run, call the engine's terminate()") from error
+    if returned is not None and not isinstance(returned, Mapping):
+        raise TypeError(f"{hook} must return a mapping of keys to values, or None, not a {type(returned).__name__}")
+    return dict(returned) if returned else None
+
+
+def _add_values(pending: PendingRecord, by_monitor: Mapping[int, Mapping[str, Any]]) -> None:
+    """The key of a nested mapping counts as a prefix, so `exclude` matches its entries with and without it."""
+    for values in by_monitor.values():
+        for key, value in values.items():
+            if isinstance(value, Mapping):
+                pending.add(f"{key}/", value)
+            else:
+                pending.add("", {key: value})
+
+
+def finding_line(finding: Finding) -> str:
+    return printable(f"{finding.kind}: {finding.message}")

@@ -1,1 +1,0 @@
-"""The reducer: from a step's output to the window that a handler writes."""

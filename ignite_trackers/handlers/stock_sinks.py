@@ -1,0 +1,79 @@
+"""Lets the handlers write to Ignite's own loggers as they do to ours."""
+
+import weakref
+from pathlib import Path
+from typing import Any
+
+from ignite.handlers import TensorboardLogger, WandBLogger
+
+from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.record import Record
+from ignite_trackers.handlers.context import EngineContext
+from ignite_trackers.trackers.tensorboard.summaries import record_values
+from ignite_trackers.trackers.wandb.rows import WandbRows
+from ignite_trackers.writer.pending import PendingRecord
+from ignite_trackers.writer.sink import Sink
+from ignite_trackers.writer.summary_writer import SummaryWriterAdapter
+
+
+class _StockSink(Sink):
+    """Writes through one of Ignite's loggers, on the caller's thread."""
+
+    def __init__(self, logger: Any, log_dir: str) -> None:
+        super().__init__(ErrorReporter(), Path(log_dir))
+        self._logger = weakref.proxy(logger)
+
+    def is_active(self) -> bool:
+        return True
+
+    def submit(self, pending: PendingRecord, has_step: bool = True) -> None:
+        if pending:
+            pending.seal()
+            self._last_step = pending.record.step
+            self.errors.attempt("Ignite's logger", self._write, pending.finish())
+
+    def _write(self, record: Record) -> None:
+        raise NotImplementedError
+
+
+class _StockTensorboard(_StockSink):
+    def __init__(self, logger: Any) -> None:
+        super().__init__(logger, getattr(logger.writer, "log_dir", None) or getattr(logger.writer, "logdir", "."))
+
+    def _write(self, record: Record) -> None:
+        """One event for the whole record. The public `add_scalar` makes one for each value, and may rewrite tags."""
+        summary = {"value": record_values(record, self.log_dir, self.errors)}
+        self._logger.writer._get_file_writer().add_summary(summary, record.step, record.time)
+
+
+class _StockWandb(_StockSink):
+    def __init__(self, logger: Any) -> None:
+        super().__init__(logger, getattr(logger.run, "dir", "."))
+        self._rows: WandbRows | None = None
+        logger.writer = SummaryWriterAdapter(self)  # So that one visualizer works on every logger.
+
+    def _write(self, record: Record) -> None:
+        run = self._logger.run
+        if run is None:
+            raise RuntimeError("W&B has no active run")
+        if self._rows is None or self._rows.run is not run:
+            self._rows = WandbRows(run, self.errors, shared=True, lead=True)
+        self._rows.write(record)
+
+
+def sink_of(logger: Any, context: EngineContext) -> Sink | None:
+    """None, with one warning, for a logger that our handlers can't write to."""
+    # Not through `getattr`, because stock loggers forward unknown attributes and so seem to have all of them.
+    attributes: dict[str, Sink] = getattr(logger, "__dict__", {})
+    if isinstance(attributes.get("_sink"), Sink):
+        return attributes["_sink"]
+    if isinstance(logger, TensorboardLogger):
+        return attributes.setdefault("_sink", _StockTensorboard(logger))
+    if isinstance(logger, WandBLogger):
+        return attributes.setdefault("_sink", _StockWandb(logger))
+    context.errors.report(
+        ("logger", type(logger).__name__),
+        f"Our handlers can't write to {type(logger).__name__}, so nothing is logged there. Attach them to "
+        "TrackerLogger or TensorboardLogger of ignite_trackers, or to Ignite's TensorboardLogger or WandBLogger.",
+    )
+    return None
