@@ -95,7 +95,7 @@ class MetricLoggingHandler(Subscriber):
             if context.subscriptions and context.reducer:  # The monitors' window ends at each write.
                 subscription = context.subscriptions.of(self, logger, event_name)
                 context.reducer.close_window(engine)
-                context.monitors.add_to(pending, *subscription.take(), subscription.take_notes())
+                context.monitors.add_to(pending, *subscription.take(), _masked(subscription.take_notes(), sink))
             sink.submit(pending)
         if self.clear_output:
             engine.state.output = None
@@ -110,7 +110,7 @@ class MetricLoggingHandler(Subscriber):
             self._write_windows(engine, sink, context.subscriptions, subscription, event, subscription.on_iterations)
         elif subscription.notes and sink.is_active():
             pending = self._new_record(sink, step_for(engine, event, self.global_step_transform))
-            context.monitors.add_to(pending, None, [], subscription.take_notes())
+            context.monitors.add_to(pending, None, [], _masked(subscription.take_notes(), sink))
             sink.submit(pending)
 
     def _write_windows(
@@ -135,7 +135,7 @@ class MetricLoggingHandler(Subscriber):
             is_elsewhere = subscriptions.by_iteration and not self.global_step_transform and result.iteration != step
             window = self._new_record(sink, result.iteration) if is_elsewhere else pending
             window.defer(functools.partial(self._add_means, result, subscriptions.view_of(self)), result.nbytes)
-            context_of(engine).monitors.add_to(window, result, reports, subscription.take_notes())
+            context_of(engine).monitors.add_to(window, result, reports, _masked(subscription.take_notes(), sink))
             if is_elsewhere:
                 sink.submit(window)
         if subscription.on_iterations and (result is None or state.iteration == subscription.last_iteration):
@@ -197,6 +197,13 @@ class MetricLoggingHandler(Subscriber):
         if result.missing_ranks:
             pending.record.partial = True
             pending.add(f"health-{tag}/", {"missing_ranks": len(result.missing_ranks)})
+
+
+def _masked(notes: dict[str, Any], sink: Sink) -> dict[str, Any]:
+    """Each logger masks the command by its own options."""
+    if environment := notes.get("environment"):
+        notes["environment"] = lambda: sink.masker.environment(environment() if callable(environment) else environment)
+    return notes
 
 
 def _windows_of(context: EngineContext) -> Subscriptions | None:

@@ -10,6 +10,7 @@ from ignite_trackers.core.checks import as_step, check_function, check_name, che
 from ignite_trackers.core.config import as_mapping
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.keys import Patterns, as_patterns
+from ignite_trackers.core.secrets import SecretMasker
 from ignite_trackers.distributed.ranks import global_rank
 from ignite_trackers.handlers.attachment import Order, check_engine
 from ignite_trackers.handlers.context import context_of, new_attachment
@@ -64,6 +65,8 @@ def setup_tracking(
     rank: int = 0,
     strict: bool = False,
     on_existing: str = "auto",
+    mask: Patterns = (),
+    unmask: Patterns = (),
 ) -> TrackerLogger:
     """Attach timers, reducers, handlers and monitors to a trainer and its evaluators. Call it on every rank.
 
@@ -87,7 +90,7 @@ def setup_tracking(
         local_evaluators: the tags of evaluators that run on the writing rank alone.
         group, timeout, batch_size, reductions: as for `DistributedReducer`.
         serve: also start TensorBoard's server.
-        trackers, config, name, rank, strict, on_existing: as for `TrackerLogger`.
+        trackers, config, name, rank, strict, on_existing, mask, unmask: as for `TrackerLogger`.
 
     Example:
         >>> with setup_tracking("runs/a", trainer, optimizer, {"val": evaluator}, trackers=["jsonl"]) as logger:
@@ -110,7 +113,7 @@ def setup_tracking(
         return step_for(trainer, _ITERATION, global_step_transform)
 
     # All parts are made before any is attached, so that a wrong argument leaves the engines as they were.
-    writer_options = WriterOptions(output_path, name, rank, on_existing)
+    writer_options = WriterOptions(output_path, name, rank, on_existing, masker=SecretMasker(mask, unmask))
     config = None if config is None else as_mapping(config)
     trackers = make_trackers(trackers)
     monitors = _choose_monitors(monitors, model, optimizers, ErrorReporter(strict))
@@ -147,7 +150,15 @@ def setup_tracking(
 
     tracking = new_attachment(trainer, "tracking")
     logger = TrackerLogger(
-        output_path, trackers, name=name, config=config, rank=rank, strict=strict, on_existing=on_existing
+        output_path,
+        trackers,
+        name=name,
+        config=config,
+        rank=rank,
+        strict=strict,
+        on_existing=on_existing,
+        mask=mask,
+        unmask=unmask,
     )
     tracking.on_remove(logger.close)
     attachments = logger._attachments

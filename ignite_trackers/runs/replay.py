@@ -41,11 +41,15 @@ def replay(history: History, tracker: BaseTracker, folder: Path, run_id: str | N
 
     errors = ErrorReporter()
     try:
-        tracker.open_run(RunInfo(folder, folder, run_id or new_run_id(), history.name, None, errors))
+        run = RunInfo(folder, folder, run_id or new_run_id(), history.name, None, errors)
+        tracker.open_run(run)
         if history.config:
-            tracker.write(Record(0, config=history.config))
+            tracker.write(Record(0, config=run.masker.config(history.config)))  # Release 0.1.0 masked nothing.
+            run.masker.announce()
         records = tqdm(stored_records(history, errors), total=len(history.lines), unit=" records", desc="Replaying")
         for count, record in enumerate(records):
+            if record.notes and "environment" in record.notes:
+                record.notes["environment"] = run.masker.environment(record.notes["environment"])
             tracker.write(record)
             if record.media or count % 1000 == 0:
                 tracker.flush()

@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.record import Progress, Record
+from ignite_trackers.core.secrets import SecretMasker
 
 
 @runtime_checkable
@@ -47,6 +48,7 @@ class RunInfo:
         run_id: stays the same over resumes.
         name: the logger's `name`.
         resume_after: if not None, earlier records with a later position have been replaced.
+        masker: masks secrets by the logger's options. Records are masked already.
         errors: `errors.report(subject, message)` warns once for each subject, or raises under `strict`.
 
     Example:
@@ -60,6 +62,7 @@ class RunInfo:
     name: str | None = None
     resume_after: float | None = None
     errors: ErrorReporter = field(default_factory=ErrorReporter)
+    masker: SecretMasker = field(default_factory=SecretMasker)
 
     def folder_for(self, log_dir: Path | None) -> Path:
         """The folder of a tracker that may have been given one of its own."""

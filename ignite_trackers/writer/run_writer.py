@@ -7,13 +7,14 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ignite_trackers.core.checks import as_step, check_name, check_seconds
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.record import Progress
+from ignite_trackers.core.secrets import SecretMasker
 from ignite_trackers.storage.folder import RunFolder
 from ignite_trackers.trackers.base import BaseTracker, RunInfo, class_of, overrides
 from ignite_trackers.writer import resume
@@ -35,6 +36,7 @@ class WriterOptions:
     on_existing: str = "auto"
     tracker_timeout: float = 20.0
     max_queue_bytes: int = 0
+    masker: SecretMasker = field(default_factory=SecretMasker)
 
     def __post_init__(self) -> None:
         if "://" in os.fspath(self.log_dir):
@@ -67,6 +69,7 @@ class RunWriter(Sink):
     def __init__(self, trackers: list[BaseTracker], options: WriterOptions, errors: ErrorReporter) -> None:
         # The path is made absolute because a run may change its working directory.
         super().__init__(errors, Path(options.log_dir).expanduser().resolve())
+        self.masker = options.masker
         self.requested_dir = self.log_dir
         self.folder_users = {class_of(tracker) for tracker in trackers if overrides(tracker, "open_run")}
         self.launch = resume.Launch(None)
@@ -168,7 +171,13 @@ class RunWriter(Sink):
         start, self.launch = resume.decide(self.launch, evidence)
         folder = self._folder
         info = RunInfo(
-            folder.path, folder.requested, start.run.run_id, self._options.name, start.resume_after, self.errors
+            folder.path,
+            folder.requested,
+            start.run.run_id,
+            self._options.name,
+            start.resume_after,
+            self.errors,
+            self.masker,
         )
         held = self._held
         self._held = []

@@ -1,5 +1,6 @@
 """A logger as the handlers and `logger.writer` see it, whether it is ours or Ignite's."""
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from ignite_trackers.core.checks import as_step
 from ignite_trackers.core.config import plain_config
 from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.secrets import SecretMasker
 from ignite_trackers.trackers.tensorboard.graph import trace_graph
 from ignite_trackers.writer.pending import PendingRecord
 
@@ -17,6 +19,7 @@ class Sink:
     def __init__(self, errors: ErrorReporter, log_dir: Path) -> None:
         self.errors = errors
         self.log_dir = log_dir
+        self.masker = SecretMasker()
         self._last_step = 0
         self._config: dict[str, Any] = {}
 
@@ -43,7 +46,9 @@ class Sink:
 
     def log_config(self, config: Any) -> None:
         if self.is_active():
-            self._config = {**self._config, **plain_config(config, self.errors)}
+            self._config = {**self._config, **self.masker.config(plain_config(config, self.errors))}
+            self.masker.arguments(sys.argv)  # A monitor may store the command later, and one notice names both.
+            self.masker.announce()
             pending = PendingRecord(self._last_step, self.errors)
             pending.record.config = self._config
             self.submit(pending, has_step=False)

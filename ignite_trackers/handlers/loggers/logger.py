@@ -16,6 +16,8 @@ from ignite.engine import Engine, Events
 from ignite_trackers.core.checks import as_step, check_name
 from ignite_trackers.core.config import as_mapping
 from ignite_trackers.core.errors import ErrorReporter, TrackerError, TrackerWarning
+from ignite_trackers.core.keys import Patterns
+from ignite_trackers.core.secrets import SecretMasker
 from ignite_trackers.core.threads import BackgroundThread
 from ignite_trackers.distributed.ranks import global_rank
 from ignite_trackers.handlers.attachment import AnyEvents, Attachment, Order
@@ -47,6 +49,8 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
             from a later step, and otherwise moves it aside; "append" only adds to it; "new" always moves it aside.
         tracker_timeout: a tracker that makes no progress for this many seconds counts as failed.
         max_queue_bytes: how much may wait for one tracker.
+        mask, unmask: tokens, passwords and keys in the config and the command are logged as `***`. These glob
+            patterns name further settings to mask, and ones to leave. `unmask="*"` masks nothing.
 
     Attributes:
         writer: takes `SummaryWriter`'s `add_*` calls.
@@ -69,8 +73,12 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         on_existing: str = "auto",
         tracker_timeout: float = 20.0,
         max_queue_bytes: int = 256 * 2**20,
+        mask: Patterns = (),
+        unmask: Patterns = (),
     ) -> None:
-        options = WriterOptions(log_dir, name, rank, on_existing, tracker_timeout, max_queue_bytes)
+        options = WriterOptions(
+            log_dir, name, rank, on_existing, tracker_timeout, max_queue_bytes, SecretMasker(mask, unmask)
+        )
         config = None if config is None else as_mapping(config)
         made = make_trackers(trackers)
         self._errors = ErrorReporter(strict)

@@ -4,7 +4,6 @@ import contextlib
 import importlib.metadata
 import os
 import platform
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +14,6 @@ import torch
 import torch.distributed as dist
 from ignite.engine import Engine, Events
 
-from ignite_trackers.core.formatting import storable
 from ignite_trackers.core.gpu import training_gpu
 from ignite_trackers.core.threads import BackgroundThread
 from ignite_trackers.distributed.ranks import global_rank, is_distributed
@@ -30,7 +28,7 @@ class EnvironmentMonitor(SingleMonitor):
     """Stores the command, git commit and whether the tree was dirty, library versions, hardware and world size.
 
     It writes no keys: read `read_run(folder).environment`, the report, or TensorBoard's text `environment`. It stores
-    no environment variables, since they hold secrets.
+    no environment variables, since they hold secrets, and secrets in the command are masked.
 
     Example:
         >>> handle = EnvironmentMonitor().attach(trainer)
@@ -65,7 +63,7 @@ class EnvironmentMonitor(SingleMonitor):
 
 def _cheap_facts() -> dict[str, Any]:
     return {
-        "command": storable(shlex.join([Path(sys.executable).name, *sys.orig_argv[1:]])),
+        "command": [Path(sys.executable).name, *sys.orig_argv[1:]],
         "world_size": dist.get_world_size() if is_distributed() else 1,
     }
 

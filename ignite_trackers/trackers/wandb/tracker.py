@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ignite_trackers.core.config import plain_config
-from ignite_trackers.core.errors import ErrorReporter, describe
+from ignite_trackers.core.errors import ErrorReporter, announce, describe
 from ignite_trackers.core.libraries import import_extra, require_extra
 from ignite_trackers.core.record import Record
 from ignite_trackers.storage.folder import new_run_id
@@ -78,7 +78,8 @@ class WandbTracker(BaseTracker):
         self._joined = self._joined or self._active_run()
         self._rows = WandbRows(self._joined or self._start(run), run.errors, shared=bool(self._joined))
         if self._config:
-            self._rows.write(Record(0, config=self._config))
+            self._rows.write(Record(0, config=run.masker.config(self._config)))
+            run.masker.announce()
 
     def _start(self, run: RunInfo) -> Any:
         wandb = import_extra("wandb", "wandb")
@@ -88,6 +89,9 @@ class WandbTracker(BaseTracker):
         # The console stays the user's, and no call outlasts the logger's patience.
         settings = {"console": "off", "init_timeout": 15, "finish_timeout": self.close_secs - 5}
         settings.update(given if isinstance(given, dict) else given.model_dump(exclude_unset=True))
+        if run.masker.arguments(sys.argv) != sys.argv:  # W&B's metadata would hold the command as it was typed.
+            settings["x_disable_meta"] = True
+            announce("The command holds a secret, so W&B's own metadata, which includes it, is turned off.")
         try:
             if (options.get("mode") or settings.get("mode") or wandb.setup().settings.mode) in ("online", "shared"):
                 options.setdefault("resume", "allow")
