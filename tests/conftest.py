@@ -60,3 +60,8 @@ def written(logger, tmp_path):
         return EventFiles(tmp_path)
 
     return close_and_read
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "run"

@@ -82,6 +82,12 @@ class ErrorReporter:
                 raise
             self._held.append(fault)
 
+    def announce_once(self, subject: Hashable, message: str) -> None:
+        """For a notice that several trackers may have reason to give."""
+        claim = object()
+        if self._reported.setdefault("notices", {}).setdefault(subject, claim) is claim:
+            announce(message)
+
     def report_value(self, key: str, reason: object) -> None:
         self.report(("value", key), f"{key!r} was not logged: {reason}")
 

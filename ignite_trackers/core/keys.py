@@ -1,5 +1,6 @@
 """The names of values: their text, their limits, and glob patterns that choose among them."""
 
+import re
 from collections.abc import Iterable
 from enum import Enum
 from fnmatch import fnmatchcase
@@ -8,6 +9,8 @@ Patterns = str | Iterable[str]
 
 MAX_DEPTH = 32
 MAX_KEYS = 100_000
+
+_EVALUATION = re.compile(r"(?<![a-z])(val|valid|validation|test|testing|eval|evaluation|evaluator|dev)(?![a-z])", re.I)
 
 
 def key_text(key: object) -> str:
@@ -29,3 +32,8 @@ def as_patterns(patterns: Patterns, argument: str) -> tuple[str, ...]:
 def matches(key: str, patterns: Iterable[str]) -> bool:
     """A key also matches itself, although it may hold brackets, as `iou[car]` does."""
     return any(key == pattern or fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def sounds_like_evaluation(name: str) -> bool:
+    """Whether a key or a tag has a word such as "val" or "test" in it."""
+    return _EVALUATION.search(name) is not None

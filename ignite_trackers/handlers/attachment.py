@@ -1,6 +1,7 @@
 """Adds handlers to an engine at a fixed place in the order, so that the order of attaching does not matter."""
 
 import functools
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -88,14 +89,14 @@ def attached_handlers(engine: Engine) -> Iterator[tuple[Event, Any, tuple[Any, .
 
 def _restore_order(engine: Engine) -> None:
     handlers = _private(engine, "_event_handlers")
-    for event, entries in handlers.items():
+    for event, entries in list(handlers.items()):
         # A new list, because the engine may be going through the old one right now.
         handlers[event] = sorted(entries, key=lambda entry: entry[0].order if isinstance(entry[0], _Handler) else 0)
 
 
 def _keep_order(engine: Engine) -> None:
     """While any of ours has a fixed place, sort again at each run's start, since the user may have added handlers."""
-    handlers = [entry[0] for entries in _private(engine, "_event_handlers").values() for entry in entries]
+    handlers = [entry[0] for entries in [*_private(engine, "_event_handlers").values()] for entry in entries]
     is_needed = any(isinstance(handler, _Handler) and handler.order for handler in handlers)
     keepers = [handler for handler in handlers if isinstance(handler, _Handler) and handler.func is _restore_order]
     if is_needed and not keepers:
@@ -105,29 +106,13 @@ def _keep_order(engine: Engine) -> None:
     _restore_order(engine)
 
 
-def _filtered_and_timed(
-    event: Any, action: Any, args: tuple[Any, ...], cost: list[float], reference: Callable[[], Any]
-) -> Callable[[], None]:
-    """It applies the event's filter itself, in a tenth of the time that Ignite's wrapper takes."""
-    passes = getattr(event, "filter", None)
-    counter = State.event_to_attr[event] if passes else ""
-
-    def handler() -> None:
-        engine = reference()
-        if passes is None or passes(engine, getattr(engine.state, counter)):
-            began = time.perf_counter()
-            action(engine, *args)
-            cost[0] += time.perf_counter() - began
-
-    return handler
-
-
 class Attachment(RemovableEventHandle):
-    """A set of handlers on one engine that is removed together. Their seconds are added to `cost[0]`."""
+    """A set of handlers on one engine that is removed together. They hold `lock`, and add their time to `cost[0]`."""
 
-    def __init__(self, engine: Engine, cost: list[float]) -> None:
+    def __init__(self, engine: Engine, cost: list[float], lock: "threading.RLock") -> None:
         self.engine = weakref.ref(engine)
         self._cost = cost
+        self._lock = lock
         self._undo: list[Callable[[], object]] = []
 
     def on(
@@ -147,7 +132,7 @@ class Attachment(RemovableEventHandle):
             is_filtered = getattr(event, "filter", None) is not None
             call = functools.partial(action, **kwargs) if kwargs else action
             if args or is_filtered or not tiny:
-                handler = _Handler(_filtered_and_timed(event, call, args, self._cost, self.engine))
+                handler = _Handler(self._filtered_and_timed(event, call, args))
             else:
                 handler = _Handler(call, weakref.proxy(engine))
             handler.order = order
@@ -156,6 +141,26 @@ class Attachment(RemovableEventHandle):
             unfiltered = CallableEventWithFilter(event.value, None, event.name) if is_filtered else event
             self._undo.append(engine.add_event_handler(unfiltered, handler).remove)
         _keep_order(engine)
+
+    def _filtered_and_timed(self, event: Any, action: Any, args: tuple[Any, ...]) -> Callable[[], None]:
+        """It applies the event's filter itself, in a tenth of the time that Ignite's wrapper takes."""
+        passes = getattr(event, "filter", None)
+        counter = State.event_to_attr[event] if passes else ""
+        reference: Callable[[], Any] = self.engine
+        cost = self._cost
+        lock = self._lock
+        undo = self._undo
+
+        def handler() -> None:
+            engine = reference()
+            if passes is None or passes(engine, getattr(engine.state, counter)):
+                with lock:
+                    if undo:  # Else it has been removed since the engine began to fire this event.
+                        began = time.perf_counter()
+                        action(engine, *args)
+                        cost[0] += time.perf_counter() - began
+
+        return handler
 
     def on_remove(self, undo: Callable[[], object]) -> None:
         self._undo.append(undo)

@@ -13,6 +13,7 @@ One iteration calls them in this order, whatever the order of attaching (see `Or
 When the run ends, the reducer closes the last window (5), monitors take their last measurements, and handlers write it.
 """
 
+import threading
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -60,6 +61,7 @@ class EngineContext:
         new_times, measurements: what timers and monitors have measured since the reducer last took it. So each time
             counts once, however long it stays in `state.times`.
         cost: one number, the seconds that our handlers have taken.
+        lock: held while one of our handlers runs, so that another thread can save or close between them.
     """
 
     def __init__(self) -> None:
@@ -74,6 +76,7 @@ class EngineContext:
         self.span_times: dict[str, float] = {}
         self.new_times: dict[str, float] = {}
         self.cost = [0.0]
+        self.lock = threading.RLock()
         self.parts: dict[Any, Attachment] = {}
         self.measurements: dict[MetricKey, dict[str, Any]] = {}
         self._own_errors = ErrorReporter()
@@ -112,7 +115,7 @@ def context_of(engine: Engine) -> EngineContext:
 def new_attachment(engine: Engine, part: Any = None) -> Attachment:
     """An empty attachment. If it is for a `part`, what was attached under that name before is removed."""
     context = context_of(engine)
-    attachment = Attachment(engine, context.cost)
+    attachment = Attachment(engine, context.cost, context.lock)
     if part is not None:
         context.remove_part(part)
         context.parts[part] = attachment

@@ -92,10 +92,12 @@ class MetricLoggingHandler(Subscriber):
         elif sink.is_active():
             pending = self._new_record(sink, step_for(engine, event_name, self.global_step_transform))
             self._add_current(pending, engine, is_reduced=False)
-            if context.subscriptions and context.reducer:  # The monitors' window ends at each write.
-                subscription = context.subscriptions.of(self, logger, event_name)
-                context.reducer.close_window(engine)
+            # The monitors' window ends at each write.
+            if (hidden := context.subscriptions) and (reducer := context.reducer):
+                subscription = hidden.of(self, logger, event_name)
+                reducer.close_window(engine)
                 context.monitors.add_to(pending, *subscription.take(), _masked(subscription.take_notes(), sink))
+                subscription.in_flight = []
             sink.submit(pending)
         if self.clear_output:
             engine.state.output = None
@@ -103,15 +105,16 @@ class MetricLoggingHandler(Subscriber):
     def write_unread(self, engine: Engine, logger: Any, sink: Sink, event: Event) -> None:
         """For our loggers: write the windows that have closed since the last `event`, without waiting for the next."""
         context = context_of(engine)
-        if context.subscriptions is None:
+        subscriptions = context.subscriptions
+        if subscriptions is None:
             return
-        subscription = context.subscriptions.of(self, logger, event)
+        subscription = subscriptions.of(self, logger, event)
         if subscription.unread and _windows_of(context):
-            self._write_windows(engine, sink, context.subscriptions, subscription, event, subscription.on_iterations)
+            self._write_windows(engine, sink, subscriptions, subscription, event, subscription.on_iterations)
         elif subscription.notes and sink.is_active():
             pending = self._new_record(sink, step_for(engine, event, self.global_step_transform))
             context.monitors.add_to(pending, None, [], _masked(subscription.take_notes(), sink))
-            sink.submit(pending)
+            sink.submit(pending, has_step=False)
 
     def _write_windows(
         self,
@@ -125,6 +128,7 @@ class MetricLoggingHandler(Subscriber):
         state = engine.state
         result, reports = subscription.take()
         if not sink.is_active() or (result is None and counts_iterations(event)):
+            subscription.in_flight = []
             return
         if subscription.on_iterations and not counts_iterations(event):
             event = Events.ITERATION_COMPLETED  # `every | Events.COMPLETED` stays on one axis.
@@ -137,6 +141,7 @@ class MetricLoggingHandler(Subscriber):
             window.defer(functools.partial(self._add_means, result, subscriptions.view_of(self)), result.nbytes)
             context_of(engine).monitors.add_to(window, result, reports, _masked(subscription.take_notes(), sink))
             if is_elsewhere:
+                subscription.in_flight = []
                 sink.submit(window)
         if subscription.on_iterations and (result is None or state.iteration == subscription.last_iteration):
             # At the end of an epoch or a run, all but the metrics that Ignite has just computed would be repeats.
@@ -147,6 +152,7 @@ class MetricLoggingHandler(Subscriber):
             self._add_current(pending, engine, is_reduced=True)
         subscription.metrics_written = dict(state.metrics)
         subscription.last_iteration = state.iteration
+        subscription.in_flight = []
         sink.submit(pending)
 
     def _new_record(self, sink: Sink, step: int) -> PendingRecord:
@@ -208,7 +214,8 @@ def _masked(notes: dict[str, Any], sink: Sink) -> dict[str, Any]:
 
 def _windows_of(context: EngineContext) -> Subscriptions | None:
     """The windows of the engine's reducer, unless there is none or it only serves monitors."""
-    return context.subscriptions if context.reducer and context.reducer.role != FOR_MONITORS else None
+    reducer = context.reducer
+    return context.subscriptions if reducer and reducer.role != FOR_MONITORS else None
 
 
 def _as_class_names(class_names: Iterable[Any] | None) -> tuple[str, ...]:

@@ -192,7 +192,7 @@ class DistributedReducer:
         if self._exchange:
             result, plan = self._exchange.close(self._window, iteration, plan)
         else:
-            result = self._own_result(self._window.take(), iteration)
+            result = self._own_result(self._window.stats(), iteration)
         if self._schedule and plan:
             self._schedule.adopt(plan, iteration, closed=result is not None)
         self._publish(result)
@@ -293,7 +293,7 @@ class DistributedReducer:
         if self._exchange:
             self._publish(self._exchange.finish(self._window, iteration))
         else:
-            self._publish(self._own_result(self._window.take(), iteration))
+            self._publish(self._own_result(self._last_window, iteration))
         # A moment for the monitors, so that their findings are there when `run` returns. Only `strict` waits for a GPU.
         latest = self._subscriptions.latest
         seconds = _SECONDS_FOR_MONITORS if latest is None or latest.ready() else 0
@@ -311,6 +311,8 @@ class DistributedReducer:
                 result.read()
             # A window that is still on the GPU is checked in the monitors' thread.
             report = self._context.monitors.submit(result, self._errors, None if is_ready else self._check)
+            if self._exchange is None:  # As late as can be, so that a signal which closes the logger still finds it.
+                self._window.take()
             self._subscriptions.publish(result, report)
             if is_ready:
                 self._check(result)

@@ -28,6 +28,7 @@ class Subscription:
 
     Attributes:
         unread, reports: the closed windows, and what the monitors make of them.
+        in_flight: those that a handler has taken but not yet submitted. A signal may close the logger just then.
         notes: what monitors have said apart from any window.
         on_iterations: whether the handler is attached to an iteration event, whatever else it is attached to.
         metrics_written, last_iteration: `state.metrics` and the iteration at its last write.
@@ -35,6 +36,7 @@ class Subscription:
 
     unread: list[WindowResult] = field(default_factory=list)
     reports: list[WindowReport] = field(default_factory=list)
+    in_flight: list[WindowResult] = field(default_factory=list)
     notes: dict[str, Any] = field(default_factory=dict)
     on_iterations: bool = False
     metrics_written: dict[Any, Any] = field(default_factory=dict)
@@ -42,7 +44,7 @@ class Subscription:
 
     def take(self) -> tuple[WindowResult | None, list[WindowReport]]:
         """Everything since the last write, as one window."""
-        unread = self.unread
+        unread = self.in_flight = self.unread
         self.unread = []
         reports = self.reports
         self.reports = []

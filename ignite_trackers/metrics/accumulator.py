@@ -53,10 +53,11 @@ class MetricAccumulator:
     def stats(self) -> list[MetricStats]:
         """The statistics so far, apart for each device that holds some. Later rows don't change them."""
         if self._rows:
+            rows, before = self._rows[:], self._stats  # A signal handler may fold them too, in the middle of this.
             by_layout = defaultdict(list)
-            for row in self._rows:
+            for row in rows:
                 by_layout[row[0]].append(row)
-            folded = _by_device([*self._stats, *map(_fold, by_layout.values())])
+            folded = _by_device([*before, *map(_fold, by_layout.values())])
             self._stats, self._rows = folded, []  # In one statement, so that Ctrl-C leaves each row counted once.
         return self._stats
 

@@ -37,8 +37,7 @@ class OutputParser:
         self._accumulator = accumulator
         self._reductions = reductions
         self._layout_of = functools.lru_cache(maxsize=64)(self._new_layout)
-        self._last_names: list[Any] = []
-        self._last_layout = Layout(())
+        self._last: tuple[list[Any], Layout] = ([], Layout(()))
         self._batch_keys: set[Any] = set()
         self._non_scalars: dict[tuple[str, str, str], tuple[int, str]] = {}
 
@@ -74,10 +73,11 @@ class OutputParser:
 
         A step has a `weight`, which is counted too. Numbers on a device are copied there, as one vector.
         """
-        names: list[Any] = [TIMING, *times]  # Each group's key, followed by the names of its numbers.
-        on_host = [*times.values()]
-        on_device: dict[int, torch.Tensor] = {}
+        taken = times.copy()  # A signal handler may feed them too, in the middle of this.
         times.clear()
+        names: list[Any] = [TIMING, *taken]  # Each group's key, followed by the names of its numbers.
+        on_host = [*taken.values()]
+        on_device: dict[int, torch.Tensor] = {}
         for group, values in groups:
             if read_plain(values, on_host, on_device):
                 names.append(group)
@@ -94,9 +94,10 @@ class OutputParser:
         else:
             names += _SAMPLES
             _add_scalar(weight, on_host, on_device)
-        if names != self._last_names:
-            self._last_layout, self._last_names = self._layout_of(tuple(names), errors), names  # Both or neither.
-        layout = self._last_layout
+        last_names, layout = self._last
+        if names != last_names:
+            layout = self._layout_of(tuple(names), errors)
+            self._last = (names, layout)
         if on_device:
             for positions, vector in gather(on_device):
                 self._accumulator.add(layout.part(positions, vector.device), vector, weight, state.iteration)

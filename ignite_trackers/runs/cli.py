@@ -6,6 +6,7 @@ import shlex
 import sys
 import warnings
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 
 from ignite_trackers.core.errors import TrackerWarning
@@ -14,6 +15,7 @@ from ignite_trackers.runs.history import History
 from ignite_trackers.runs.page import render
 from ignite_trackers.runs.replay import replay
 from ignite_trackers.runs.report import as_json, as_text
+from ignite_trackers.runs.restore import restore_before, restore_from
 from ignite_trackers.runs.run import read_run
 from ignite_trackers.trackers.tensorboard.tracker import TensorboardTracker
 from ignite_trackers.trackers.wandb.tracker import WandbTracker
@@ -37,7 +39,28 @@ def _parser() -> argparse.ArgumentParser:
     reporter.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder")
     reporter.add_argument("--html", type=Path, metavar="FILE", help="also write one self-contained page")
     reporter.add_argument("--json", action="store_true", help="print JSON in place of text")
+
+    restorer = commands.add_parser("restore", help="take back what a launch hid or moved, as its notice says")
+    restorer.set_defaults(command=_restore)
+    restorer.add_argument("run", type=Path, metavar="RUN", help="the run's folder")
+    source = restorer.add_mutually_exclusive_group(required=True)
+    source.add_argument("--from", dest="earlier", type=Path, metavar="DIR", help="where an earlier run was moved")
+    source.add_argument("--before", type=_time, metavar="TIME", help="the time of the launch to take back")
     return parser
+
+
+def _time(text: str) -> float:
+    return datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()
+
+
+def _restore(args: argparse.Namespace) -> None:
+    folder = args.run.resolve()
+    kept = restore_from(folder, args.earlier.resolve()) if args.earlier else restore_before(folder, args.before)
+    _show(f"Restored the run in {folder}." + (f" What was there is now in {kept}." if kept else ""))
+
+
+def _show(text: str) -> None:
+    print(encodable(text, sys.stdout))
 
 
 def _report(args: argparse.Namespace) -> None:
@@ -46,7 +69,7 @@ def _report(args: argparse.Namespace) -> None:
         page = render(runs, whole_page=True)
         args.html.parent.mkdir(parents=True, exist_ok=True)
         args.html.write_text(page, encoding="utf-8", errors="backslashreplace")
-    print(encodable(as_json(runs) if args.json else as_text(runs), sys.stdout))
+    _show(as_json(runs) if args.json else as_text(runs))
 
 
 def _replay(args: argparse.Namespace) -> None:

@@ -25,7 +25,7 @@ class RunData:
         return sorted(self._scalars)
 
     def scalars(self, key: str) -> list[tuple[int, float]]:
-        """`(step, value)` in the order in which they were logged."""
+        """`(step, value)` in the order in which they were logged. Points that were added later are sorted in."""
         steps, values = self.curve(key)
         return list(zip(steps, values, strict=True))
 

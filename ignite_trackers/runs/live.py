@@ -42,7 +42,7 @@ class NotebookTracker(BaseTracker):
 
     def write(self, record: Record) -> None:
         if record.scalars:
-            self._history.take(len(self._history.lines) + 1, {"step": record.step, "scalars": record.scalars})
+            self._history.take({"step": record.step, "scalars": record.scalars})
 
     def flush(self) -> None:
         if time.monotonic() >= self._next_drawing:

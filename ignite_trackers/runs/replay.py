@@ -1,38 +1,63 @@
 """Sends a stored run to another destination."""
 
-from collections.abc import Iterator
+import bisect
+import copy
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from ignite_trackers.core.errors import ErrorReporter, describe
 from ignite_trackers.core.record import Record
 from ignite_trackers.media.stored import StoredMedia
 from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.history import History
-from ignite_trackers.runs.lines import numbered_lines, parse
-from ignite_trackers.storage.folder import new_run_id
+from ignite_trackers.runs.series import Series
+from ignite_trackers.storage.layout import new_run_id
 from ignite_trackers.trackers.base import BaseTracker, RunInfo
 
 
 def stored_records(history: History, errors: ErrorReporter) -> Iterator[Record]:
-    """The records that no resume has replaced, one at a time, with their media."""
-    visible = set(history.lines)
+    """The records that no later start has replaced, one at a time, with their media."""
     find_file = RunData(history).file
-    for number, text in numbered_lines(history.path):
-        if number not in visible:
-            continue
-        line = parse(text)
-        scalars = {key: value for key, value in line.get("scalars", {}).items() if history.shows(key, number)}
-        record = Record(line["step"], scalars, phase=line.get("phase"), partial=bool(line.get("partial")))
+
+    def add_media(record: Record, key: str, entry: dict[str, Any]) -> None:
+        try:
+            record.media[key] = StoredMedia(entry, find_file)
+        except Exception as error:  # A stored file can be damaged in any way.
+            errors.report(("replay", key), f"{key!r} at step {record.step} was left out: {describe(error)}")
+
+    # A destination takes each curve in the order of its steps, so those with points added later come last.
+    shuffled = [(key, each) for key, each in (*history.scalars.items(), *history.media.items()) if each.is_shuffled]
+    blanks = {line: Record(0) for _, series in shuffled for line in series.lines}
+    for number, line in history.visible_lines():
+        record = Record(line["step"], phase=line.get("phase"), partial=line.get("partial", False))
         record.time = line.get("time", record.time)
         record.position = line.get("position", record.step)
+        if number in blanks:
+            blanks[number] = copy.deepcopy(record)
         record.notes = line.get("notes")
-        for key, entry in line.get("media", {}).items():
-            try:
-                if history.shows(key, number):
-                    record.media[key] = StoredMedia(entry, find_file)
-            except Exception as error:  # A stored file can be damaged in any way.
-                errors.report(("replay", key), f"{key!r} of line {number} was left out: {describe(error)}")
+        record.scalars = dict(_in_order(history.scalars, line["scalars"], number))
+        for key, entry in _in_order(history.media, line.get("media", {}), number):
+            add_media(record, key, entry)
         yield record
+    for key, series in shuffled:
+        for number, value in zip(series.lines, series.values, strict=True):
+            record = copy.deepcopy(blanks[number])
+            if isinstance(value, float):
+                record.scalars[key] = value
+            else:
+                add_media(record, key, value)
+            yield record
+
+
+def _in_order(by_key: dict[str, Series], keys: Iterable[str], line: int) -> Iterator[tuple[str, Any]]:
+    """The values of that line which are part of the run, and whose curves were logged in order."""
+    for key in keys:
+        series = by_key.get(key)
+        if series and not series.is_shuffled:
+            index = bisect.bisect_left(series.lines, line)
+            if index < len(series.lines) and series.lines[index] == line:
+                yield key, series.values[index]
 
 
 def replay(history: History, tracker: BaseTracker, folder: Path, run_id: str | None = None) -> None:

@@ -33,12 +33,14 @@ def write_whole(path: Path, data: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def set_tail_aside(path: Path, offset: int) -> None:
-    """Move the end of a file into the folder `replaced` beside it."""
+def set_tail_aside(path: Path, offset: int, before_cut: Callable[[Path], object] = lambda _: None) -> None:
+    """Move the end of a file into the folder `replaced` beside it. `before_cut` gets the path of the copy."""
+    copy = path.parent / REPLACED / f"{safe_name(path.name)}.from-{offset}.{uuid.uuid4().hex[:8]}"
     with path.open("r+b") as file:
         file.seek(offset)
         if tail := file.read():
-            write_whole(path.parent / REPLACED / f"{safe_name(path.name)}.from-{offset}.{uuid.uuid4().hex[:8]}", tail)
+            write_whole(copy, tail)
+            before_cut(copy)
             file.truncate(offset)
 
 
@@ -53,7 +55,7 @@ class AppendFile:
     """
 
     def __init__(self, path: Path, header: Callable[[], bytes], keep_open: bool, errors: ErrorReporter) -> None:
-        self._path = path
+        self.path = path
         self._header = header
         self._keep_open = keep_open
         self._errors = errors
@@ -88,19 +90,24 @@ class AppendFile:
         self.flush()
         self._release()
 
+    def discard(self) -> None:
+        self._chunks.clear()
+        self._release()
+        self.path.unlink(missing_ok=True)
+
     def _opened(self) -> BinaryIO:
-        if self._exists and not self._path.exists():
+        if self._exists and not self.path.exists():
             self._release()
             self._errors.report(
-                "deleted", f"{self._path} was deleted during the run. Logging goes on in a new file of that name."
+                "deleted", f"{self.path} was deleted during the run. Logging goes on in a new file of that name."
             )
             self._chunks.appendleft((self._header(), False))
             self._exists = False
             self._done = 0
         if self._file is None:
-            os.makedirs(self._path.parent, exist_ok=True)
+            os.makedirs(self.path.parent, exist_ok=True)
             # Unbuffered, so that a forked worker has no copy of unwritten data to write a second time.
-            self._file, self._exists = open(self._path, "ab", buffering=0), True  # noqa: SIM115
+            self._file, self._exists = open(self.path, "ab", buffering=0), True  # noqa: SIM115
         return self._file
 
     def _release(self) -> None:

@@ -1,55 +1,72 @@
-"""The names in a run's folder, and how stored values get theirs."""
+"""The names in a run's folder."""
 
-import hashlib
-import threading
-from pathlib import Path, PurePosixPath
-
-from ignite_trackers.core.media import Media
-from ignite_trackers.storage.disk import REPLACED, safe_name, write_whole
+import re
+import uuid
+from pathlib import Path
 
 METRICS = "metrics.jsonl"
+# For a folder in which another tool already has a metrics.jsonl.
+OTHER_METRICS = "metrics.ignite_trackers.jsonl"
 # Not config.json or run.json, which other libraries write into the same folder.
 CONFIG = "config.run.json"
 MANIFEST = ".ignite_trackers.json"
+LEDGER = ".ignite_trackers.files"
+UNDO = ".ignite_trackers.undo"
+LOCK = ".ignite_trackers.lock"
 MEDIA = "media"
 FILES = "attached"
 EVENT_MARK = "ignite_trackers"
-_DIGEST_LENGTH = 12
+
 _EVENT_FILES = f"events.out.tfevents.*.{EVENT_MARK}*"
-# Two trackers may store the same file, and on Windows one can't replace a file that the other is reading.
-_folder_locks: dict[Path, threading.Lock] = {}
+_EVENT_RUN_ID = re.compile(rf"\.run-([^.]+)\.{EVENT_MARK}")
+_HEAD_BYTES = 2**16
+
+
+def new_run_id() -> str:
+    return uuid.uuid4().hex[:12]  # From the system's entropy, so a seeded run stays as it is.
+
+
+def new_part_name() -> str:
+    """A part holds records that belong to a run but can't go into its main files."""
+    return f"added-{uuid.uuid4().hex[:8]}"
+
+
+def part_path(folder: Path, part: str) -> Path:
+    return folder / f"metrics.{part}.jsonl"
+
+
+def part_paths(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.glob("metrics.added-*.jsonl")) if holds_our_lines(path)]
+
+
+def metrics_path(folder: Path) -> Path:
+    """Where the run's lines are, or would be."""
+    is_taken = (folder / METRICS).exists() and not holds_our_lines(folder / METRICS)
+    return folder / (OTHER_METRICS if is_taken or (folder / OTHER_METRICS).exists() else METRICS)
+
+
+def holds_our_lines(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+    except OSError:
+        return False
+    return head.startswith(b'{"format":1,"time":') or (b'"run_id"' in head and b'"resume_after"' in head)
 
 
 def event_files(folder: Path) -> list[Path]:
-    """Our event files in the folder and in its phases' sub-runs, oldest first. A run nested in it is left alone."""
+    """Event files of this package in the folder and its sub-runs, oldest first, but none of a run nested in it."""
     nested = [path for path in folder.glob(f"*/{_EVENT_FILES}") if not (path.parent / MANIFEST).exists()]
-    return sorted([*folder.glob(_EVENT_FILES), *nested])
+    return sorted([*folder.glob(_EVENT_FILES), *nested], key=lambda path: path.name)
 
 
-def stored_paths(folder: Path) -> list[Path]:
-    """Everything that a run stored. Checkpoints and other files of the user's are not among them."""
-    events = event_files(folder)
-    paths = [*events, *{path.parent / REPLACED for path in events} | {folder / REPLACED}]
-    paths += [*(folder / MEDIA).glob(f"*_{'[0-9a-f]' * _DIGEST_LENGTH}.*"), *(folder / FILES).glob("*")]
-    return [path for path in [*paths, folder / CONFIG, folder / METRICS, folder / MANIFEST] if path.exists()]
+def event_run_id(path: Path) -> str | None:
+    """The run that wrote an event file. Release 0.1.0 didn't put that into the name."""
+    found = _EVENT_RUN_ID.search(path.name)
+    return found[1] if found else None
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:_DIGEST_LENGTH]
-
-
-def store_media(folder: Path, key: str, step: int, media: Media) -> str:
-    """Write a value's encoded file, unless another tracker has, and give its path within the folder."""
-    with _folder_locks.setdefault(folder, threading.Lock()):
-        if media.kind == "file":
-            path = PurePosixPath(FILES, safe_name(key))
-            if (folder / path).exists() and (folder / path).read_bytes() != media.data:
-                path = path.with_name(f"{path.stem}_{_digest(media.data)}{path.suffix}")
-        else:
-            # The digest keeps a resumed step from overwriting the file of the step that it replaces.
-            path = PurePosixPath(
-                MEDIA, f"{safe_name(key)}_{step}_{_digest(media.data)}.{safe_name(media.suffix or '')}"
-            )
-        if not (folder / path).exists():
-            write_whole(folder / path, media.data)
-    return str(path)
+def event_time(path: Path) -> float:
+    """When an event file of ours was made."""
+    seconds, nanoseconds = path.name.split(".")[3:5]
+    return float(f"{seconds}.{nanoseconds}")

@@ -8,11 +8,20 @@ from ignite_trackers.core.record import Record
 
 FORMAT = 1
 
+# What each new point of a start replaces on its own curve.
+NOTHING = "nothing"
+POINTS = "points"  # The stored point at its step.
+TAILS = "tails"  # That one and all later ones, unless the curve has no earlier point.
+# These are logged without a step, so a later one is another version and replaces no point.
+UNSTEPPED_KINDS = ("file", "graph")
+
 _to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
-def start_line(run_id: str, name: str | None, resume_after: float | None, time: float) -> bytes:
+def start_line(run_id: str, name: str | None, resume_after: float | None, replaces: str | None, time: float) -> bytes:
     start = {"run_id": run_id, "name": name, "resume_after": resume_after}
+    if replaces:
+        start["replaces"] = replaces
     return _to_json({"format": FORMAT, "time": time, "start": start}).encode() + b"\n"
 
 

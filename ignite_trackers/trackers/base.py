@@ -1,5 +1,6 @@
 """What a destination has to do, and what else it may ask to be told."""
 
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -48,6 +49,11 @@ class RunInfo:
         run_id: stays the same over resumes.
         name: the logger's `name`.
         resume_after: if not None, earlier records with a later position have been replaced.
+        replaces: what each new point replaces on its own curve: "tails", "points" (at its step) or "nothing". It is
+            None if a trainer says where training stands.
+        time: when this start was made.
+        part, is_provisional: for the built-in file trackers. They write a part of this name beside the run's main
+            files if another job holds those, or provisionally, until it is known what the records replace.
         masker: masks secrets by the logger's options. Records are masked already.
         errors: `errors.report(subject, message)` warns once for each subject, or raises under `strict`.
 
@@ -63,6 +69,10 @@ class RunInfo:
     resume_after: float | None = None
     errors: ErrorReporter = field(default_factory=ErrorReporter)
     masker: SecretMasker = field(default_factory=SecretMasker)
+    replaces: str | None = None
+    time: float = field(default_factory=time.time)
+    part: str | None = None
+    is_provisional: bool = False
 
     def folder_for(self, log_dir: Path | None) -> Path:
         """The folder of a tracker that may have been given one of its own."""

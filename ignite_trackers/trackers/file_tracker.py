@@ -1,13 +1,15 @@
 """What the two destinations that write into the run's folder have in common."""
 
+import contextlib
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from datetime import datetime, timezone
 from pathlib import Path
 
 from ignite_trackers.core.record import Record
 from ignite_trackers.storage.disk import AppendFile
-from ignite_trackers.storage.folder import new_run_id
+from ignite_trackers.storage.folder import restore_command
+from ignite_trackers.storage.layout import new_run_id
 from ignite_trackers.trackers.base import BaseTracker, RunInfo
 
 
@@ -49,11 +51,35 @@ class FileTracker(BaseTracker):
             file.flush()
 
     def close(self) -> None:
-        with ExitStack() as each_even_if_one_fails:
+        with contextlib.ExitStack() as each_even_if_one_fails:
             for file in self._files:
                 each_even_if_one_fails.callback(file.close)
         self._files = []
         self._begun = False
+
+    def discard_part(self) -> None:
+        """Remove what was written provisionally, if anything. Its records are about to get their real place."""
+        if self._begun and self._run.is_provisional:
+            for file in self._files:
+                file.discard()
+                if file.path.parent != self._folder:
+                    with contextlib.suppress(OSError):
+                        file.path.parent.rmdir()
+            if self._folder != self._run.requested and "earlier-" in self._folder.name:
+                with contextlib.suppress(OSError):  # The run has been moved out, and only the part was left.
+                    self._folder.rmdir()
+            self._files = []
+            self._begun = False
+
+    def _announce_replacement(self) -> None:
+        run = self._run
+        when = datetime.fromtimestamp(run.time, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        if run.resume_after is None:
+            what = "New points replace stored ones of the same curves"
+        else:
+            what = f"Training goes on after step {int(run.resume_after)}, so what was logged later is hidden"
+        message = f"{what} in {self._folder}. To undo that: {restore_command(self._folder, '--before', when)}"
+        run.errors.announce_once((self._folder, run.time), message)
 
     def _open(self, path: Path, header: Callable[[], bytes]) -> AppendFile:
         self._files.append(AppendFile(path, header, self._keep_open, self._run.errors))

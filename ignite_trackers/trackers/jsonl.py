@@ -1,19 +1,22 @@
 """The full record of a run: `metrics.jsonl`, with the config, media and attached files beside it."""
 
 import contextlib
+import itertools
 import json
-import os
-import time
-from collections import deque
+import math
 from pathlib import Path
 from typing import Any
 
 from ignite_trackers.core.media import Media
 from ignite_trackers.core.record import Record
 from ignite_trackers.storage.disk import set_tail_aside, write_whole
-from ignite_trackers.storage.layout import CONFIG, METRICS, store_media
-from ignite_trackers.storage.run_format import record_line, start_line
+from ignite_trackers.storage.layout import CONFIG, metrics_path, part_path
+from ignite_trackers.storage.media_files import store_media
+from ignite_trackers.storage.run_format import POINTS, TAILS, UNSTEPPED_KINDS, record_line, start_line
+from ignite_trackers.storage.tail import chunks_backward, lines_backward
 from ignite_trackers.trackers.file_tracker import FileTracker
+
+_LINES_LOOKED_BACK = 1000
 
 
 class JsonlTracker(FileTracker):
@@ -30,18 +33,44 @@ class JsonlTracker(FileTracker):
     """
 
     def _begin(self) -> None:
-        _mend_last_line(self._folder / METRICS)
-        self._file = self._open(self._folder / METRICS, lambda: self._start_line(None))
-        self._file.append(self._start_line(self._run.resume_after), is_record=False)
-
-    def _start_line(self, resume_after: float | None) -> bytes:
-        return start_line(self._run.run_id, self._run.name, resume_after, time.time())
+        run = self._run
+        path = part_path(self._folder, run.part) if run.part else metrics_path(self._folder)
+        has_lines = path.is_file() and path.stat().st_size > 0
+        if has_lines:
+            _mend_last_line(path)
+        # The reader does the hiding. The stored lines are looked at only to tell the user whether there is any.
+        self._may_replace = has_lines and run.replaces in (POINTS, TAILS)
+        self._highest_stored: dict[str, float] = {}
+        self._stored_bytes = path.stat().st_size if has_lines else 0
+        if has_lines and run.resume_after is not None and _reaches_past(path, run.resume_after):
+            self._announce_replacement()
+            self._may_replace = False
+        self._file = self._open(path, lambda: start_line(run.run_id, run.name, None, None, run.time))
+        self._file.append(start_line(run.run_id, run.name, run.resume_after, run.replaces, run.time), is_record=False)
 
     def _write(self, record: Record) -> None:
+        if self._may_replace and self._replaces_a_point(record):
+            self._announce_replacement()
+            self._may_replace = False
         media = {key: self._store(key, record.step, value) for key, value in record.media.items()}
-        if record.config is not None:
+        if record.config is not None and not self._run.part:
             self._update_config(record.config)
         self._file.append(record_line(record, media))
+
+    def _replaces_a_point(self, record: Record) -> bool:
+        keys = [*record.scalars, *(key for key, media in record.media.items() if media.kind not in UNSTEPPED_KINDS)]
+        sought = {key for key in keys if record.step <= self._highest_stored.get(key, math.inf)}
+        if not sought or not self._file.path.exists():
+            return False
+        self._highest_stored.update(dict.fromkeys(sought, -math.inf))
+        for line in lines_backward(self._file.path, sought, self._stored_bytes):
+            for key in sought.intersection(line.get("keys", ())):
+                if line["step"] == record.step or (line["step"] > record.step and self._run.replaces == TAILS):
+                    return True
+                self._highest_stored[key] = max(self._highest_stored[key], line["step"])
+                if line["step"] < record.step:
+                    sought.remove(key)
+        return False
 
     def _store(self, key: str, step: int, media: Media) -> dict[str, Any]:
         """Write the value's file, if it has one, and give its entry for the line."""
@@ -49,29 +78,39 @@ class JsonlTracker(FileTracker):
         if media.caption:
             entry["caption"] = media.caption
         if media.suffix is not None:
-            entry["path"] = store_media(self._folder, key, step, media)
+            entry.update(store_media(self._folder, key, step, media))
         return entry
 
     def _update_config(self, config: dict[str, Any]) -> None:
         """A copy for people to read. Like `read_run`, it keeps the settings that a resumed run doesn't repeat."""
         path = self._folder / CONFIG
         with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-            config = {**json.loads(path.read_bytes()), **config}
+            stored = json.loads(path.read_bytes())
+            config = {**stored, **config, **(stored if self._run.replaces == POINTS else {})}
         write_whole(path, json.dumps(config, indent=2, ensure_ascii=False).encode() + b"\n")
+
+
+def _reaches_past(path: Path, position: float) -> bool:
+    """Whether a line near the end has a later position, and no resume has hidden it yet."""
+    hidden_after = math.inf
+    for line in itertools.islice(lines_backward(path), _LINES_LOOKED_BACK):
+        if "start" not in line:
+            if position < line["position"] <= hidden_after:
+                return True
+        elif line["start"].get("resume_after") is not None:
+            hidden_after = min(hidden_after, float(line["start"]["resume_after"]))
+    return False
 
 
 def _mend_last_line(path: Path) -> None:
     """End the file with a whole line, so that `jq` can read past the place where a run was killed."""
-    if not path.is_file() or not path.stat().st_size:
+    unended = next(chunks_backward(path)).rpartition(b"\n")[2]
+    if not unended:
         return
-    with path.open("r+b") as file:
-        end = file.seek(-1, os.SEEK_END) + 1
-        if file.read() == b"\n":
-            return
-        file.seek(0)
-        (unended,) = deque(file, maxlen=1)
-        with contextlib.suppress(ValueError):
-            json.loads(unended)
-            file.write(b"\n")  # It is whole, and an editor took the last newline away.
-            return
-    set_tail_aside(path, end - len(unended))
+    try:
+        json.loads(unended)
+    except ValueError:
+        set_tail_aside(path, path.stat().st_size - len(unended))
+        return
+    with path.open("ab") as file:
+        file.write(b"\n")  # It is whole, and an editor took the last newline away.

@@ -77,8 +77,9 @@ class AsyncWriter:
         return lambda: self._wait(lambda: bool(answered))
 
     def begin_close(self, status: str, error: BaseException | None) -> None:
-        self._outcome = (status, error)
-        self._last_try_at = time.monotonic() + _RETRY_SECONDS_AT_CLOSE
+        if self._last_try_at is None:
+            self._outcome = (status, error)
+            self._last_try_at = time.monotonic() + _RETRY_SECONDS_AT_CLOSE
         self._wake()
 
     def end_close(self, deadline: float) -> int:
@@ -86,7 +87,7 @@ class AsyncWriter:
         try:
             self._wait(lambda: time.monotonic() > deadline)
             if self._ended:
-                self._thread.join()
+                wait_until(lambda: not self._thread.is_alive(), _GATHER_SECONDS)  # `join` isn't safe from a signal.
         finally:
             self._ended = True
         return self.queue.give_up() + (self._errors.attempt(self.name, self.tracker.unsaved) or 0)

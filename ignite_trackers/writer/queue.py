@@ -83,8 +83,7 @@ class RecordQueue:
 
     def give_up(self) -> int:
         """Let go of the waiting records, and give the number of all that were missed."""
-        missed = self.missed
         for item in list(self.items):
-            missed += item.pending is not None
+            self.missed += item.pending is not None
             item.pending = None
-        return missed
+        return self.missed

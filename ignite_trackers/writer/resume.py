@@ -1,22 +1,25 @@
-"""The resume policy: whether records continue the run in the folder, replace its tail, or start a new one.
+"""The resume policy: whether records continue the run in the folder, add to it, or start a new one.
 
 Steps alone can't say what a resume replaces, because some curves count epochs and others iterations. So each record
 has a position: the trainer's iteration, or without a trainer the highest step so far.
 
-The decision has two steps, which are pure functions. The `evidence_…` functions say what an event shows about this
-launch, if anything. `decide` turns that into a `Start`, given the folder and `on_existing`.
+The decision has two steps, which are pure functions. The `evidence_…` functions say what has been seen of this launch
+so far, if that shows anything. `decide` turns that into a `Start`, given the folder and `on_existing`.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
-from ignite_trackers.core.record import Record
-from ignite_trackers.storage.folder import StoredRun, new_run_id
+from ignite_trackers.core.keys import sounds_like_evaluation
+from ignite_trackers.storage.layout import new_run_id
+from ignite_trackers.storage.manifest import CurveExtent, StoredRun
+from ignite_trackers.storage.run_format import NOTHING, POINTS, TAILS
 
 MODES = ("auto", "append", "new")
 # What is logged after the last iteration, such as a partial window, lies between that iteration and the next.
 AFTER_ITERATION = 0.5
-MOST_KEYS = 32
 
 
 class Checkpointed(NamedTuple):
@@ -24,15 +27,23 @@ class Checkpointed(NamedTuple):
     position: float
 
 
+class Seen(NamedTuple):
+    """The first and the highest step that this launch has logged on a curve, and how many points."""
+
+    first: int
+    highest: int
+    points: int = 1
+
+
 @dataclass
 class Launch:
     """What is known about this launch so far.
 
     Attributes:
-        run: the run in the folder, which is this launch's once it has `started`.
+        run: the run that it may continue, which is its own once it is `placed`.
         loaded: the logger's state from a checkpoint, until training goes on from it.
-        started: whether it is known which run the records belong to.
-        placed: whether it is also known where training goes on in that run.
+        placed: whether it is known which run the records belong to, and what they replace there.
+        seen: the curves that it has logged while it was not placed.
         purge_after: the position after which the user asked to hide the stored run.
     """
 
@@ -40,25 +51,43 @@ class Launch:
     mode: str = "auto"
     position: float = 0
     loaded: Checkpointed | None = None
-    started: bool = False
     placed: bool = False
+    seen: dict[str, Seen] = field(default_factory=dict)
     purge_after: int | None = None
+
+    def checkpointed(self) -> Checkpointed:
+        if self.placed and self.run:
+            return Checkpointed(self.run.run_id, self.position)
+        return self.loaded or Checkpointed(None, self.position)
+
+
+class Sign(Enum):
+    STARTS_OVER = auto()
+    GOES_ON = auto()
+    ONLY_ADDS = auto()
 
 
 class Evidence(NamedTuple):
-    """Whether the launch `continues` the stored run, and if it is known, after which position."""
+    """If training goes on, `resume_after` and `replaces` say from where, as in `Start`."""
 
-    continues: bool
+    sign: Sign
     resume_after: float | None = None
-    first_step: int = 1
+    replaces: str | None = None
 
 
 class Start(NamedTuple):
-    """`is_new` is whether a stored run must make way. Records with a position after `resume_after` are replaced."""
+    """Where the records go, and what they hide there.
+
+    Attributes:
+        is_new: whether a stored run must make way.
+        resume_after: stored records with a later position are hidden.
+        replaces: what each new point hides of its own curve. `run_format` has the values.
+    """
 
     run: StoredRun
-    is_new: bool
-    resume_after: float | None
+    is_new: bool = False
+    resume_after: float | None = None
+    replaces: str | None = None
 
 
 def evidence_from_iteration(launch: Launch, iteration: int, window_restored: bool) -> Evidence | None:
@@ -66,71 +95,92 @@ def evidence_from_iteration(launch: Launch, iteration: int, window_restored: boo
     done = iteration - 1
     # A partial window that ended the earlier attempt is replaced only if its samples are counted again.
     resume_after = done if window_restored else done + AFTER_ITERATION
-    if not launch.started:
-        return Evidence(done > 0, resume_after)
-    went_back = done > 0 and launch.position > resume_after
-    return Evidence(True, resume_after) if went_back or not launch.placed else None
+    if done == 0:
+        return None if launch.placed else Evidence(Sign.STARTS_OVER)
+    went_back = launch.position > resume_after
+    return Evidence(Sign.GOES_ON, resume_after) if went_back or not launch.placed else None
 
 
-def evidence_before_training(launch: Launch) -> Evidence | None:
-    """A record comes before the trainer's first iteration. It hides nothing, since the job may only be a test."""
-    if launch.started:
-        return None
-    if launch.loaded or launch.position:
-        return Evidence(True)
-    # In a used folder, a checkpoint may still be loaded.
-    return Evidence(False) if launch.run is None or launch.mode != "auto" else None
+def evidence_from_folder(launch: Launch) -> Evidence | None:
+    """A step is logged. Often the folder or the user's arguments leave only one place for it."""
+    if launch.run is None or launch.mode != "auto" or launch.purge_after is not None:
+        return Evidence(Sign.GOES_ON)
+    return None
 
 
-def evidence_from_step(launch: Launch, record: Record) -> Evidence | None:
-    """A record comes from a loop that has no trainer."""
-    step = record.step
-    stored = launch.run
+def evidence_from_curves(launch: Launch) -> Evidence | None:
+    """A loop without a trainer has logged `launch.seen`. Only the run's training curves can show that it trains."""
+    assert launch.run
+    stored = launch.run.curves
+    if not stored or (launch.loaded and launch.loaded.run_id not in (None, launch.run.run_id)):
+        # The folder holds an attempt that logged no step, or another run than the checkpoint's.
+        return None if all(map(sounds_like_evaluation, launch.seen)) else Evidence(Sign.STARTS_OVER)
+    training = training_curves(stored)
+    touched = {name: seen for name, seen in launch.seen.items() if name in training}
+    if not touched:
+        return Evidence(Sign.STARTS_OVER) if _is_another_experiment(launch, [stored[n] for n in training]) else None
+    # One point may be a checkpoint that was scored again. A second one at a later step is a loop.
+    is_loop = any(seen.highest > seen.first for seen in touched.values())
+    trains = is_loop and 2 * len(touched) > len(training)
     if launch.loaded:
-        return Evidence(True, max(launch.loaded.position, step - 1), step)
-    if launch.placed:
+        if trains or any(seen.highest > launch.loaded.position for seen in touched.values()):
+            first_step = min(seen.first for seen in touched.values())
+            return Evidence(Sign.GOES_ON, max(launch.loaded.position, first_step - 1), TAILS)
         return None
-    if stored is None:
-        return Evidence(False, None, step)
-    is_later = step > stored.first_step
-    if is_later and not record.scalars.keys().isdisjoint(stored.keys):
-        return Evidence(True, step - 1, step)
-    # Other curves at a later step, or an evaluator's beside a trainer's, come from a script that tests a checkpoint.
-    only_adds = is_later or (record.phase is not None and not stored.keys)
-    return None if launch.started else Evidence(only_adds, None, step)
+    if all(seen.first <= stored[name].first_step for name, seen in touched.items()):
+        is_whole_step = len(touched) == len(training) and not any(map(sounds_like_evaluation, touched))
+        return Evidence(Sign.STARTS_OVER) if is_loop or is_whole_step else None
+    return Evidence(Sign.GOES_ON, None, TAILS) if trains else None
 
 
-def decide(launch: Launch, evidence: Evidence) -> tuple[Start, Launch]:
-    """The start that the trackers are told of, and the launch after it."""
-    if launch.purge_after is not None:
-        evidence = Evidence(True, launch.purge_after, evidence.first_step)
-    saved_id = launch.loaded.run_id if launch.loaded else None
-    run = launch.run
-    is_new = _needs_new_run(launch, evidence.continues, saved_id)
-    if is_new or run is None:
-        keeps_id = evidence.continues and launch.mode != "new"
-        run = StoredRun(saved_id if saved_id and keeps_id else new_run_id(), evidence.first_step)
-    hides_nothing = is_new or (launch.mode == "append" and not launch.placed)
-    after = Launch(run, launch.mode, launch.position, launch.loaded, started=True, placed=hides_nothing)
-    if evidence.resume_after is not None:
-        after = Launch(run, launch.mode, evidence.resume_after, started=True, placed=True)
-    return Start(run, is_new, None if hides_nothing else evidence.resume_after), after
+def _is_another_experiment(launch: Launch, training: list[CurveExtent]) -> bool:
+    """Whether a curve of another name began as early as the run's did, and has grown as long. No score does that."""
+    assert launch.run
+    first_step = max(1, *(extent.first_step for extent in training))
+    points = max(extent.points for extent in training)
+    return not launch.loaded and any(
+        seen.first <= first_step and seen.highest > 0 and seen.points >= points
+        for name, seen in launch.seen.items()
+        if name not in launch.run.curves and not sounds_like_evaluation(name)
+    )
 
 
-def _needs_new_run(launch: Launch, continues: bool, saved_id: str | None) -> bool:
-    if launch.started:
+def training_curves(curves: Mapping[str, CurveExtent]) -> set[str]:
+    """The curves that were logged most often, leaving out those of evaluations if there are others."""
+    names = [name for name in curves if not sounds_like_evaluation(name)] or list(curves)
+    most = max(curves[name].points for name in names)
+    return {name for name in names if 2 * curves[name].points > most}
+
+
+def belongs_to_stored_run(launch: Launch) -> bool:
+    """Whether a launch that is not placed yet is past where a fresh start would be."""
+    if launch.run is None or not launch.run.curves:
         return False
-    if launch.run is None or launch.mode == "new":
-        return True
-    return launch.mode == "auto" and (not continues or saved_id not in (None, launch.run.run_id))
+    if launch.loaded:
+        return launch.loaded.run_id in (None, launch.run.run_id)
+    stored = launch.run.curves
+    latest_beginning = max(stored[name].first_step for name in training_curves(stored))
+    return any(
+        seen.first > (stored[name].first_step if name in stored else latest_beginning)
+        for name, seen in launch.seen.items()
+    )
 
 
-def with_keys_of(launch: Launch, record: Record) -> StoredRun | None:
-    """The run with the record's keys noted, by which a later loop without a trainer knows that it resumes."""
+def decide(launch: Launch, evidence: Evidence) -> Start:
     run = launch.run
-    if run is None or not launch.placed or len(run.keys) >= MOST_KEYS:
-        return None
-    # A curve that counts epochs says nothing of a resume.
-    if record.step < launch.position or record.scalars.keys() <= set(run.keys):
-        return None
-    return run._replace(keys=tuple(sorted({*run.keys, *record.scalars})[:MOST_KEYS]))
+    saved_id = launch.loaded.run_id if launch.loaded else None
+    if run and launch.placed:  # Training went back within this launch.
+        return Start(run, False, evidence.resume_after, evidence.replaces)
+    if launch.mode == "new":
+        return Start(StoredRun(new_run_id()), is_new=True)
+    if run and launch.mode == "append":
+        return Start(run, replaces=NOTHING)
+    if run and launch.purge_after is not None:
+        return Start(run, resume_after=launch.purge_after)
+    if run and evidence.sign is Sign.ONLY_ADDS:
+        return Start(run, replaces=POINTS)
+    if run and evidence.sign is Sign.GOES_ON and saved_id in (None, run.run_id):
+        return Start(run, False, evidence.resume_after, evidence.replaces)
+    # A checkpoint whose run is not here goes on under its own id, so that a server such as W&B's continues it.
+    keeps_id = saved_id and (run is None or saved_id != run.run_id) and launch.position > 1
+    return Start(StoredRun(saved_id if saved_id and keeps_id else new_run_id()), is_new=True)

@@ -1,7 +1,5 @@
 """One logger's writing to one run."""
 
-import contextlib
-import functools
 import os
 import threading
 import time
@@ -20,9 +18,9 @@ from ignite_trackers.trackers.base import BaseTracker, RunInfo, class_of, overri
 from ignite_trackers.writer import resume
 from ignite_trackers.writer.async_writer import AsyncWriter
 from ignite_trackers.writer.pending import PendingRecord
+from ignite_trackers.writer.router import RecordRouter, Trainer
 from ignite_trackers.writer.sink import Sink
 
-_MOST_HELD = 1000
 _CLOSE_TIMEOUTS = 6  # Closing waits this many timeouts in all for trackers that are slow but at work.
 
 
@@ -56,12 +54,13 @@ class WriterOptions:
 
 
 class RunWriter(Sink):
-    """Gives each record its position in the run, and hands it to every tracker's `AsyncWriter`.
+    """Opens the folder and an `AsyncWriter` for each tracker, and passes records to them through a `RecordRouter`.
 
     It takes records from any thread of the process that opened it. Without trackers, as on other ranks, it is idle.
 
     Attributes:
-        trainers_iteration, progress: set while the logger follows a trainer.
+        trainer, progress: set while the logger follows a trainer.
+        is_muted: if set, says whether steps are dropped, as during a search for the learning rate.
         on_resume: called after a start that hides or moves records which were stored before.
         reopen: set once a newer logger of this process has taken the folder, and called if this one is used again.
     """
@@ -74,7 +73,9 @@ class RunWriter(Sink):
         self.folder_users = {class_of(tracker) for tracker in trackers if overrides(tracker, "open_run")}
         self.launch = resume.Launch(None)
         self.missed: dict[str, int] = {}
-        self.trainers_iteration: Callable[[], int] | None = None
+        self.trainer: Trainer | None = None
+        self.is_muted: Callable[[], bool] | None = None
+        self.on_existing = options.on_existing
         self.progress: Callable[[], Progress | None] = lambda: None
         self.on_resume: Callable[[], object] = lambda: None
         self.reopen: Callable[[], object] | None = None
@@ -82,21 +83,26 @@ class RunWriter(Sink):
         self._trackers = _by_name(trackers)
         self._options = options
         self._writers: dict[str, AsyncWriter] = {}
-        self._held: list[PendingRecord] = []
-        self._held_steps = False
+        self._closing: dict[str, AsyncWriter] = {}
         self._pid = os.getpid()
         self._lock = threading.RLock()
 
     def open(self) -> None:
         options = self._options
-        self._folder = RunFolder(self.requested_dir, bool(self.folder_users), self.errors)
+        self._folder = RunFolder(self.requested_dir, bool(self.folder_users), self.on_existing == "append", self.errors)
         self.log_dir = self._folder.path
-        self.launch = resume.Launch(self._folder.stored, options.on_existing)
         self._shows_progress = any(overrides(tracker, "show_progress") for tracker in self._trackers.values())
-        self._writers = {
+        writers = {
             name: AsyncWriter(tracker, self.errors, options.max_queue_bytes, options.tracker_timeout)
             for name, tracker in self._trackers.items()
         }
+        info = RunInfo(self.log_dir, self.requested_dir, "", options.name, errors=self.errors, masker=self.masker)
+        self._router = RecordRouter(self._folder, list(writers.values()), self.on_existing, info, self.on_resume)
+        self.launch = self._router.launch
+        self._writers = writers
+
+    def is_forked(self) -> bool:
+        return self._pid != os.getpid()
 
     def is_open(self) -> bool:
         return bool(self._writers) and self._pid == os.getpid()
@@ -105,7 +111,7 @@ class RunWriter(Sink):
         """Like `is_open`, for a caller that has something to log, and who is told if that is dropped."""
         if self.is_open() or not self.has_trackers:
             return self.has_trackers
-        if self._pid != os.getpid():
+        if self.is_forked():
             message = "A forked process, such as a DataLoader worker, can't log; its values are dropped."
             self.errors.report("fork", message)
         elif self.reopen:
@@ -115,22 +121,20 @@ class RunWriter(Sink):
         return self.is_open()
 
     def submit(self, pending: PendingRecord, has_step: bool = True) -> None:
-        if pending and self.is_active():
+        if pending and not (self.is_muted and has_step and self.is_muted()) and self.is_active():
             if pending.record.phase and self._shows_progress:
                 pending.record.progress = self.progress()
             self._last_step = pending.record.step
             pending.seal()
             with self._lock:
-                if has_step:
-                    self._advance_to(pending)
-                self._send(pending, has_step)
+                if self.is_active():  # Another thread may have closed it by now.
+                    self._router.route(pending, has_step, self.trainer)
         self.errors.raise_held()
 
     def begin_iteration(self, iteration: int, window_restored: bool) -> None:
         with self._lock:
-            self._start(resume.evidence_from_iteration(self.launch, iteration, window_restored), iteration - 1)
-            self.launch.loaded = None
-            self.launch.position = iteration
+            if self._writers:
+                self._router.begin_iteration(iteration, window_restored)
 
     def end_run(self) -> None:
         self.launch.position = int(self.launch.position) + resume.AFTER_ITERATION
@@ -140,115 +144,60 @@ class RunWriter(Sink):
             if not writer.queue.items and self.errors.attempt(writer.name, writer.tracker.wants_progress):
                 writer.notify(writer.tracker.show_progress, progress())
 
-    def _advance_to(self, pending: PendingRecord) -> None:
-        if self.trainers_iteration is None:
-            self._start(resume.evidence_from_step(self.launch, pending.record))
-            self.launch.position = max(self.launch.position, pending.record.step)
-        elif not self.launch.started:
-            self.launch.position = self.trainers_iteration()
-            self._start(resume.evidence_before_training(self.launch))
-
-    def _send(self, pending: PendingRecord, has_step: bool) -> None:
-        launch = self.launch
-        pending.record.position = launch.position
-        for writer in self._writers.values():
-            if launch.started or not writer.needs_run:
-                writer.put(pending)
-        if not launch.started:
-            # Whether this is a resume shows only at the first step, and decides which run these belong to.
-            self._held.append(pending)
-            self._held_steps |= has_step
-            if len(self._held) >= _MOST_HELD:
-                self._start(resume.Evidence(continues=bool(launch.loaded)))
-        elif self.trainers_iteration is None and (run := resume.with_keys_of(launch, pending.record)):
-            launch.run = run
-            for writer in self._storing_writers()[:1]:
-                writer.put_call(functools.partial(self._folder.update_manifest, run))
-
-    def _start(self, evidence: resume.Evidence | None, position_of_held: float | None = None) -> None:
-        if evidence is None:
-            return
-        start, self.launch = resume.decide(self.launch, evidence)
-        folder = self._folder
-        info = RunInfo(
-            folder.path,
-            folder.requested,
-            start.run.run_id,
-            self._options.name,
-            start.resume_after,
-            self.errors,
-            self.masker,
-        )
-        held = self._held
-        self._held = []
-        for pending in held:
-            pending.record.position = self.launch.position if position_of_held is None else position_of_held
-        for writer in self._writers.values():
-            if writer.needs_run:
-                writer.put_call(functools.partial(self._open_tracker, writer.tracker, start, info))
-                for pending in held:
-                    writer.put(pending)
-        if start.resume_after is not None or (start.is_new and folder.stored):
-            self.on_resume()
-
-    def _open_tracker(self, tracker: BaseTracker, start: resume.Start, info: RunInfo) -> None:
-        """Runs in the tracker's thread. One that stores nothing in the folder can go on without it."""
-        with contextlib.nullcontext() if tracker.stores_run else contextlib.suppress(OSError):
-            self._folder.prepare(start.run, start.is_new)
-        tracker.open_run(info)
-
-    def _storing_writers(self) -> list[AsyncWriter]:
-        return [writer for writer in self._writers.values() if writer.tracker.stores_run]
-
     def flush(self) -> None:
         """Wait until each tracker has everything, or has failed."""
-        self._flush(list(self._writers.values()), ends_waiting=self._held_steps)
+        self._flush(list(self._writers.values()))
         self.errors.raise_held()
 
     def flush_stored(self) -> None:
         """Wait only for the trackers that a checkpoint depends on."""
-        stateful = [writer for writer in self._writers.values() if overrides(writer.tracker, "state_dict")]
-        self._flush(self._storing_writers() + stateful, ends_waiting=False)
+        writers = self._writers.values()
+        self._flush([each for each in writers if each.tracker.stores_run or overrides(each.tracker, "state_dict")])
 
-    def _flush(self, writers: list[AsyncWriter], ends_waiting: bool) -> None:
+    def _flush(self, writers: list[AsyncWriter]) -> None:
         if not self.is_open():
             return
         with self._lock:
-            # In a used folder, a config alone goes on waiting, since it gives no sign of a fresh start.
-            if self._held and (ends_waiting or self._folder.stored is None):
-                self._start(resume.Evidence(continues=bool(self.launch.loaded)))
+            self._router.store_held(self.trainer)
         for wait in [writer.begin_flush() for writer in writers]:
             wait()
 
     def state_dict(self) -> dict[str, Any]:
+        if self.is_open():
+            with self._lock:
+                self._router.confirm_beginning(self.trainer)  # The checkpoint needs to know which run it belongs to.
         self.flush_stored()
-        launch = self.launch
-        saved = resume.Checkpointed(launch.run.run_id if launch.run and launch.started else None, launch.position)
-        if launch.loaded and not launch.placed:
-            saved = launch.loaded
         states = {name: self.errors.attempt(name, tracker.state_dict) for name, tracker in self._trackers.items()}
+        saved = self.launch.checkpointed()
         return {**saved._asdict(), "trackers": {name: state for name, state in states.items() if state}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self.is_active():
-            self.launch.loaded = resume.Checkpointed(state["run_id"], state["position"])
-            for name, saved in state.get("trackers", {}).items():
-                if writer := self._writers.get(name):
-                    writer.notify(writer.tracker.load_state_dict, saved)
+        if not self.is_active():
+            return
+        with self._lock:
+            self._router.load(resume.Checkpointed(state["run_id"], state["position"]), self.trainer is not None)
+            self.log_dir = self._folder.path
+        for name, saved in state.get("trackers", {}).items():
+            if writer := self._writers.get(name):
+                writer.notify(writer.tracker.load_state_dict, saved)
 
     def close(self, status: str, error: BaseException | None) -> None:
-        """Close every tracker, and report what each one missed."""
+        """Close every tracker, and report what each one missed. A second caller waits for the same end."""
         with self._lock:
-            if self._held:  # The trainer never ran, as in a job that failed early or only evaluates.
-                self._start(resume.Evidence(continues=True))
-            writers = self._writers
+            if self._writers:
+                self._router.finish(status in ("failed", "interrupted"), self.trainer)
+            writers = self._closing = self._writers or self._closing
             self._writers = {}
+        if not writers:
+            return
         for writer in writers.values():
             writer.begin_close(status, error)
         deadline = time.monotonic() + _CLOSE_TIMEOUTS * self._options.tracker_timeout
         try:
-            self.missed.update({name: writer.end_close(deadline) for name, writer in writers.items()})
+            for name, writer in writers.items():
+                self.missed[name] = writer.end_close(deadline)
         finally:
+            self._closing = {}
             self._folder.release()
         losses = [_describe_loss(name, self.missed[name], writer.queue.trimmed) for name, writer in writers.items()]
         if any(losses):

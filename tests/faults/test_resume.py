@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 from ignite.engine import Engine, Events
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ignite_trackers import (
     DistributedReducer,
@@ -20,32 +19,12 @@ from ignite_trackers import (
 from tests.faults import kills
 from tests.support.engines import echo
 from tests.support.events import EventFiles, decode
+from tests.support.stored import curve, flat, loop
 from tests.support.tensorboard_server import dashboard
 from tests.support.waiting import eventually
 from tests.support.wandb_runs import offline_runs
 
 FILES = ["tensorboard", "jsonl"]
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "run"
-
-
-def curve(folder, key):
-    """The same in both files, and for the reader that acts on purge markers."""
-    points = read_run(folder).scalars(key)
-    assert [(event.step, event.value) for event in EventAccumulator(str(folder)).Reload().Scalars(key)] == points
-    return points
-
-
-def flat(value, first, last):
-    return [(step, value) for step in range(first, last + 1)]
-
-
-def loop(logger, value, first, last):
-    for step in range(first, last + 1):
-        logger.log({"a": value}, step)
 
 
 def test_kills_at_random_points_leave_the_curves_of_an_unbroken_run(tmp_path):
@@ -58,6 +37,11 @@ def test_kills_at_random_points_leave_the_curves_of_an_unbroken_run(tmp_path):
                     eventually(
                         lambda key=key, run=run, expected=expected: same(server.scalars(key, run.name), expected)
                     )
+
+
+@pytest.mark.parametrize("kind", ["plain loop", "plain loop without state", "two ranks"])
+def test_kills_of_other_kinds_of_job(tmp_path, kind):
+    assert kills.trial(tmp_path, 4, seed=1, kind=kind)[1]
 
 
 def same(points, expected):
@@ -80,11 +64,12 @@ def test_a_plain_loop_resumed_from_50(folder, with_state):
             logger.load_state_dict(state)
         loop(logger, 2, 51, 80)
     assert curve(folder, "a") == flat(1, 1, 50) + flat(2, 51, 80)
-    assert read_run(folder).keys() == ["a", "parameters"]
-    assert "by_epoch" not in EventFiles(folder).values
+    # Only a state says where training stands. Without one, a curve changes only through its own new points.
+    assert set(read_run(folder).keys()) == {"a", "parameters", *([] if with_state else ["by_epoch"])}
+    assert ("by_epoch" in EventFiles(folder).values) != with_state
     assert read_run(folder).config == json.loads((folder / "config.run.json").read_text()) == {"lr": 1, "resumed": True}
     assert (folder / "metrics.jsonl").read_bytes().startswith(before)
-    assert b"by_epoch" in next(folder.glob("replaced/*")).read_bytes()
+    assert [b"by_epoch" in path.read_bytes() for path in folder.glob("replaced/*")] == [True] * with_state
     assert {run.info["run_id"] for run in offline_runs(folder)} == {state["run_id"]}
 
 

@@ -92,6 +92,35 @@ def test_a_damaged_line_is_named_and_the_rest_is_read(folder, line):
         assert read_run(folder).scalars("loss-train/loss") == LOSS
 
 
+@pytest.mark.parametrize(
+    ("right", "wrong", "field"),
+    [
+        (b'"height":6', b'"height":"six"', "media/../image/height"),
+        (b'"caption":"a <caption>"', b'"caption":3', "media/../image/caption"),
+        (b'"markdown":false', b'"markdown":[]', "media/text/markdown"),
+        (b'"counts":[25,', b'"counts":[null,', "media/histogram/counts"),
+        (b'"nan":"NaN"', b'"nan":{}', "scalars/nan"),
+        (b'"phase":"train"', b'"phase":1', "phase"),
+    ],
+)
+def test_a_wrong_field_is_named_and_costs_nothing_else(folder, tmp_path, capsys, right, wrong, field):
+    edit(folder, lambda text: text.replace(right, wrong, 1))
+    number = next(n for n, line in enumerate((folder / "metrics.jsonl").read_bytes().splitlines(), 1) if wrong in line)
+    assert main(["replay", str(folder), "--to", "tensorboard", "--out", str(tmp_path / "out")]) == 0
+    assert f"In line {number}, {field} is not " in capsys.readouterr().err
+    assert EventFiles(tmp_path / "out").scalars("loss-train/loss") == LOSS
+    assert EventFiles(tmp_path / "out").keys() >= {"损失", "gif"}
+
+
+def test_whole_numbers_that_were_saved_as_floats_read_the_same(folder, tmp_path):
+    before = read_run(folder)
+    edit(folder, lambda text: "\n".join(json.dumps(json.loads(n, parse_int=float)) for n in text.splitlines()).encode())
+    run = read_run(folder)
+    assert (run.scalars("loss-train/loss"), run.media) == (LOSS, before.media)
+    assert main(["replay", str(folder), "--to", "tensorboard", "--out", str(tmp_path / "out")]) == 0
+    assert np.array_equal(EventFiles(tmp_path / "out").image("../image"), PIXELS)
+
+
 def test_a_torn_last_line_is_skipped_with_a_notice(folder):
     edit(folder, lambda text: text + b'{"format":1,"step":8,"scalars":{"loss-train/loss":1')
     with pytest.warns(TrackerWarning, match="incomplete"):
@@ -103,6 +132,7 @@ def test_a_torn_last_line_is_skipped_with_a_notice(folder):
     [
         (lambda text: text.replace(b'"format":1', b'"format":2'), "is in format 2"),
         (lambda text: text.decode().encode("utf-16"), "UTF-8"),
+        (lambda text: b'{"step": 1, "loss": 2}\n', "In line 1, format is not a whole number"),
     ],
 )
 def test_what_cannot_be_read_is_refused_with_the_cause(folder, change, message):

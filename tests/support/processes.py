@@ -60,8 +60,15 @@ def _rank_main(function, rank, world, listener, port, backend, folder, args):
         time.sleep(0.02)
 
 
-def run_ranks(function, world, *args, backend="gloo", killed=(), deadline=60):
+def run_ranks(function, world, *args, killed=(), **options):
     """Run `function(rank, *args)` in a process group on loopback. Each rank must exit cleanly unless `killed`."""
+    codes, outcomes = launch_ranks(function, world, *args, **options)
+    assert codes == [-9 if rank in killed else 0 for rank in range(world)]
+    return outcomes
+
+
+def launch_ranks(function, world, *args, backend="gloo", deadline=60):
+    """Gives the ranks' exit codes, and the outcomes of those that ended cleanly."""
     with tempfile.TemporaryDirectory() as folder:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
@@ -80,8 +87,9 @@ def run_ranks(function, world, *args, backend="gloo", killed=(), deadline=60):
                 process.join(max(0, end - time.monotonic()))
             Path(folder, "others have ended").touch()
             ranks[0].join(max(0, end - time.monotonic()))
-            assert [process.exitcode for process in ranks] == [-9 if rank in killed else 0 for rank in range(world)]
+            codes = [process.exitcode for process in ranks]
         finally:
             for process in ranks:
                 process.kill()
-        return [None if rank in killed else pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(world)]
+        results = [Path(folder, str(rank)) for rank in range(world)]
+        return codes, [pickle.loads(path.read_bytes()) if path.exists() else None for path in results]

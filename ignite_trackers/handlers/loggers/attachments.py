@@ -1,12 +1,14 @@
 """What a logger has attached to engines, and the windows that its handlers have yet to write."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ignite.engine import Engine, Events, State
 
 from ignite_trackers.core.checks import check_function
 from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.keys import sounds_like_evaluation
 from ignite_trackers.handlers.attachment import (
     RUN_ENDS,
     AnyEvents,
@@ -16,12 +18,13 @@ from ignite_trackers.handlers.attachment import (
     counts_iterations,
     each_event,
 )
-from ignite_trackers.handlers.context import context_of, new_attachment
+from ignite_trackers.handlers.context import EngineContext, context_of, new_attachment
 from ignite_trackers.handlers.loggers.follower import Confidence, TrainerFollower
 from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
-from ignite_trackers.handlers.monitor_runner import PATIENCE_SECONDS
 from ignite_trackers.handlers.visualization import VisualizationHandler
 from ignite_trackers.writer.run_writer import RunWriter
+
+_SECONDS_FOR_A_HANDLER = 5.0
 
 
 class _RepeatingHandler(NamedTuple):
@@ -87,7 +90,7 @@ class LoggerAttachments:
         """Detach if a newer logger has taken over the folder, as when a notebook's cell is run again."""
         if self._writer.reopen:
             self.detach()
-            if not self._writer.launch.started:
+            if not self._writer.launch.placed:
                 message = f"This logger replaces another for {self._writer.log_dir}, whose handlers were removed."
                 errors.report("replaced", message)
 
@@ -109,25 +112,37 @@ class LoggerAttachments:
 
     def write_closed_windows(self) -> None:
         """For a checkpoint or an evaluation that runs before the handlers of the same iteration."""
-        for repeating in self._repeating:
+        for repeating in list(self._repeating):
             engine, _, event = repeating
             if counts_iterations(event) and engine.last_event_name == event and _passes_now(event, engine):
                 self._write_unread(repeating)
 
     def write_open_windows(self) -> None:
         """After an error or Ctrl-C, no event says that the run has ended."""
+        for engine, handler, event in list(self._repeating):
+            if subscriptions := context_of(engine).subscriptions:
+                subscription = subscriptions.of(handler, self._logger, event)
+                subscription.unread[:0] = subscription.in_flight
+                subscription.in_flight = []
         self.write_closed_windows()
         self._writer.end_run()
-        for repeating in self._repeating:
+        for repeating in list(self._repeating):
             if reducer := context_of(repeating.engine).reducer:
                 reducer.close_alone()
                 self._write_unread(repeating)
 
-    def wait_for_monitors(self) -> None:
-        for engine in {attachment.engine() for attachment in self._attachments}:
-            if engine is not None:
-                context_of(engine).monitors.finish(PATIENCE_SECONDS)
-                context_of(engine).monitors.sum_up()
+    def contexts(self) -> list[EngineContext]:
+        engines = dict.fromkeys(attachment.engine() for attachment in list(self._attachments))
+        return [context_of(engine) for engine in engines if engine is not None]
+
+    @contextlib.contextmanager
+    def pausing_handlers(self) -> Iterator[None]:
+        """Keep our handlers from running in another thread, unless one of them is stuck."""
+        with contextlib.ExitStack() as held:
+            for context in self.contexts():
+                if context.lock.acquire(timeout=_SECONDS_FOR_A_HANDLER):
+                    held.callback(context.lock.release)
+            yield
 
     def _write_unread(self, repeating: _RepeatingHandler) -> None:
         repeating.handler.write_unread(repeating.engine, self._logger, self._writer, repeating.event)
@@ -144,6 +159,8 @@ def _confidence(handler: Any, events: list[Any]) -> Confidence:
         return Confidence.HAS_AN_OPTIMIZER
     if not any(map(counts_iterations, events)):
         return Confidence.NONE
+    if sounds_like_evaluation(str(getattr(handler, "tag", ""))):
+        return Confidence.AN_EVALUATOR
     own_axis = isinstance(handler, MetricLoggingHandler) and not handler.global_step_transform
     return Confidence.ON_ITS_OWN_AXIS if own_axis else Confidence.LOGS_BY_ITERATION
 

@@ -3,11 +3,14 @@
 import functools
 import time
 from enum import IntEnum
+from typing import NamedTuple
 
 from ignite.engine import Engine, Events
+from ignite.handlers import FastaiLRFinder
 
+from ignite_trackers.core.errors import announce
 from ignite_trackers.core.record import Progress
-from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order
+from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order, attached_handlers
 from ignite_trackers.handlers.context import context_of, new_attachment
 from ignite_trackers.trackers.tensorboard.server import Server
 from ignite_trackers.writer.run_writer import RunWriter
@@ -19,10 +22,23 @@ class Confidence(IntEnum):
     """How much reason there is to take an engine for the trainer."""
 
     NONE = 0
-    LOGS_BY_ITERATION = 1
-    ON_ITS_OWN_AXIS = 2
-    HAS_AN_OPTIMIZER = 3
-    CERTAIN = 4
+    AN_EVALUATOR = 1  # Its progress is shown, but its iterations say nothing about the stored run.
+    LOGS_BY_ITERATION = 2
+    ON_ITS_OWN_AXIS = 3
+    HAS_AN_OPTIMIZER = 4
+    CERTAIN = 5
+
+
+class _Trainer(NamedTuple):
+    """The engine as the run's writer asks about it."""
+
+    engine: Engine
+
+    def iteration(self) -> int:
+        return self.engine.state.iteration
+
+    def is_in_step(self) -> bool:
+        return bool(self.engine.last_event_name == Events.ITERATION_STARTED)
 
 
 class TrainerFollower:
@@ -36,6 +52,7 @@ class TrainerFollower:
         self._confidence = Confidence.NONE
         self._attachments: list[Attachment] = []
         self._iteration = -1
+        self._leads = False  # Whether the engine's iteration is the run's position.
         self._next_update = 0.0
         self._pace_origin: tuple[float, int] | None = None  # The time and the iteration from which the rate counts.
 
@@ -43,7 +60,7 @@ class TrainerFollower:
         """Take `engine` for the trainer, unless there is better reason to think that of another."""
         if confidence > self._confidence:
             self._follow(engine, tag, confidence)
-        elif confidence == self._confidence and self._engine not in (engine, None):
+        elif Confidence.AN_EVALUATOR < confidence == self._confidence and self._engine not in (engine, None):
             # Of equals, the first to run is the outer one.
             for rival, its_tag in ((engine, tag), (self._engine, self._phase)):
                 self._attachments.append(new_attachment(rival))
@@ -58,14 +75,16 @@ class TrainerFollower:
 
     def progress(self, running_step: bool = False) -> Progress | None:
         """The rate counts all that has run since this process began to train, evaluation and data loading included."""
-        if self._engine is None or self._pace_origin is None:
+        engine = self._engine  # A signal handler or another thread may detach it at any time.
+        origin = self._pace_origin
+        if engine is None or origin is None:
             return None
-        state = self._engine.state
+        state = engine.state
         done = state.iteration - running_step
         total = getattr(state, "max_iters", None)  # Older releases of Ignite have none.
         if not total and state.max_epochs and state.epoch_length:
             total = state.max_epochs * state.epoch_length
-        began, done_before = self._pace_origin
+        began, done_before = origin
         seconds = time.perf_counter() - began
         rate = (done - done_before) / seconds if done > done_before and seconds > 0 else None
         eta = max(total - done, 0) / rate if total and rate else None
@@ -77,17 +96,27 @@ class TrainerFollower:
         self._engine = engine
         self._phase = tag or "train"
         self._confidence = confidence
-        self._writer.trainers_iteration = lambda: engine.state.iteration
+        self._writer.trainer = _Trainer(engine) if confidence > Confidence.AN_EVALUATOR else None
+        self._leads = self._writer.trainer is not None
         attachment = new_attachment(engine)
         attachment.on(Events.STARTED, self._begin_run, Order.STOP_CLOCKS)
         attachment.on(Events.EPOCH_STARTED, self._begin_epoch, Order.START_CLOCKS)
         attachment.on(Events.ITERATION_STARTED, self._begin_iteration, Order.STOP_CLOCKS, tiny=True)
-        attachment.on(RUN_ENDS, lambda _: self._writer.end_run(), Order.STOP_CLOCKS)
+        attachment.on(RUN_ENDS, self._end_run, Order.STOP_CLOCKS)
         self._attachments.append(attachment)
 
     def _begin_run(self, engine: Engine) -> None:
         self._pace_origin = None
         self._next_update = 0.0
+        is_trial = _searches_learning_rate(engine)
+        self._writer.is_muted = functools.partial(_searches_learning_rate, engine) if is_trial else None
+        self._leads = self._writer.trainer is not None and not is_trial
+        if is_trial and self._writer.is_open():
+            announce("The trainer is searching for a learning rate. That is no part of the run, and isn't logged.")
+
+    def _end_run(self, engine: Engine) -> None:
+        if self._leads:
+            self._writer.end_run()
 
     def _begin_epoch(self, engine: Engine) -> None:
         """The rate starts here and not with the run, where another handler may still load a checkpoint."""
@@ -100,12 +129,19 @@ class TrainerFollower:
         follows_on = iteration == self._iteration + 1
         self._iteration = iteration
         if follows_on and time.monotonic() < self._next_update:  # The usual case, which has to be quick.
-            self._writer.launch.position = iteration
+            if self._leads:
+                self._writer.launch.position = iteration
             return
         if self._pace_origin is None or not follows_on:
             self._pace_origin = (time.perf_counter(), iteration - 1)
         self._next_update = time.monotonic() + _SECONDS_BETWEEN_BAR_UPDATES
         if self._writer.is_open():
             reducer = context_of(engine).reducer
-            self._writer.begin_iteration(iteration, reducer is not None and reducer.reopens_window(engine))
+            if self._leads:
+                self._writer.begin_iteration(iteration, reducer is not None and reducer.reopens_window(engine))
             self._writer.show_progress(lambda: self.progress(running_step=True))
+
+
+def _searches_learning_rate(engine: Engine) -> bool:
+    handlers = [handler for _, handler, _ in attached_handlers(engine)]
+    return any(isinstance(getattr(handler, "__self__", None), FastaiLRFinder) for handler in handlers)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -22,6 +23,7 @@ from ignite_trackers.core.threads import BackgroundThread
 from ignite_trackers.distributed.ranks import global_rank
 from ignite_trackers.handlers.attachment import AnyEvents, Attachment, Order
 from ignite_trackers.handlers.loggers.attachments import LoggerAttachments
+from ignite_trackers.handlers.monitor_runner import PATIENCE_SECONDS
 from ignite_trackers.media.files import File, read_bounded
 from ignite_trackers.metrics.spans import Spans
 from ignite_trackers.trackers.registry import Trackers, make_trackers
@@ -45,8 +47,9 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         config: its settings, as for `log_config`.
         rank: the rank that writes.
         strict: raise `TrackerError` in place of each warning, also of the reducers and monitors of its engines.
-        on_existing: what to do about a run that is already in the folder. "auto" continues it if training goes on
-            from a later step, and otherwise moves it aside; "append" only adds to it; "new" always moves it aside.
+        on_existing: what to do about a run that is already in the folder. "auto" continues it if training goes on,
+            moves it aside if training starts over, and otherwise adds to it. "append" only adds to it, also while
+            another job writes there. "new" always moves it aside.
         tracker_timeout: a tracker that makes no progress for this many seconds counts as failed.
         max_queue_bytes: how much may wait for one tracker.
         mask, unmask: tokens, passwords and keys in the config and the command are logged as `***`. These glob
@@ -83,6 +86,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         made = make_trackers(trackers)
         self._errors = ErrorReporter(strict)
         self._spans = Spans()
+        self._closing = threading.RLock()
         self._sink = RunWriter(made if rank == global_rank() else [], options, self._errors)
         self._attachments = LoggerAttachments(self, self._sink)
         self._follower = self._attachments.follower
@@ -170,8 +174,10 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
 
     def state_dict(self) -> dict[str, Any]:
         """For Ignite's `Checkpoint`. It needs no other rank, and waits until the files hold all that was logged."""
-        self._attachments.write_closed_windows()
-        return {"format": STATE_FORMAT, **self._sink.state_dict(), "windows": self._attachments.window_states()}
+        with self._attachments.pausing_handlers():
+            self._attachments.write_closed_windows()
+            windows = self._attachments.window_states()
+            return {"format": STATE_FORMAT, **self._sink.state_dict(), "windows": windows}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue the saved run. What it logged after the checkpoint is hidden once training goes on."""
@@ -188,6 +194,8 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
     def _displace_earlier_loggers(self) -> None:
         """Take the folder from a logger that was never closed, as when a notebook's cell is run again."""
         for other in at_exit.open_owners():
+            if self._sink.on_existing == "append" != other._sink.on_existing:
+                continue  # It is there to add to the other's run.
             if other.log_dir == self.log_dir and other._sink.folder_users & self._sink.folder_users:
                 other._close_writer("unknown", None)
                 other._sink.reopen = other._open
@@ -203,11 +211,11 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
 
     def _close(self, error: BaseException | None) -> None:
         self._sink.reopen = None
-        try:
-            self._close_writer(_status_after(error), error)
-            self._attachments.wait_for_monitors()
-        finally:
-            self._attachments.detach()
+        contexts = self._attachments.contexts()
+        self._close_writer(_status_after(error), error, detach=True)
+        for context in contexts:
+            context.monitors.finish(PATIENCE_SECONDS)
+            context.monitors.sum_up()
         self._errors.raise_held()
 
     def _close_at_exit(self) -> None:
@@ -216,18 +224,24 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         self._close_writer(_status_after(error) if error else "unknown", error)
         self._errors.raise_held()
 
-    def _close_writer(self, status: str, error: BaseException | None) -> None:
-        if not self._sink.is_open():
+    def _close_writer(self, status: str, error: BaseException | None, detach: bool = False) -> None:
+        """Every step may be made twice, since a signal handler may call it again in the middle."""
+        if self._sink.is_forked():  # The locks may have been held at the fork.
             return
-        with self._errors.holding():
+        with self._closing, self._errors.holding():
             try:
-                self._errors.attempt("Writing the last window", self._attachments.write_open_windows)
+                with self._attachments.pausing_handlers():
+                    if self._sink.is_open():
+                        self._errors.attempt("Writing the last window", self._attachments.write_open_windows)
+                    if detach:  # Before the trackers close, so that a run which goes on logs nothing more.
+                        self._attachments.detach()
             finally:
-                at_exit.forget(self)
-                if self._follower.server:
-                    self._follower.server.stop()
-                    self._follower.server = None
+                server = self._follower.server
+                self._follower.server = None
+                if server:
+                    server.stop()
                 self._sink.close(status, error)
+                at_exit.forget(self)
 
     def __enter__(self) -> "TrackerLogger":
         return self

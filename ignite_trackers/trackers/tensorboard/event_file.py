@@ -1,22 +1,41 @@
-"""TensorBoard's file format, and taking the replaced tail out of a run."""
+"""TensorBoard's file format: writing it, and reading it from the end."""
 
 import os
+import re
 import socket
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-from ignite_trackers.storage.disk import safe_name, set_tail_aside
-from ignite_trackers.storage.layout import EVENT_MARK, event_files
+from ignite_trackers.storage.disk import safe_name
+from ignite_trackers.storage.layout import EVENT_MARK
+from ignite_trackers.storage.ownership import id_in_file_names
 
+# A frame is a length, the length's checksum, an event, and the event's checksum.
 _LENGTH = struct.Struct("<Q")
 _CHECKSUM = struct.Struct("<I")
+_HEAD = _LENGTH.size + _CHECKSUM.size
+# The upper half of a length is zero, and an event begins with the number of its first field, the time.
+_LIKELY_FRAME = re.compile(rb"(?=.{4}\x00{4}.{4}\x09)", re.DOTALL)
+_CHUNK_BYTES = 2**18
 _POSITION = "position "
+_PADDING_FIELD = b"\x7a"  # Bytes under the number 15, which `Event` doesn't use and all readers skip.
+_PADDING_LENGTH_BYTES = 5
+
+
+class StoredEvent(NamedTuple):
+    """An event with data. Its frame is at `offset`, and that of its position's marker, if it has one, at `start`."""
+
+    start: int
+    offset: int
+    frame: bytes
+    position: float
+    event: Any
 
 
 def _checksum(data: bytes) -> bytes:
@@ -25,15 +44,28 @@ def _checksum(data: bytes) -> bytes:
 
 
 def frame(event: Any) -> bytes:
-    data = event.SerializeToString()
+    return _framed(event.SerializeToString())
+
+
+def _framed(data: bytes) -> bytes:
     length = _LENGTH.pack(len(data))
     return b"".join((length, _checksum(length), data, _checksum(data)))
 
 
-def new_file_name(suffix: str) -> str:
+def padded_frame(event: Any, size: int) -> bytes:
+    """A frame of exactly `size` bytes, to take the place of one that had at least one more value."""
+    event.DiscardUnknownFields()  # An earlier padding.
+    data = event.SerializeToString() + _PADDING_FIELD
+    padding = size - _HEAD - len(data) - _PADDING_LENGTH_BYTES - _CHECKSUM.size
+    length = [padding >> 7 * place & 0x7F | 0x80 for place in range(_PADDING_LENGTH_BYTES)]  # A varint of fixed size.
+    length[-1] &= 0x7F
+    return _framed(data + bytes(length) + bytes(padding))
+
+
+def new_file_name(run_id: str, suffix: str) -> str:
     """TensorBoard reads files in the order of their names, so the time is in it to the nanosecond."""
     seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-    writer = f"{safe_name(socket.gethostname())}.{os.getpid()}"
+    writer = f"{safe_name(socket.gethostname())}.{os.getpid()}.run-{id_in_file_names(run_id)}"
     return f"events.out.tfevents.{seconds:010}.{nanoseconds:09}.{writer}.{safe_name(EVENT_MARK + suffix)}"
 
 
@@ -46,52 +78,64 @@ def header(purge_from: int | None) -> bytes:
     return version + frame(Event(wall_time=now, step=purge_from, session_log=SessionLog(status=SessionLog.START)))
 
 
-def position_marker(position: float, step: int, wall_time: float) -> bytes:
+def position_marker(position: float | None, step: int, wall_time: float) -> bytes:
     """Goes before an event whose position is not its step. No reader of TensorBoard's acts on it."""
+    if position in (None, step):
+        return b""
     return frame(Event(wall_time=wall_time, step=step, session_log=SessionLog(msg=f"{_POSITION}{position}")))
 
 
-def hide_after(folder: Path, position: float) -> dict[Path, int]:
-    """Move the events after `position` off the end of each file. Gives the highest step left in each sub-run.
-
-    TensorBoard's three readers treat its own purge marker in three ways, and the default one ignores it. They all
-    agree about events that are not there.
-    """
-    highest: dict[Path, int] = {}
-    for path in event_files(folder):
-        cut = None
-        kept_step = -1
-        any_step = -1
-        for offset, step, at in _positions(path):
-            any_step = max(any_step, step)
-            if at <= position:
-                cut = None
-                kept_step = any_step
-            elif cut is None:
-                cut = offset
-        if cut is not None:
-            set_tail_aside(path, cut)
-        highest[path.parent] = max(highest.get(path.parent, -1), kept_step)
-    return highest
+def events_backward(path: Path, is_wanted: Callable[[bytes], bool] = lambda _: True) -> Iterator[StoredEvent]:
+    """The events with data, from the last to the first. Bytes that `is_wanted` refuses are not parsed."""
+    found = None
+    for chunk_offset, chunk in _chunks_backward(path):
+        if found is None and not is_wanted(chunk):
+            continue
+        for offset, framed in reversed(list(_frames(chunk, chunk_offset))):
+            # The frame before a wanted event is looked at in any case, since it may be that event's marker.
+            event = _parse(framed) if found or is_wanted(framed) else None
+            if found and event is not None and event.session_log.msg.startswith(_POSITION):
+                found = found._replace(start=offset, position=float(event.session_log.msg.removeprefix(_POSITION)))
+            if found:
+                yield found
+            has_data = event is not None and event.WhichOneof("what") in ("summary", "graph_def")
+            found = StoredEvent(offset, offset, framed, event.step, event) if event and has_data else None
+    if found:
+        yield found
 
 
-def _positions(path: Path) -> Iterator[tuple[int, int, float]]:
-    """The offset, step and position of each event with data, up to a torn end."""
-    marked: tuple[int, float] | None = None
+def _chunks_backward(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Runs of frames with their offsets. A frame has no trailer, so a chunk begins at its first valid length."""
     with path.open("rb") as file:
-        while True:
-            offset = file.tell()
-            length = file.read(_LENGTH.size)
-            checksum = file.read(_CHECKSUM.size)
-            if checksum != _checksum(length):
-                return
-            data = file.read(_LENGTH.unpack(length)[0])
-            if file.read(_CHECKSUM.size) != _checksum(data):
-                return
-            event = Event.FromString(data)
-            if event.session_log.msg.startswith(_POSITION):
-                marked = offset, float(event.session_log.msg.removeprefix(_POSITION))
-            elif event.WhichOneof("what") in ("summary", "graph_def"):
-                start, position = marked or (offset, event.step)
-                yield start, event.step, position
-                marked = None
+        end = file.seek(0, os.SEEK_END)
+        size = _CHUNK_BYTES
+        while end > 0:
+            start = max(end - size, 0)
+            file.seek(start)
+            chunk = file.read(end - start)
+            candidates = (match.start() for match in _LIKELY_FRAME.finditer(chunk))
+            first = next((at for at in candidates if _begins_frame(chunk, at)), None) if start else 0
+            if first is None:  # One event is larger than the chunk.
+                size *= 2
+                continue
+            yield start + first, chunk[first:]
+            end = start + first
+            size = _CHUNK_BYTES
+
+
+def _begins_frame(chunk: bytes, at: int) -> bool:
+    return chunk[at + _LENGTH.size : at + _HEAD] == _checksum(chunk[at : at + _LENGTH.size])
+
+
+def _frames(chunk: bytes, chunk_offset: int) -> Iterator[tuple[int, bytes]]:
+    at = 0
+    while at + _HEAD <= len(chunk):
+        end = at + _HEAD + _LENGTH.unpack_from(chunk, at)[0] + _CHECKSUM.size
+        yield chunk_offset + at, chunk[at:end]
+        at = end
+
+
+def _parse(framed: bytes) -> Any:
+    """None for a frame that is torn or damaged."""
+    data = framed[_HEAD : -_CHECKSUM.size]
+    return Event.FromString(data) if framed[-_CHECKSUM.size :] == _checksum(data) else None

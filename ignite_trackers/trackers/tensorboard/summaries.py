@@ -15,7 +15,7 @@ from ignite_trackers.core.config import config_rows
 from ignite_trackers.core.errors import ErrorReporter, describe
 from ignite_trackers.core.record import Record
 from ignite_trackers.media.encoding import Bins, EncodedImage
-from ignite_trackers.storage.layout import store_media
+from ignite_trackers.storage.media_files import store_media
 
 Value = dict[str, Any]
 

@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 import os
+from pathlib import Path
 from typing import Any
 
 from ignite_trackers.core.record import Record
 from ignite_trackers.storage.disk import AppendFile, safe_name
 from ignite_trackers.storage.layout import event_files
+from ignite_trackers.storage.run_format import TAILS, UNSTEPPED_KINDS
 from ignite_trackers.trackers.file_tracker import FileTracker
 from ignite_trackers.trackers.tensorboard.summaries import record_values
 
@@ -40,25 +42,49 @@ class TensorboardTracker(FileTracker):
         super().__init__(log_dir, flush_secs=flush_secs, keep_open=keep_open)
         self._split_phases = split_phases
         self._suffix = filename_suffix
+        self._editors: dict[str, Any] = {}
+
+    def flush(self) -> None:
+        for phase, editor in self._editors.items():
+            if moved := editor.take_moved():
+                self._file_of(phase).append(moved, is_record=False)
+        super().flush()
+
+    def close(self) -> None:
+        try:
+            self.flush()
+        finally:
+            super().close()
 
     def _begin(self) -> None:
         # Imported here, in the background, because the protobufs take a while.
-        from ignite_trackers.trackers.tensorboard import event_file
+        from ignite_trackers.trackers.tensorboard import event_file, replacing
 
+        run = self._run
         self._format: Any = event_file
         self._template = functools.lru_cache(maxsize=32)(self._make_template)
         self._by_phase: dict[str, AppendFile] = {}
-        resume_after = self._run.resume_after
-        self._highest = {} if resume_after is None else event_file.hide_after(self._folder, resume_after)
+        self._editors = {}
+        self._stored = replacing.StoredEvents(self._folder, run, self._announce_replacement)
+        self._edits_curves = run.replaces is not None and not run.part
         self._used = {path.parent for path in event_files(self._folder)}
+        if run.resume_after is not None:
+            self._stored.hide_after(run.resume_after)
+
+    def _sub_run(self, phase: str) -> Path:
+        """A part is a sub-run, because TensorBoard's Python loader follows only the newest file of a folder."""
+        name = ".".join(filter(None, [phase and safe_name(phase), self._run.part]))
+        return self._folder / name
 
     def _file_of(self, phase: str) -> AppendFile:
         if phase not in self._by_phase:
-            folder = self._folder / safe_name(phase) if phase else self._folder
+            run = self._run
+            folder = self._sub_run(phase)
             purge_from = None if folder in self._used else 0
-            if folder in self._highest:
-                purge_from = self._highest[folder] + 1
-            file = self._open(folder / self._format.new_file_name(self._suffix), lambda: self._format.header(None))
+            if folder in self._used and (run.resume_after is not None or run.replaces == TAILS):
+                purge_from = self._stored.first_free_step(folder)
+            name = self._format.new_file_name(run.run_id, self._suffix)
+            file = self._open(folder / name, lambda: self._format.header(None))
             file.append(self._format.header(purge_from), is_record=False)
             self._by_phase[phase] = file
         return self._by_phase[phase]
@@ -67,12 +93,15 @@ class TensorboardTracker(FileTracker):
         phase = record.phase if self._split_phases and record.phase else ""
         if phase:
             record = _without_phase(record, phase)
-        step = record.step
-        now = record.time
-        position = record.position
-        marker = b"" if position in (None, step) else self._format.position_marker(position or 0, step, now)
-        if events := self._events(record):
-            self._file_of(phase).append(b"".join([marker + self._format.frame(event) for event in events]))
+        events = self._events(record)
+        moved = b""
+        if events and self._edits_curves and _has_points(record):
+            if phase not in self._editors:
+                self._editors[phase] = self._stored.editor(self._sub_run(phase), super().flush)
+            events[0], moved = self._editors[phase].make_room(events[0])
+        if events:
+            marker = self._format.position_marker(record.position, record.step, record.time)
+            self._file_of(phase).append(b"".join([moved, *(marker + self._format.frame(event) for event in events)]))
 
     def _events(self, record: Record) -> list[Any]:
         if not record.media and record.config is None and (not record.notes or record.notes.keys() == {"seconds"}):
@@ -99,3 +128,7 @@ def _without_phase(record: Record, phase: str) -> Record:
         return {key.replace(f"-{phase}/", "/", 1): value for key, value in values.items()}
 
     return dataclasses.replace(record, scalars=rename(record.scalars), media=rename(record.media))
+
+
+def _has_points(record: Record) -> bool:
+    return bool(record.scalars) or any(media.kind not in UNSTEPPED_KINDS for media in record.media.values())

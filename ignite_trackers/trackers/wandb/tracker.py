@@ -12,7 +12,7 @@ from ignite_trackers.core.config import plain_config
 from ignite_trackers.core.errors import ErrorReporter, announce, describe
 from ignite_trackers.core.libraries import import_extra, require_extra
 from ignite_trackers.core.record import Record
-from ignite_trackers.storage.folder import new_run_id
+from ignite_trackers.storage.layout import new_run_id
 from ignite_trackers.trackers.base import BaseTracker, RunInfo
 from ignite_trackers.trackers.wandb.rows import WandbRows
 

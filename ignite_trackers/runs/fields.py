@@ -1,0 +1,133 @@
+"""The fields of a stored line, and the type that each must have."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+Check = Callable[[Any], Any]  # Gives the value in its proper type, or raises.
+
+
+class WrongField(ValueError):
+    """The message names the field."""
+
+
+def whole_number(value: Any) -> int:
+    """Tools that know only floats write whole numbers as `1.0`."""
+    if type(value) not in (int, float) or not -(2**63) <= value < 2**63 or value != int(value):
+        raise ValueError("a whole number")
+    return int(value)
+
+
+def _number(value: Any) -> float:
+    """NaN and infinity are stored as strings."""
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError("a number") from None
+
+
+def _finite(value: Any) -> float:
+    if type(value) not in (int, float) or not abs(value) < math.inf:
+        raise ValueError("a number")
+    return float(value)
+
+
+def _of_type(kind: type, description: str) -> Check:
+    def check(value: Any) -> Any:
+        if not isinstance(value, kind):
+            raise ValueError(description)
+        return value
+
+    return check
+
+
+_text = _of_type(str, "text")
+_flag = _of_type(bool, "true or false")
+_list = _of_type(list, "a list")
+_mapping = _of_type(dict, "an object")
+
+
+def _list_of(check: Check) -> Check:
+    return lambda value: [check(item) for item in _list(value)]
+
+
+def _object(required: dict[str, Check], optional: dict[str, Check]) -> Check:
+    """An object of which a wrong field makes the whole useless. Fields that aren't listed stay as they are."""
+
+    def check(value: Any) -> dict[str, Any]:
+        for name in required:
+            value[name] = checked(name, required[name], _mapping(value).get(name))
+        for name in optional:
+            if _mapping(value).get(name) is not None:
+                value[name] = checked(name, optional[name], value[name])
+        return dict(value)
+
+    return check
+
+
+def checked(name: str, check: Check, value: Any) -> Any:
+    try:
+        return check(value)
+    except WrongField as inner:
+        raise WrongField(f"{name}/{inner}") from None
+    except ValueError as expected:
+        raise WrongField(f"{name} is not {expected}") from None
+
+
+_BINS = {"edges": _list_of(_finite), "counts": _list_of(whole_number), "min": _finite, "max": _finite}
+_ANY_MEDIA = _object({"kind": _text}, {"path": _text, "caption": _text, "previous": _text})
+_MEDIA = {
+    "text": _object({"text": _text, "markdown": _flag}, {}),
+    "image": _object({"path": _text, "height": whole_number, "width": whole_number}, {}),
+    "audio": _object({"path": _text, "sample_rate": whole_number}, {}),
+    "histogram": _object(_BINS, {}),
+}
+_FINDING = _object({"kind": _text, "message": _text}, {"step": whole_number, "key": _text, "rank": whole_number})
+_NOTES: dict[str, Check] = {
+    "environment": _object({}, {"command": _text}),
+    "seconds": lambda value: {part: checked(part, _finite, seconds) for part, seconds in _mapping(value).items()},
+    "findings": _list_of(_FINDING),
+}
+START = _object({"run_id": _text}, {"name": _text, "resume_after": _finite, "replaces": _text})
+_OPTIONAL: dict[str, Check] = {
+    "time": _finite,
+    "position": _finite,
+    "phase": _text,
+    "partial": _flag,
+    "config": _mapping,
+    "scalars": _mapping,
+    "media": _mapping,
+    "notes": _mapping,
+}
+
+
+def _media_entry(value: Any) -> Any:
+    entry = _ANY_MEDIA(value)
+    return _MEDIA.get(entry["kind"], _mapping)(entry)
+
+
+def drop_wrong_fields(line: dict[str, Any]) -> list[str]:
+    """Leave in the line only what can be used, each in its proper type. Gives what was wrong."""
+    wrong: list[str] = []
+    for name in [name for name in line if line[name] is None]:
+        del line[name]
+    _keep_right(line, "", _OPTIONAL.get, wrong)
+    try:
+        line["scalars"] = {key: float(value) for key, value in line.get("scalars", {}).items()}
+    except (TypeError, ValueError, OverflowError):
+        _keep_right(line["scalars"], "scalars/", lambda _: _number, wrong)
+    if "media" in line:
+        _keep_right(line["media"], "media/", lambda _: _media_entry, wrong)
+    if "notes" in line:
+        _keep_right(line["notes"], "notes/", _NOTES.get, wrong)
+    return wrong
+
+
+def _keep_right(values: dict[str, Any], prefix: str, check_of: Callable[[str], Check | None], wrong: list[str]) -> None:
+    for name in list(values):
+        if check := check_of(name):
+            try:
+                values[name] = checked(prefix + name, check, values[name])
+            except WrongField as error:
+                wrong.append(str(error))
+                del values[name]

@@ -1,0 +1,92 @@
+"""The small file that says which run a folder holds, and which curves that run has."""
+
+import itertools
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ignite_trackers.storage.disk import write_whole
+from ignite_trackers.storage.layout import MANIFEST, event_files, event_run_id, holds_our_lines, metrics_path
+from ignite_trackers.storage.tail import lines_backward, parse_or_none
+
+MOST_CURVES = 1000
+_KEYS_PER_RECORD = 16
+_LINES_SAMPLED = 1000
+
+
+class CurveExtent(NamedTuple):
+    first_step: int
+    points: int
+
+
+class StoredRun(NamedTuple):
+    """The `curves` tell a resume from a fresh start or a scoring job, where no trainer can."""
+
+    run_id: str
+    curves: Mapping[str, CurveExtent] = {}
+
+
+def curve_names(phase: str | None, keys: Iterable[str]) -> tuple[str, ...]:
+    """The curves that stand for a record. A handler's keys are known only later, so its tag stands for them all."""
+    return (f"{phase}/",) if phase else tuple(itertools.islice(keys, _KEYS_PER_RECORD))
+
+
+def add_points(curves: dict[str, CurveExtent], names: Iterable[str], added: CurveExtent) -> None:
+    for name in names:
+        if name in curves or len(curves) < MOST_CURVES:
+            known = curves.get(name, CurveExtent(added.first_step, 0))
+            curves[name] = CurveExtent(min(known.first_step, added.first_step), known.points + added.points)
+
+
+def write_manifest(folder: Path, run: StoredRun, moving_to: str | None = None) -> None:
+    manifest = {"format": 1, **run._asdict(), **({"moving_to": moving_to} if moving_to else {})}
+    write_whole(folder / MANIFEST, json.dumps(manifest).encode() + b"\n")
+
+
+def manifest_fields(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / MANIFEST).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def read_manifest(folder: Path) -> StoredRun | None:
+    """None if the folder holds no run. What a lost, damaged or older manifest lacks comes from the run's files."""
+    fields = manifest_fields(folder)
+    run_id = fields.get("run_id") or _id_in_files(folder)
+    if not run_id:
+        return None
+    try:
+        curves = {name: CurveExtent(*map(int, extent)) for name, extent in fields["curves"].items()}
+    except (KeyError, ValueError, TypeError, AttributeError):
+        curves = _curves_in_lines(metrics_path(folder)) or _curves_of_release_0_1(fields)
+    return StoredRun(str(run_id), curves)
+
+
+def _id_in_files(folder: Path) -> str | None:
+    if holds_our_lines(path := metrics_path(folder)):
+        starts = (line["start"] for line in lines_backward(path, ["start"]) if "start" in line)
+        return next((start.get("run_id") for start in starts), None)
+    # Without a manifest, event files may be another run's, whose tracker was given this folder.
+    files = event_files(folder) if (folder / MANIFEST).exists() else []
+    return event_run_id(files[-1]) if files else None
+
+
+def _curves_in_lines(path: Path) -> dict[str, CurveExtent]:
+    curves: dict[str, CurveExtent] = {}
+    if holds_our_lines(path):
+        with path.open("rb") as file:
+            for line in map(parse_or_none, itertools.islice(file, _LINES_SAMPLED)):
+                if line and line.get("keys"):
+                    add_points(curves, curve_names(line.get("phase"), line["keys"]), CurveExtent(line["step"], 1))
+    return curves
+
+
+def _curves_of_release_0_1(fields: dict[str, Any]) -> dict[str, CurveExtent]:
+    """It noted the run's first step, and some keys unless there was a trainer."""
+    try:
+        extent = CurveExtent(max(int(fields["first_step"]), 1), 1)
+        return dict.fromkeys(map(str, fields["keys"] or ["train/"]), extent)
+    except (KeyError, ValueError, TypeError):
+        return {}
