@@ -5,6 +5,7 @@ from .core.record import Record as Record
 from .diagnosis.finding import Finding as Finding
 from .handlers.loggers.logger import TrackerLogger as TrackerLogger
 from .handlers.loggers.tensorboard_logger import TensorboardLogger as TensorboardLogger
+from .handlers.loop_engine import LoopEngine as LoopEngine
 from .handlers.metric_logging import MetricLoggingHandler as MetricLoggingHandler
 from .handlers.monitors.base import Monitor as Monitor
 from .handlers.monitors.environment import EnvironmentMonitor as EnvironmentMonitor
@@ -13,6 +14,8 @@ from .handlers.monitors.health import HealthMonitor as HealthMonitor
 from .handlers.monitors.system import SystemMonitor as SystemMonitor
 from .handlers.monitors.throughput import ThroughputMonitor as ThroughputMonitor
 from .handlers.monitors.time_budget import TimeMonitor as TimeMonitor
+from .handlers.recording import record_loss as record_loss
+from .handlers.recording import record_metric as record_metric
 from .handlers.reducer import DistributedReducer as DistributedReducer
 from .handlers.setup import setup_tracking as setup_tracking
 from .handlers.timing import TimeHandler as TimeHandler

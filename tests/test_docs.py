@@ -40,7 +40,7 @@ def namespace(tmp_path, monkeypatch):
     given = {"model": model, "optimizer": optimizer, "loader": [torch.rand(2, 3, 8, 8)] * 4, "rank": 0}
     engines = {"trainer": Engine(step), "evaluator": Engine(step), "logger": ignite_trackers.TrackerLogger("runs/docs")}
     on_sigterm = signal.getsignal(signal.SIGTERM)
-    yield {**PUBLIC, **given, **engines, "math": math, "torch": torch, "Events": Events, "Path": Path}
+    yield {**PUBLIC, **given, **engines, "Engine": Engine, "math": math, "torch": torch, "Events": Events, "Path": Path}
     signal.signal(signal.SIGTERM, on_sigterm)
     for logger in at_exit.open_owners():
         logger.close()

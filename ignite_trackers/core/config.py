@@ -1,6 +1,5 @@
 """A run's settings as plain data, whatever object they came in."""
 
-import dataclasses
 import math
 import numbers
 import os
@@ -14,27 +13,40 @@ from ignite_trackers.core.errors import ErrorReporter, TrackerError, TrackerWarn
 from ignite_trackers.core.formatting import storable
 from ignite_trackers.core.keys import MAX_DEPTH, MAX_KEYS, key_text
 from ignite_trackers.core.libraries import is_instance
+from ignite_trackers.core.shapes import named_values, public_attributes
 
 _LARGEST_ARRAY = 1000
 
 
 def as_mapping(config: Any) -> Mapping[Any, Any]:
-    """A mapping, a dataclass, an `argparse.Namespace` or any object with attributes."""
-    if isinstance(config, Mapping):
-        return config
-    if dataclasses.is_dataclass(config):
-        return {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
-    if hasattr(config, "_asdict"):
-        return dict(config._asdict())
-    if not hasattr(config, "__dict__") or isinstance(config, (Sequence, os.PathLike)):
+    """Named values of any shape, or an object's attributes. One that keeps them private may have a `to_dict`."""
+    if (fields := named_values(config)) is not None:
+        return fields
+    if isinstance(config, type):
+        return {name: getattr(config, name) for name in dir(config) if _is_setting(name, getattr(config, name))}
+    if isinstance(config, (Sequence, os.PathLike)) or not (hasattr(config, "__dict__") or hasattr(config, "__slots__")):
         raise TypeError(f"config must be a mapping, a dataclass or a namespace, not {type(config).__name__}")
-    settings = {**vars(type(config)), **vars(config)}
-    return {k: v for k, v in settings.items() if not k.startswith("_") and not hasattr(v, "__get__")}
+    for method in ("to_dict", "as_dict", "flag_values_dict"):
+        if hasattr(type(config), method) and isinstance(fields := getattr(config, method)(), Mapping):
+            return fields
+    return public_attributes(config) or _Unreadable(type(config).__name__)
+
+
+class _Unreadable(dict[str, Any]):
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    return not name.startswith("_") and not callable(value) and not hasattr(value, "__get__")
 
 
 def plain_config(config: Any, errors: ErrorReporter) -> dict[str, Any]:
     """A copy made of dicts, lists, strings, finite numbers, booleans and None, which strict JSON can hold."""
-    plain = _Converter(errors).plain(as_mapping(config), "config", ())
+    fields = as_mapping(config)
+    if isinstance(fields, _Unreadable):
+        errors.report("config", f"No settings were found in the config, a {fields.kind}. Pass them as a dict.")
+    plain = _Converter(errors).plain(fields, "config", ())
     return plain if isinstance(plain, dict) else {}
 
 
@@ -56,8 +68,8 @@ class _Converter:
         if isinstance(value, float) and math.isfinite(value):
             return float(value)
         identity = id(value)
-        if (dataclasses.is_dataclass(value) and not isinstance(value, type)) or "Namespace" in type(value).__name__:
-            value = as_mapping(value)
+        if not isinstance(value, tuple) and (fields := named_values(value)) is not None:
+            value = fields
         if isinstance(value, (str, bytes, range)) or not isinstance(value, (Mapping, Sequence, Set)):
             return storable(str(value))
         if identity in parents or len(parents) >= MAX_DEPTH:

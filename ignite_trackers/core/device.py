@@ -33,6 +33,11 @@ def is_dtensor(value: object) -> bool:
     return any(is_instance(value, f"torch.distributed.{module}", "DTensor") for module in ("tensor", "_tensor"))
 
 
+def is_masked(value: Any) -> bool:
+    """Whether a NumPy array has entries marked as missing. Read as a plain one, it would show their filling."""
+    return is_instance(value, "numpy.ma", "MaskedArray") and bool(np.any(value.mask))
+
+
 def _check_nested_lists(data: Any) -> None:
     """NumPy would try to fill the memory with a list that contains itself twice."""
     size = 8
@@ -48,6 +53,8 @@ def _check_nested_lists(data: Any) -> None:
 def real_array(data: Any) -> torch.Tensor | Array:
     """`data` as a dense tensor or array of real numbers, without a copy where it already is one."""
     _check_nested_lists(data)
+    if callable(getattr(type(data), "compute", None)) and hasattr(data, "update"):
+        raise TypeError(f"a value of type {type(data).__name__} is a metric and no number: log its compute()")
     if isinstance(data, (list, tuple)) and data and all(isinstance(item, torch.Tensor) for item in data):
         data = torch.stack([item.detach() for item in data])
     if not isinstance(data, torch.Tensor):

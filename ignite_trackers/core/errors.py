@@ -101,8 +101,14 @@ class ErrorReporter:
             self.report(what, f"{what} failed, and training goes on: {describe(error)}", error)
             return None
 
+    def hold(self, error: Exception) -> None:
+        """Keep an error of the user's, from a place where it can't be raised, for `raise_held`."""
+        self._held.insert(0, error)
+
     def raise_held(self) -> None:
         """Raise, on the caller's thread, what a background thread could not."""
+        if self._held and not isinstance(self._held[0], (TrackerError, TrackerWarning)) and not self._must_hold():
+            raise self._held.pop(0)
         if self._held and not self._must_hold():
             held = self._held[:]
             del self._held[: len(held)]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ignite_trackers.core.device import is_dtensor, real_array
+from ignite_trackers.core.device import is_dtensor, is_masked, real_array
 from ignite_trackers.core.keys import MAX_DEPTH, MAX_KEYS, key_text
 
 PLAIN_TENSORS = {torch.Tensor, torch.nn.Parameter}
@@ -60,6 +60,8 @@ def as_scalar(value: Any) -> float | torch.Tensor | None:
     """A float, or a detached 0-d tensor if reading it would wait for a device. None if `value` is no scalar."""
     try:
         if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
+            if is_masked(value):
+                return None
             data = real_array(value)
             if any(length != 1 for length in (*value.shape, *data.shape)):
                 return None
@@ -105,7 +107,7 @@ class FlatValues:
                     self._add_mapping(f"{prefix}{key_text(key)}/", value, (*parents, id(values)))
 
     def _add_leaf(self, key: str, value: Any) -> None:
-        if value is None:
+        if value is None or (is_masked(value) and value.mask.all()):
             return
         if key in self.scalars or key in self.non_scalars:
             self.refused[key] = DUPLICATE

@@ -37,3 +37,7 @@ def matches(key: str, patterns: Iterable[str]) -> bool:
 def sounds_like_evaluation(name: str) -> bool:
     """Whether a key or a tag has a word such as "val" or "test" in it."""
     return _EVALUATION.search(name) is not None
+
+
+def sounds_like_training_loss(name: str) -> bool:
+    return "loss" in name.lower() and not sounds_like_evaluation(name)

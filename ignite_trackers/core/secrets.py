@@ -26,21 +26,26 @@ _TEXT_TOKEN = re.compile(
     r"(^|_)(bos|eos|eot|eod|pad|padding|unk|unknown|sep|cls|class|mask|start|end|stop|special|blank|image|video|audio"
     r"|prefix|suffix|placeholder|initializer|instance|trigger|delimiter|boundary|per|next|first|last|lang)_token$"
 )
+# Under any other name with one of these words, a value counts if it looks like a generated key.
+_HINT = re.compile(r"(^|_)(keys?|tokens?|pat)(_|$)")
+_GENERATED = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w-]{20,}")
+_NOT_GENERATED = re.compile(r"(cache|run|sort|split|metric|s3|object|checkpoint|data|dataset)_keys?$")
+_SERVICE_TOKEN = re.compile(r"(^|api|auth|access|hub|hf|wandb|git|github|slack|bot|session|refresh|secret)_?token$")
 _BRACKETED = re.compile(r"[<\[].*[>\]]")
 
-_URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^\s/]+(?=@)")
+_URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)(?:[^\s/]+|(?!\d+/)[^\s@]+)(?=@)")  # Digits before a slash are a port.
 _URL_TOKEN = re.compile(r"(https?://)[^/\s:@]{20,}(?=@)")
 _URL_PARAMETER = re.compile(r"([?&](?:key|sig|[\w-]*signature)=)[^&\s#]+", re.IGNORECASE)
 _WEBHOOK = re.compile(r"(hooks\.slack\.com/services/|discord(?:app)?\.com/api/webhooks/)[^\s'\"]+")
 _BEARER = re.compile(r"(\bBearer )[\w.~+/=-]{8,}")
 _KNOWN_SHAPE = re.compile(
     r"()\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|sk-[\w-]{32,}"
-    r"|xox[abp]-[\w-]{20,}|A[KS]IA[A-Z0-9]{16}\b|wandb_v1_\w{30,})"
+    r"|xox[abp]-[\w-]{20,}|A[KS]IA[A-Z0-9]{16}\b|wandb_v1_\w{30,}|AIza[\w-]{30,}|gsk_\w{30,})"
 )
 _SHAPES = (_URL_PASSWORD, _URL_TOKEN, _URL_PARAMETER, _WEBHOOK, _BEARER, _KNOWN_SHAPE)
 # `--name value`, `name=value`, and `"name": "value"` as in JSON. The value is only looked at, since it may hold more.
 _NAMED_VALUE = re.compile(
-    r"""(?<![\w.-])(?:--(?P<flag>[\w.-]{1,80})\s+(?!-)|(?P<name>[\w.-]{1,80})(?:=|["']:\s*))"""
+    r"""(?<![\w.-])(?:--(?P<flag>[\w.-]{1,80})\s+(?!-)|(?P<name>[\w.-]{1,80})(?:=|["']:\s*|: ))"""
     r"""(?=(?P<value>"[^"]*"|'[^']*'|[^\s&;,}]+))"""
 )
 
@@ -64,8 +69,14 @@ class SecretMasker:
 
     def arguments(self, arguments: Sequence[str], path: str = "the command") -> list[str]:
         """A masked copy of a command line."""
-        masked = []
-        for flag, argument in zip(["", *arguments], arguments, strict=False):
+        masked: list[str] = []
+        flag = ""
+        for previous, argument in zip(["", *arguments], arguments, strict=False):
+            # A flag such as `--api_keys` takes several values.
+            takes_more = (
+                masked[-1:] == [MASK] and re.search("(key|token|secret|word)s$", flag) and not argument.startswith("-")
+            )
+            flag = flag if takes_more else previous
             name, equals, value = argument.partition("=")
             if (
                 flag.startswith("-")
@@ -145,11 +156,14 @@ class SecretMasker:
             return False
         words = "_".join(_WORDS.findall(name)).lower()
         if _PASSWORD.search(words):
-            return True
+            return not (words == "pwd" and str(value).startswith("/"))  # The working directory.
         if not isinstance(value, str):
             return False
         if _TOKEN.search(words):
-            return not (_TEXT_TOKEN.search(words) or _BRACKETED.fullmatch(value))
+            is_ordinary = (value.isdigit() or len(value) <= 4) and not _SERVICE_TOKEN.search(words)
+            return not (is_ordinary or _TEXT_TOKEN.search(words) or _BRACKETED.fullmatch(value))
+        if _HINT.search(words) and _GENERATED.fullmatch(value) and value.count("_") < 3:
+            return not _NOT_GENERATED.search(words)
         return bool(_SECRET.search(words))
 
     @staticmethod

@@ -87,6 +87,13 @@ def attached_handlers(engine: Engine) -> Iterator[tuple[Event, Any, tuple[Any, .
                 yield event, getattr(handler, "__wrapped__", handler), args[1:]
 
 
+def call_early(engine: Engine, event: Event) -> None:
+    """Call those of our handlers that come before the user's."""
+    for handler, _, _ in _private(engine, "_event_handlers")[event]:
+        if isinstance(handler, _Handler) and handler.order < Order.AS_ATTACHED:
+            handler()
+
+
 def _restore_order(engine: Engine) -> None:
     handlers = _private(engine, "_event_handlers")
     for event, entries in list(handlers.items()):

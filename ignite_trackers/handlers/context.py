@@ -3,7 +3,7 @@
 One iteration calls them in this order, whatever the order of attaching (see `Order`):
 
 1. `ITERATION_STARTED`: the logger notes the position. After the user's handlers, the step's timer starts.
-2. The step runs. `timed` parts and optimizer hooks leave their numbers in the context.
+2. The step runs. `timed` parts, `record_*` calls and optimizer hooks leave their numbers in the context.
 3. `ITERATION_COMPLETED`: the timers stop, and monitors measure.
 4. The reducer adds all those numbers and the step's output to the open window.
 5. If the window ends here, monitors get `before_close`, the ranks combine it, and it goes to each handler's
@@ -25,10 +25,13 @@ from ignite_trackers.handlers.monitor_runner import MonitorRunner
 from ignite_trackers.handlers.state import EPOCH_TIME, RUN_TIME
 from ignite_trackers.handlers.subscriptions import Subscriptions
 from ignite_trackers.metrics.accumulator import MetricAccumulator
-from ignite_trackers.metrics.parser import Group, OutputParser
+from ignite_trackers.metrics.observations import Observations
+from ignite_trackers.metrics.outputs import Group
+from ignite_trackers.metrics.parser import OutputParser
 from ignite_trackers.metrics.reductions import Reductions
 from ignite_trackers.metrics.spans import Spans
 from ignite_trackers.metrics.stats import MetricKey
+from ignite_trackers.metrics.totals import RunningTotals
 
 
 class Reducer(Protocol):
@@ -60,6 +63,9 @@ class EngineContext:
         spans, span_times: the `timed` parts of the step that is running, and the seconds of the last step's.
         new_times, measurements: what timers and monitors have measured since the reducer last took it. So each time
             counts once, however long it stays in `state.times`.
+        observations, recorded: what the running step has recorded, and the section and name of all that any step has.
+        totals: the running totals of the reducer's windows.
+        fed_early: an iteration that the reducer has taken before its end, for a checkpoint.
         cost: one number, the seconds that our handlers have taken.
         lock: held while one of our handlers runs, so that another thread can save or close between them.
     """
@@ -78,7 +84,11 @@ class EngineContext:
         self.cost = [0.0]
         self.lock = threading.RLock()
         self.parts: dict[Any, Attachment] = {}
-        self.measurements: dict[MetricKey, dict[str, Any]] = {}
+        self.measurements: list[dict[MetricKey, dict[str, Any]]] = []
+        self.observations: Observations | None = None
+        self.recorded: set[tuple[str, str]] = set()
+        self.totals = RunningTotals({})
+        self.fed_early = -1
         self._own_errors = ErrorReporter()
 
     @property
@@ -88,13 +98,20 @@ class EngineContext:
         return max(reporters, key=lambda reporter: reporter.strict, default=self._own_errors)
 
     def measure(self, group: MetricKey, values: Mapping[str, Any]) -> None:
-        """Leave numbers for the reducer's window."""
-        self.measurements.setdefault(group, {}).update(values)
+        """Leave numbers for the reducer's window. A name that comes twice in one step counts twice."""
+        rows = self.measurements
+        if not rows or (group.reduction != "last" and not rows[-1].get(group, {}).keys().isdisjoint(values)):
+            rows.append({})
+        rows[-1].setdefault(group, {}).update(values)
 
-    def take_measurements(self) -> list[Group]:
-        groups: list[Group] = list(self.measurements.items())
-        self.measurements = {}
-        return groups
+    def take_measurements(self) -> list[list[Group]]:
+        rows = self.measurements
+        self.measurements = []
+        return [list(row.items()) for row in rows]
+
+    def step_timer(self) -> Any:
+        """The stopwatch of `add_time_handlers`, if those are attached."""
+        return self.timers.get(("iter", True, True)) if "timer iter" in self.parts else None
 
     def remove_part(self, part: Any) -> None:
         if part in self.parts:

@@ -1,27 +1,25 @@
 """The handler for losses, metrics, learning rates and timings."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ignite.engine import Engine, Events
 
 from ignite_trackers.core.checks import check_function, check_name
+from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.keys import Patterns, as_patterns
+from ignite_trackers.handlers import running
 from ignite_trackers.handlers.attachment import Event, counts_iterations
 from ignite_trackers.handlers.context import EngineContext, context_of
+from ignite_trackers.handlers.derived import CurrentValues, Derived
+from ignite_trackers.handlers.optimizers import LearningRates, as_optimizers
 from ignite_trackers.handlers.reducer import FOR_MONITORS
-from ignite_trackers.handlers.state import (
-    StepTransform,
-    as_optimizers,
-    learning_rates,
-    state_metrics,
-    state_times,
-    step_for,
-)
+from ignite_trackers.handlers.state import StepTransform, state_metrics, state_times, step_for
 from ignite_trackers.handlers.stock_sinks import sink_of
 from ignite_trackers.handlers.subscriptions import Subscriber, Subscription, Subscriptions
-from ignite_trackers.metrics.parser import LOSS, METRICS, TIMING, OutputTransform
+from ignite_trackers.metrics.means import Means
+from ignite_trackers.metrics.outputs import LOSS, METRICS, SECTIONS, TIMING, OutputTransform
 from ignite_trackers.metrics.result import WindowResult
 from ignite_trackers.writer.pending import PendingRecord
 from ignite_trackers.writer.sink import Sink
@@ -35,14 +33,15 @@ class MetricLoggingHandler(Subscriber):
 
     Args:
         tag: names the engine in the keys, such as "train".
-        optimizer: an optimizer, or a dict of them, whose learning rates are logged.
-        log_loss: log `output["loss_dict"]`, or an output that is one number, or a plain mapping's numbers.
-        log_metrics: log `state.metrics` and `output["metrics_dict"]`.
+        optimizer: an optimizer, or a dict of them, whose last step's learning rates are logged.
+        log_loss: log the step's losses: `output["loss_dict"]`, one number, named numbers, and those of `record_loss`.
+        log_metrics: log `state.metrics`, `output["metrics_dict"]` and those of `record_metric`.
         log_timings: log `state.times`, `output["timings_dict"]` and the `timed` parts.
         global_step_transform: `(engine, event) -> step`, in place of Ignite's counter for the event.
         output_transform: turns the step's output into one of the forms above.
         exclude: glob patterns of keys to leave out, matched with and without the `loss-{tag}/` part.
         class_names: a vector of this length becomes a curve for each class, and a square matrix a heat map.
+        derived: functions of a window's `Means` by name, logged as `metrics-{tag}/{name}`. They run in the background.
         clear_output: set `state.output` to None after writing. Later handlers then don't see it.
 
     Example:
@@ -63,6 +62,7 @@ class MetricLoggingHandler(Subscriber):
         exclude: Patterns = (),
         class_names: Iterable[Any] | None = None,
         clear_output: bool = False,
+        derived: Mapping[str, Callable[[Any], Any]] | None = None,
     ) -> None:
         check_name(tag, "tag")
         check_function(global_step_transform, "global_step_transform")
@@ -78,7 +78,9 @@ class MetricLoggingHandler(Subscriber):
         self.global_step_transform = global_step_transform
         self.output_transform = output_transform
         self.clear_output = clear_output
-        self._optimizers = as_optimizers(optimizer)
+        self._derived = None if derived is None else Derived(derived)
+        self._rates = LearningRates(as_optimizers(optimizer))
+        self._awaits_loss = optimizer is not None and log_loss
         self._exclude = as_patterns(exclude, "exclude")
         self._class_names = _as_class_names(class_names)
 
@@ -87,17 +89,24 @@ class MetricLoggingHandler(Subscriber):
         sink = sink_of(logger, context)
         if sink is None:
             return
+        if context.reducer is None and engine.last_event_name != Events.COMPLETED:
+            running.ensure_run(engine)  # A stock logger doesn't tell its handlers when a run begins.
         if subscriptions := _windows_of(context):
             self._write_windows(engine, sink, subscriptions, subscriptions.of(self, logger, event_name), event_name)
         elif sink.is_active():
-            pending = self._new_record(sink, step_for(engine, event_name, self.global_step_transform))
+            pending = self._new_record(sink, step_for(engine, event_name, self.global_step_transform, sink.errors))
             self._add_current(pending, engine, is_reduced=False)
             # The monitors' window ends at each write.
             if (hidden := context.subscriptions) and (reducer := context.reducer):
                 subscription = hidden.of(self, logger, event_name)
                 reducer.close_window(engine)
-                context.monitors.add_to(pending, *subscription.take(), _masked(subscription.take_notes(), sink))
+                result, reports = subscription.take()
+                if result and context.recorded:
+                    pending.defer(functools.partial(self._add_recorded, result, set(context.recorded)))
+                context.monitors.add_to(pending, result, reports, _masked(subscription.take_notes(), sink))
                 subscription.in_flight = []
+            if self._derived:
+                pending.defer(self._derive_from_record)
             sink.submit(pending)
         if self.clear_output:
             engine.state.output = None
@@ -112,7 +121,7 @@ class MetricLoggingHandler(Subscriber):
         if subscription.unread and _windows_of(context):
             self._write_windows(engine, sink, subscriptions, subscription, event, subscription.on_iterations)
         elif subscription.notes and sink.is_active():
-            pending = self._new_record(sink, step_for(engine, event, self.global_step_transform))
+            pending = self._new_record(sink, step_for(engine, event, self.global_step_transform, sink.errors))
             context.monitors.add_to(pending, None, [], _masked(subscription.take_notes(), sink))
             sink.submit(pending, has_step=False)
 
@@ -132,13 +141,16 @@ class MetricLoggingHandler(Subscriber):
             return
         if subscription.on_iterations and not counts_iterations(event):
             event = Events.ITERATION_COMPLETED  # `every | Events.COMPLETED` stays on one axis.
-        step = step_for(engine, event, self.global_step_transform)
+        step = step_for(engine, event, self.global_step_transform, sink.errors)
         pending = self._new_record(sink, step)
         if result is not None:
             # A window that closed at another iteration than this one is a record of its own, at that iteration.
             is_elsewhere = subscriptions.by_iteration and not self.global_step_transform and result.iteration != step
             window = self._new_record(sink, result.iteration) if is_elsewhere else pending
-            window.defer(functools.partial(self._add_means, result, subscriptions.view_of(self)), result.nbytes)
+            view = subscriptions.view_of(self)
+            window.defer(functools.partial(self._add_means, result, view), result.nbytes)
+            if view and (recorded := context_of(engine).recorded):
+                window.defer(functools.partial(self._add_recorded, result, set(recorded)))
             context_of(engine).monitors.add_to(window, result, reports, _masked(subscription.take_notes(), sink))
             if is_elsewhere:
                 subscription.in_flight = []
@@ -163,6 +175,8 @@ class MetricLoggingHandler(Subscriber):
         tag = self.tag
         context = context_of(engine)
         groups = dict(context.parser.find_groups(engine.state, self.output_transform, pending.errors))
+        if self._awaits_loss and engine.state.output is not None:
+            self._check_for_loss(engine, groups, pending.errors)
         if self.log_loss and LOSS in groups:
             before = len(pending.record.scalars)
             pending.add(f"loss-{tag}/", groups[LOSS], skip_scalars=is_reduced)
@@ -180,8 +194,38 @@ class MetricLoggingHandler(Subscriber):
             pending.add(f"timing-{tag}/", state_times(engine, only_epoch=is_reduced))
             pending.add(f"timing-{tag}/", groups.get(TIMING, {}), skip_scalars=is_reduced)
             pending.add(f"timing-{tag}/", context.span_times, skip_scalars=is_reduced)
-        if self._optimizers:
-            pending.add(f"lr-{tag}/", learning_rates(self._optimizers))
+        if self.optimizer is not None:
+            pending.add(f"lr-{tag}/", self._rates.values())
+
+    def _check_for_loss(self, engine: Engine, groups: Mapping[Any, Any], errors: ErrorReporter) -> None:
+        """A trainer from which no number can be had is most likely a mistake."""
+        self._awaits_loss = False
+        has_section = isinstance(engine.state.output, Mapping) and not SECTIONS.keys().isdisjoint(engine.state.output)
+        is_known = has_section or self.output_transform or engine.state.metrics or context_of(engine).recorded
+        if not is_known and not any(groups.values()):
+            errors.report(
+                ("no loss", self.tag),
+                f"No loss was found in the output of {self.tag!r}, a {type(engine.state.output).__name__}. Pass "
+                "output_transform=lambda output: ... to pick it out, or call record_loss in the step.",
+            )
+
+    def _add_recorded(self, result: WindowResult, recorded: set[tuple[str, str]], pending: PendingRecord) -> None:
+        """For a handler that doesn't log the window's own sections, in which the recorded values are."""
+        for section, is_logged in (("loss", self.log_loss), ("metrics", self.log_metrics)):
+            means = result.read().section(section) if is_logged else {}
+            pending.add(f"{section}-{self.tag}/", {key: means[key] for key in means if (section, key) in recorded})
+
+    def _derive_from_record(self, pending: PendingRecord) -> None:
+        def section(prefix: str) -> dict[str, float]:
+            scalars = pending.record.scalars
+            return {key.removeprefix(prefix): value for key, value in scalars.items() if key.startswith(prefix)}
+
+        sections = (section(f"{name}-{self.tag}/") for name in ("loss", "metrics", "timing"))
+        self._add_derived(CurrentValues(pending.record.step, *sections), pending)
+
+    def _add_derived(self, means: Any, pending: PendingRecord) -> None:
+        if self._derived:
+            pending.add(f"metrics-{self.tag}/", self._derived.compute(means, pending.errors))
 
     def _add_means(self, result: WindowResult, view: str, pending: PendingRecord) -> None:
         """With our loggers this runs in the background, where it may wait for the GPU."""
@@ -199,6 +243,8 @@ class MetricLoggingHandler(Subscriber):
             pending.add(f"metrics-{tag}/", result.section("metrics", view))
         if self.log_timings:
             pending.add(f"timing-{tag}/", {**result.section("timing"), **result.section("timing", view)})
+        if self._derived:
+            self._add_derived(Means(result, view), pending)
         pending.add("system/", result.section("system"))
         if result.missing_ranks:
             pending.record.partial = True

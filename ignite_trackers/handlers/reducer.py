@@ -11,6 +11,7 @@ from ignite_trackers.core.gpu import peak_gpu_bytes
 from ignite_trackers.distributed.exchange import Exchange
 from ignite_trackers.distributed.ranks import global_rank, resolve_group
 from ignite_trackers.distributed.schedule import TimeSchedule
+from ignite_trackers.handlers import running
 from ignite_trackers.handlers.attachment import (
     RUN_ENDS,
     AnyEvents,
@@ -24,15 +25,18 @@ from ignite_trackers.handlers.attachment import (
 from ignite_trackers.handlers.context import EngineContext, context_of, new_attachment
 from ignite_trackers.handlers.monitor_runner import PATIENCE_SECONDS
 from ignite_trackers.handlers.reducer_checks import check_numbers, check_padding, check_views
+from ignite_trackers.handlers.reducer_state import restore_totals, restore_windows, save_windows
 from ignite_trackers.handlers.subscriptions import Subscriptions
 from ignite_trackers.metrics.accumulator import MetricAccumulator
-from ignite_trackers.metrics.batches import count_samples, weigh
+from ignite_trackers.metrics.batches import BatchSizes, weigh
 from ignite_trackers.metrics.means import Means
-from ignite_trackers.metrics.parser import TIMING, Group, OutputParser, OutputTransform
+from ignite_trackers.metrics.outputs import TIMING, Group, OutputTransform
+from ignite_trackers.metrics.parser import OutputParser
 from ignite_trackers.metrics.reductions import Reductions
 from ignite_trackers.metrics.result import WindowResult
 from ignite_trackers.metrics.saved import SavedWindows
 from ignite_trackers.metrics.stats import MetricKey, MetricStats
+from ignite_trackers.metrics.totals import RunningTotals
 
 # Who attached a reducer. One for monitors alone is hidden, and the handlers go on logging current values.
 BY_USER = "user"
@@ -53,7 +57,7 @@ class DistributedReducer:
         group: the process group to combine over; by default all ranks.
         local: combine nothing across ranks, for an engine that runs on one rank only.
         timeout: the most seconds to wait for another rank. The window is then written as partial.
-        batch_size: `batch -> weight`; by default the length of the first tensor in the batch, else 1.
+        batch_size: `batch -> weight`; by default the length of the batch's first tensor, checked against the loader.
         reductions: glob patterns of keys to "mean", "sum", "min", "max" or "last". The first that matches counts.
         strict: raise `TrackerError` in place of each warning, as it also does beside a strict logger.
         output_transform: as for `MetricLoggingHandler`. Give it here if the handler is on one rank only.
@@ -109,6 +113,7 @@ class DistributedReducer:
         self._first_run = 0
         self._last_window: list[MetricStats] = []
         self._restored: SavedWindows | None = None
+        self._context = EngineContext()
 
     @property
     def result(self) -> Means | None:
@@ -136,15 +141,17 @@ class DistributedReducer:
                 "of the curves now follow it. Give the window and the reducer's options to setup_tracking instead.",
             )
         attachment = self._attachment = new_attachment(engine, "reducer")
-        attachment.on_remove(lambda: _detach(context))
+        attachment.on_remove(lambda: _detach(context, attachment.engine()))
         self._context = context
         context.reducer = self
+        context.totals = RunningTotals({})
         context.parser = self._parser
         events = each_event(event)
         self._every_secs = every_secs
         self._pairing = self._name or ",".join([step_name(engine), *(getattr(e, "name", e) for e in events)])
         self._subscriptions = Subscriptions(any(map(counts_iterations, events)), takes_views=self._transform is None)
         self._closes_each_epoch = any(e == Events.EPOCH_COMPLETED and not getattr(e, "filter", None) for e in events)
+        self._closes_only_at_end = events == [Events.COMPLETED]
         attachment.on(Events.STARTED, self._begin_run, Order.REDUCE)
         attachment.on(Events.ITERATION_COMPLETED, self._add_iteration, Order.REDUCE)
         attachment.on(RUN_ENDS, self._end_run, Order.REDUCE)
@@ -158,18 +165,14 @@ class DistributedReducer:
 
     def state_dict(self) -> dict[str, Any]:
         """What no handler has written yet. It needs no other rank, and so is empty if there are several."""
-        saved = SavedWindows(self._last_iteration, [], {})
-        if self._exchange is None and self._running:
+        if self._restored:
+            return self._restored.to_state()
+        if self._running:
             self._add_last_measurements("before_save")
-            saved.open.extend(self._window.stats())
-            for tag, subscription in self._subscriptions.all():
-                if subscription.unread and tag not in saved.unread:
-                    unread = WindowResult.of_several(subscription.unread).read()
-                    saved.unread[tag] = (unread.iteration, MetricStats(unread.keys, unread.stats))
-        elif self._exchange is None:
-            # A run that was stopped has written its last window early. If it goes on, that window is still open.
-            saved.open.extend(self._last_window)
-        return (self._restored or saved).to_state()
+        # A run that was stopped has written its last window early. If it goes on, that window is still open.
+        window = self._window.stats() if self._running else self._last_window
+        is_alone = self._exchange is None
+        return save_windows(self._context, self._last_iteration, window, self._running, is_alone).to_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue the saved window, if the engine goes on from the iteration at which it was saved."""
@@ -227,9 +230,14 @@ class DistributedReducer:
         elif self._exchange is None or self._exchange.group() is not group:
             self._exchange = Exchange(self._pairing, group, self._timeout, self._errors)
         iteration = engine.state.iteration
-        if not 0 < self._last_iteration <= iteration:
+        if not 0 < self._last_iteration <= iteration or (self._closes_only_at_end and self.role != FOR_MONITORS):
             self._window.take()  # What a failed run left belongs only to a run that goes on from there.
         self._running = True
+        self._loader: Any = self
+        running.begin_run(engine)
+        if engine.last_event_name == Events.STARTED:
+            self._context.observations = None  # Those of a step that failed.
+            self._context.fed_early = -1
         self._last_window = []
         self._schedule = TimeSchedule(self._every_secs, iteration) if self._every_secs else None
         self._subscriptions.begin_run(engine)
@@ -241,25 +249,46 @@ class DistributedReducer:
                 check_padding(engine, self._subscriptions.by_iteration, self._errors)
 
     def _add_iteration(self, engine: Engine) -> None:
-        if not self._running:  # Attached in the middle of a run.
-            self._begin_run(engine)
-        if self._restored:
-            self._restore(engine, self._restored)
         state = engine.state
         context = self._context
+        if not self._running:  # Attached in the middle of a run.
+            self._begin_run(engine)
+        if state.iteration != self._last_iteration + 1 or self._restored:
+            if state.iteration == context.fed_early:
+                return
+            self._take_up(engine)
+        if state.dataloader is not self._loader:
+            self._loader = state.dataloader
+            self._sizes = BatchSizes(state.dataloader, self._errors)
         groups = self._parser.find_groups(state, self._transform, self._errors)
         if self._subscriptions.views or context.measurements or not context.timer_keys.issuperset(state.times):
             groups = self._other_groups(state) + groups
-        weight = weigh(state.batch, self._batch_size, self._errors) if self._batch_size else count_samples(state.batch)
+        weight = weigh(state.batch, self._batch_size, self._errors) if self._batch_size else self._sizes.of(state.batch)
         self._parser.feed(state, context.new_times, groups, weight, self._errors)
+        if observations := context.observations:
+            context.observations = None
+            self._parser.feed_observations(observations, weight, state.iteration, self._errors)
         self._last_iteration = state.iteration
         for passes in self._closing_filters:
             if passes is None or passes(engine, state.iteration):
                 self.close_window(engine)
 
+    def _take_up(self, engine: Engine) -> None:
+        """The engine has started over, or goes on from a checkpoint."""
+        saved = self._restored
+        reopens = self.reopens_window(engine) and self._exchange is None
+        restore_totals(self._context, saved, engine.state.iteration - 1, reopens)
+        self._context.fed_early = -1
+        if saved:
+            self._window.take()
+            if self._exchange is None and saved.iteration == engine.state.iteration - 1:
+                self._window.include(saved.open if reopens else [])
+                restore_windows(self._subscriptions, saved, self._own_result)
+            self._restored = None
+
     def _other_groups(self, state: State) -> list[Group]:
         """What monitors have measured, times that the user has put into the state, and the handlers' own views."""
-        groups = self._context.take_measurements()
+        groups = self._measured(state.iteration)
         groups.append(
             (TIMING, {key: value for key, value in state.times.items() if key not in self._context.timer_keys})
         )
@@ -268,6 +297,13 @@ class DistributedReducer:
             groups += [(group._replace(view=view), values) for group, values in found]
         return groups
 
+    def _measured(self, iteration: int) -> list[Group]:
+        """The last of the monitors' rows, to go with the step's own. Any earlier ones are fed here."""
+        *earlier, last = self._context.take_measurements() or [[]]
+        for groups in earlier:
+            self._parser.feed_row(groups, 1, iteration, self._errors)
+        return last
+
     def _add_last_measurements(self, hook: str) -> None:
         """What was measured since the last step, such as an epoch's time. Alone it would make no window."""
         engine = self._attachment.engine() if self._attachment is not None else None
@@ -275,9 +311,8 @@ class DistributedReducer:
             self._context.monitors.call(hook, self._errors, engine)
             if (peak := peak_gpu_bytes()) is not None:
                 self._context.measure(_PEAKS, {"gpu_peak_memory_gib": peak / 2**30})
-            self._parser.feed(
-                engine.state, self._context.new_times, self._context.take_measurements(), None, self._errors
-            )
+            groups = self._measured(engine.state.iteration)
+            self._parser.feed(engine.state, self._context.new_times, groups, None, self._errors)
 
     def _complete_window(self, iteration: int) -> None:
         self._add_last_measurements("before_close")
@@ -287,6 +322,7 @@ class DistributedReducer:
         if not self._running:
             return
         self._running = False
+        running.end_run(engine)
         iteration = engine.state.iteration
         self._complete_window(iteration)
         self._last_window = self._window.stats()
@@ -313,6 +349,7 @@ class DistributedReducer:
             report = self._context.monitors.submit(result, self._errors, None if is_ready else self._check)
             if self._exchange is None:  # As late as can be, so that a signal which closes the logger still finds it.
                 self._window.take()
+            self._context.totals.add(result)
             self._subscriptions.publish(result, report)
             if is_ready:
                 self._check(result)
@@ -326,19 +363,17 @@ class DistributedReducer:
             if self._subscriptions.views:
                 check_views(result, self._errors)
 
-    def _restore(self, engine: Engine, saved: SavedWindows) -> None:
-        self._window.take()
-        if self._exchange is None and saved.iteration == engine.state.iteration - 1:
-            if self.reopens_window(engine):
-                self._window.include(saved.open)
-            for tag, subscription in self._subscriptions.all():
-                if tag in saved.unread:
-                    iteration, stats = saved.unread[tag]
-                    subscription.unread = list(filter(None, [self._own_result([stats], iteration)]))
-        self._restored = None
+
+def ensure_reducer(engine: Engine) -> None:
+    """Monitors and recorded values need windows. Without a reducer, they get a hidden one that ends at each write."""
+    if context_of(engine).reducer is None:
+        hidden = DistributedReducer(local=True)
+        hidden.role = FOR_MONITORS
+        hidden.attach(engine, Events.COMPLETED)
 
 
-def _detach(context: EngineContext) -> None:
-    context.reducer = context.subscriptions = None
+def _detach(context: EngineContext, engine: Engine | None) -> None:
+    context.reducer = context.subscriptions = context.observations = None
+    running.end_run(engine)
     context.monitors.finish(0)
     context.monitors.sum_up()

@@ -1,7 +1,7 @@
 """Everything in one call."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from ignite.engine import Engine, Events
@@ -14,6 +14,7 @@ from ignite_trackers.core.secrets import SecretMasker
 from ignite_trackers.distributed.ranks import global_rank
 from ignite_trackers.handlers.attachment import Order, check_engine
 from ignite_trackers.handlers.context import context_of, new_attachment
+from ignite_trackers.handlers.derived import Derived
 from ignite_trackers.handlers.loggers.follower import Confidence
 from ignite_trackers.handlers.loggers.logger import TrackerLogger
 from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
@@ -28,7 +29,7 @@ from ignite_trackers.handlers.reducer import BY_SETUP, DistributedReducer
 from ignite_trackers.handlers.state import StepTransform, step_for
 from ignite_trackers.handlers.timing import add_time_handlers
 from ignite_trackers.handlers.visualization import VisualizationHandler, Visualizer
-from ignite_trackers.metrics.parser import OutputTransform
+from ignite_trackers.metrics.outputs import OutputTransform
 from ignite_trackers.trackers.registry import Trackers, make_trackers
 from ignite_trackers.writer.run_writer import WriterOptions
 
@@ -53,6 +54,7 @@ def setup_tracking(
     monitors: Iterable[Monitor] = (),
     global_step_transform: StepTransform | None = None,
     output_transform: OutputTransform | None = None,
+    derived: Mapping[str, Callable[[Any], Any]] | None = None,
     class_names: Iterable[Any] | None = None,
     exclude: Patterns = (),
     visualizers: Mapping[str, Visualizer] | None = None,
@@ -84,6 +86,7 @@ def setup_tracking(
         monitors: your own, and configured ones of ours, each in place of the default of its kind.
         global_step_transform: the trainer's step, such as `lambda engine, _: (engine.state.iteration + 3) // 4`.
         output_transform: reshapes the trainer's output, as for `MetricLoggingHandler`.
+        derived: as for `MetricLoggingHandler`, for each engine that has the keys that a function reads.
         class_names, exclude: as for `MetricLoggingHandler`.
         visualizers: functions as for `VisualizationHandler`, by tag. An evaluator's is called when it has run, and
             the trainer's after each epoch.
@@ -110,7 +113,7 @@ def setup_tracking(
     cadence = _ITERATION if log_every_secs else _ITERATION(every=every)
 
     def trainers_step(engine: Engine, event: Any) -> int:
-        return step_for(trainer, _ITERATION, global_step_transform)
+        return step_for(trainer, _ITERATION, global_step_transform, context_of(trainer).errors)
 
     # All parts are made before any is attached, so that a wrong argument leaves the engines as they were.
     writer_options = WriterOptions(output_path, name, rank, on_existing, masker=SecretMasker(mask, unmask))
@@ -120,6 +123,7 @@ def setup_tracking(
     exclude = as_patterns(exclude, "exclude")
     if class_names is not None and not isinstance(class_names, Collection):
         class_names = list(class_names)
+    shared_derived = None if derived is None else Derived(derived)
     reducers = {}
     handlers: dict[str, list[Any]] = {}
     for tag in engines:
@@ -142,6 +146,8 @@ def setup_tracking(
             exclude=exclude,
             class_names=class_names,
         )
+        handler._derived = shared_derived
+        handler._awaits_loss = training
         handlers[tag] = [handler]
         if tag in visualizers:
             handlers[tag].append(VisualizationHandler(tag, visualizers[tag], trainers_step))

@@ -1,4 +1,4 @@
-"""What handlers read from an engine's state and from optimizers."""
+"""What handlers read from an engine's state."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 from ignite.engine import Engine, Events
 
 from ignite_trackers.core.checks import as_step
-from ignite_trackers.metrics.parser import SECTIONS
+from ignite_trackers.core.errors import ErrorReporter, TrackerError, TrackerWarning, describe
+from ignite_trackers.metrics.outputs import SECTIONS
 
 StepTransform = Callable[[Engine, Any], Any]
 
@@ -14,10 +15,22 @@ RUN_TIME = Events.COMPLETED.name
 EPOCH_TIME = Events.EPOCH_COMPLETED.name
 
 
-def step_for(engine: Engine, event: Any, transform: StepTransform | None) -> int:
-    if transform is None:
-        return as_step(engine.state.get_event_attrib_value(event))
-    return as_step(transform(engine, event), "the result of global_step_transform")
+def step_for(engine: Engine, event: Any, transform: StepTransform | None, errors: ErrorReporter) -> int:
+    """If the transform gives no integer, a float is rounded down, and Ignite's counter stands in for all else."""
+    if transform is not None:
+        step: Any = None
+        try:
+            step = transform(engine, event)
+            return as_step(step, "the result of global_step_transform")
+        except (TrackerError, TrackerWarning):
+            raise
+        except Exception as error:
+            is_float = isinstance(step, float) and abs(step) < 2**63
+            used = "It is rounded down; use // to say so" if is_float else "Ignite's own counter is used"
+            errors.report("global_step_transform", f"global_step_transform failed: {describe(error)}. {used}.", error)
+            if is_float:
+                return int(step // 1)
+    return as_step(engine.state.get_event_attrib_value(event))
 
 
 def state_times(engine: Engine, only_epoch: bool) -> dict[str, Any]:
@@ -42,24 +55,3 @@ def state_metrics(engine: Engine, chosen: Mapping[Any, Any]) -> dict[Any, Any]:
             value = {key: item for key, item in value.items() if metrics.get(key) is not item or item is value}
         once[name] = value
     return once
-
-
-def as_optimizers(optimizer: Any) -> dict[str, Any]:
-    """Optimizers by the prefix of their keys: "" for a single one, and "{name}/" for those in a mapping."""
-    if optimizer is None:
-        return {}
-    named = optimizer if isinstance(optimizer, Mapping) else {None: optimizer}
-    for candidate in named.values():
-        if not hasattr(candidate, "param_groups"):
-            raise TypeError(f"expected an optimizer or a dict of optimizers, not {type(candidate).__name__}")
-    return {"" if name is None else f"{name}/": candidate for name, candidate in named.items()}
-
-
-def learning_rates(optimizers: Mapping[str, Any]) -> dict[str, Any]:
-    rates = {}
-    for prefix, optimizer in optimizers.items():
-        for index, group in enumerate(optimizer.param_groups):
-            name = group.get("name")
-            key = f"{prefix}{index if name is None else name}"
-            rates[f"{key}-{index}" if key in rates else key] = group.get("lr")
-    return rates

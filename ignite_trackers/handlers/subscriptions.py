@@ -9,7 +9,7 @@ from ignite.handlers.base_logger import BaseHandler
 
 from ignite_trackers.handlers.attachment import Event, attached_handlers, counts_iterations
 from ignite_trackers.handlers.monitor_runner import WindowReport
-from ignite_trackers.metrics.parser import OutputTransform
+from ignite_trackers.metrics.outputs import OutputTransform
 from ignite_trackers.metrics.result import WindowResult
 
 _MOST_UNREAD = 16

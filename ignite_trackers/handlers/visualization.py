@@ -46,7 +46,7 @@ class VisualizationHandler(BaseHandler):
         sink = sink_of(logger, context_of(engine))
         if sink is None:
             return
-        step = step_for(engine, event_name, self.global_step_transform)
+        step = step_for(engine, event_name, self.global_step_transform, sink.errors)
         try:
             values = self.visualizer(engine, logger, step, self.tag)
         except (TrackerError, TrackerWarning):

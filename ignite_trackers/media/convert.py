@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ignite_trackers.core.device import real_array
+from ignite_trackers.core.device import is_masked, real_array
 from ignite_trackers.core.flatten import as_scalar
 from ignite_trackers.core.keys import MAX_KEYS
 from ignite_trackers.core.media import Media
@@ -27,6 +27,9 @@ def to_loggable(value: Any, class_names: Sequence[str]) -> Any:
         return Figure(value)
     if isinstance(value, (list, tuple)) and value and all(isinstance(item, (Media, str)) for item in value):
         return dict(enumerate(value[: MAX_KEYS + 1]))
+    if is_masked(value):
+        by_class = class_names and value.shape == (len(class_names),)
+        return dict(zip(class_names, value, strict=True)) if by_class else Histogram(value.compressed())
     array = real_array(value)
     if math.prod(array.shape) == 1 and as_scalar(array) is not None:
         return array

@@ -10,7 +10,8 @@ from ignite_trackers.core.libraries import if_imported, import_extra, is_instanc
 from ignite_trackers.core.media import Media
 from ignite_trackers.core.once import computed_once
 from ignite_trackers.media.encoding import EncodedImage
-from ignite_trackers.media.pixels import Pixels
+from ignite_trackers.media.overlays import Masks
+from ignite_trackers.media.pixels import Pixels, grid
 
 
 class Picture(Media):
@@ -45,11 +46,13 @@ class Image(Picture):
 
     Args:
         data: a tensor, an array or a PIL image, or a list of them. Floats run from 0 to 1 and integers from 0 to
-            255; values outside are clipped.
+            255, or over all 16 bits if they are of that size and exceed 255. Values outside are clipped.
         caption: shown with the picture.
         layout: the order of the axes, such as "HWC" or "NHW". By default it is read from the shape, and channels
             come first if both readings fit, as for (3, 8, 3).
         value_range: the values that mean black and white, such as (-1, 1).
+        masks: a class number for each pixel, as (H, W), or (N, H, W) for a batch. Each class is laid over the picture
+            in a colour of its own. 0, 255 and negative numbers are left clear.
 
     Example:
         >>> logger.log({"inputs": Image(torch.rand(16, 3, 32, 32), "first batch")}, step=1)
@@ -62,12 +65,18 @@ class Image(Picture):
         *,
         layout: str | None = None,
         value_range: tuple[float, float] | None = None,
+        masks: Any = None,
     ) -> None:
         self._pixels = Pixels(data, layout, value_range, outer="N")
-        super().__init__(self._pixels.nbytes, caption)
+        self._masks = None if masks is None else Masks(masks, self._pixels.sizes)
+        super().__init__(self._pixels.nbytes + (self._masks.nbytes if self._masks else 0), caption)
 
     def pixels(self) -> Array:
-        return np.asarray(self._pixels.frames()[0])
+        batch = self._pixels.batch()
+        return np.asarray(grid(self._masks.draw_on(batch) if self._masks else batch)[0])
+
+    def warning(self) -> str | None:
+        return self._pixels.doubt()
 
 
 def is_figure(value: object) -> bool:

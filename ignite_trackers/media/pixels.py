@@ -10,6 +10,7 @@ from ignite_trackers.core.libraries import import_pillow, is_instance
 
 CHANNEL_COUNTS = (1, 3, 4)
 _GRID_GAP = 2
+_MOST_CLASSES = 40  # A picture whose values stay below this, but for a label 255 to ignore, is too dark to be one.
 
 
 def is_pil_image(value: object) -> bool:
@@ -37,14 +38,15 @@ class Pixels:
         if several or is_pil_image(data):
             pictures = data if several else [data]
             mode = "RGBA" if any(picture.has_transparency_data for picture in pictures) else "RGB"
-            data = [np.asarray(picture.convert(mode)) for picture in pictures]
+            is_deep = all(picture.mode.startswith("I;16") for picture in pictures)  # Pillow would clip these.
+            data = [np.asarray(each)[..., None] if is_deep else np.asarray(each.convert(mode)) for each in pictures]
             layout = outer[-1] + "HWC"
         array = real_array(data)
         shape = tuple(array.shape)
         if layout is None and len(shape) == 3 and "T" in outer:
             layout = "THW"
         self._layout = layout = (layout or _guess_layout(shape, outer)).upper()
-        sizes = dict(zip(layout, shape, strict=False))
+        self.sizes = sizes = dict(zip(layout, shape, strict=False))
         if not (
             len(sizes) == len(layout) == len(shape)
             and {"H", "W"} <= set(layout) <= set(outer + "CHW")
@@ -62,14 +64,37 @@ class Pixels:
         self._copy = HostCopy(array)
         self.nbytes = self._copy.nbytes
 
+    def doubt(self) -> str | None:
+        """Why integers that came without a `value_range` may not look as the user expects."""
+        pixels = self._copy.read()
+        if self._range is not None or pixels.dtype.kind not in "iu":
+            return None
+        highest = int(pixels.max())
+        if highest > 255 and pixels.dtype.itemsize > 2:
+            return f"its values reach {highest:,}, and all from 255 up are white. Give their value_range=."
+        is_grey = self.sizes.get("C", 1) == 1
+        if (
+            is_grey
+            and highest <= 255
+            and pixels.min() <= 0 < pixels.max(where=pixels != 255, initial=0) <= _MOST_CLASSES
+        ):
+            return "it is all but black, and looks like class numbers. Pass those as Image(picture, masks=...)."
+        return None
+
     def frames(self) -> Array:
         """uint8 of shape (T, H, W, C), with a batch laid out as a grid."""
+        return grid(self.batch())
+
+    def batch(self) -> Array:
+        """uint8 of shape (N, T, H, W, C)."""
         missing = "".join(axis for axis in "NTC" if axis not in self._layout)
         pixels = to_bytes(self._copy.read(), self._range)[(None,) * len(missing)]
-        return _grid(pixels.transpose([(missing + self._layout).index(axis) for axis in "NTHWC"]))
+        return np.asarray(pixels.transpose([(missing + self._layout).index(axis) for axis in "NTHWC"]))
 
 
 def to_bytes(pixels: Array, value_range: tuple[float, float] | None) -> Array:
+    if value_range is None and pixels.dtype.kind in "iu" and pixels.dtype.itemsize == 2 and pixels.max() > 255:
+        value_range = (0, np.iinfo(pixels.dtype).max)
     if value_range is None and pixels.dtype.kind in "iu":
         return pixels if pixels.dtype == np.uint8 else pixels.astype(np.int64).clip(0, 255).astype(np.uint8)
     low, high = value_range or (0.0, 1.0)
@@ -80,7 +105,7 @@ def to_bytes(pixels: Array, value_range: tuple[float, float] | None) -> Array:
     return np.asarray(np.rint(scaled, out=scaled), dtype=np.uint8)
 
 
-def _grid(batch: Array) -> Array:
+def grid(batch: Array) -> Array:
     count, length, height, width, channels = batch.shape
     if count == 1:
         return np.asarray(batch[0])

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ignite_trackers.core.device import Array, HostCopy, gather
+from ignite_trackers.core.checks import as_step
+from ignite_trackers.core.device import Array, HostCopy, gather, is_masked
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.flatten import as_scalar
 from ignite_trackers.core.formatting import clock_time, encodable, printable
@@ -18,6 +19,7 @@ from ignite_trackers.core.gpu import peak_gpu_bytes
 from ignite_trackers.distributed.exchange import Exchange
 from ignite_trackers.distributed.ranks import global_rank, resolve_group
 from ignite_trackers.metrics.accumulator import Layout, MetricAccumulator
+from ignite_trackers.metrics.result import WindowResult
 from ignite_trackers.metrics.stats import COUNT, TOTAL, WEIGHT, MetricKey, MetricStats
 
 T = TypeVar("T")
@@ -46,10 +48,11 @@ class SmoothedValue:
         self.fmt = "{median:.4f} ({global_avg:.4f})" if fmt is None else fmt
         self._latest: deque[float | HostCopy] = deque(maxlen=window_size)
         self._window = MetricAccumulator()
+        self._sent: list[MetricStats] = []  # What `MetricLogger.log_to` has taken out of the window.
         self._other_ranks = np.zeros(len(_SUMS))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {"_latest": self.deque, "_tallies": [part.on_host() for part in self._window.stats()]}
+        state = {"_latest": self.deque, "_tallies": [part.on_host() for part in self._stats()]}
         return type(self), (self._latest.maxlen, self.fmt), {**state, "_other_ranks": self._other_ranks}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -75,8 +78,18 @@ class SmoothedValue:
         """Make `total`, `count` and `global_avg` cover all ranks. Call it on every rank, as often as you like."""
         _synchronize(defaultdict(SmoothedValue, {"": self}), timeout)
 
+    def _stats(self) -> list[MetricStats]:
+        return [*self._sent, *self._window.stats()]
+
+    def _take_unsent(self) -> list[MetricStats]:
+        unsent = self._window.take()
+        sent = MetricAccumulator()
+        sent.include([*self._sent, *unsent])
+        self._sent = sent.stats()
+        return unsent
+
     def _own_sums(self) -> Array:
-        return sum((part.on_host().array[_SUMS, 0] for part in self._window.stats()), np.zeros(len(_SUMS)))
+        return sum((part.on_host().array[_SUMS, 0] for part in self._stats()), np.zeros(len(_SUMS)))
 
     @property
     def deque(self) -> "deque[float]":
@@ -135,24 +148,25 @@ def _copy_as_row(scalar: torch.Tensor) -> torch.Tensor:
 _exchanges: list[Exchange] = []
 
 
-def _synchronize(meters: Mapping[str, Any], timeout: float) -> None:
-    """One collective for all of `meters`, a defaultdict that gains those that only other ranks have."""
+def _combine(stats: Mapping[str, list[MetricStats]], timeout: float) -> WindowResult | None:
+    """One collective for all of the named meters."""
+    window = MetricAccumulator()
+    window.include(MetricStats((_KEY._replace(name=name),), part.array) for name in stats for part in stats[name])
     group = resolve_group(None)
     if group is None:
-        return
+        return WindowResult.of_one_rank(window.stats(), [0], 0, 0)
     if not _exchanges or _exchanges[0].group() is not group:
         _exchanges[:] = [Exchange("synchronize", group, timeout, ErrorReporter())]
     exchange = _exchanges[0]
     exchange.timeout = timeout
-    window = MetricAccumulator()
-    window.include(
-        MetricStats((_KEY._replace(name=name),), part.array)
-        for name, meter in meters.items()
-        if isinstance(meter, SmoothedValue)
-        for part in meter._window.stats()
-    )
     exchange.begin_run()
-    if result := exchange.finish(window, 0):
+    return exchange.finish(window, 0)
+
+
+def _synchronize(meters: Mapping[str, Any], timeout: float) -> None:
+    """`meters` is a defaultdict, which gains those that only other ranks have."""
+    own = {name: meter._stats() for name, meter in meters.items() if isinstance(meter, SmoothedValue)}
+    if resolve_group(None) is not None and (result := _combine(own, timeout)):
         others = np.delete(result.read().rank_stats[_SUMS], result.ranks.index(result.own_rank), axis=1).sum(1)
         for key, sums, count in zip(result.keys, others.T, result.stats[COUNT], strict=True):
             if count:
@@ -181,12 +195,15 @@ class MetricLogger:
         vars(self).update(state, _errors=ErrorReporter())
         vars(self).pop("_problems", None)  # From release 0.1.0.
 
-    def update(self, /, **values: Any) -> None:
-        """Add a value to each named meter, which is made if it is new. None is skipped."""
+    def update(self, weight: Any = None, /, **values: Any) -> None:
+        """Add a value to each named meter, which is made if it is new. None is skipped.
+
+        The `weight`, such as the batch's size, comes first and has no keyword, so that any name can be a meter's.
+        """
         for name, value in values.items():
             if (scalar := as_scalar(value)) is not None:
-                self.meters[name].update(scalar)
-            elif value is not None:
+                self.meters[name].update(scalar, *[] if weight is None else [weight])
+            elif value is not None and not is_masked(value):
                 self._errors.report_value(name, f"a meter takes single numbers, not a {type(value).__name__}")
 
     def add_meter(self, name: str, meter: SmoothedValue) -> None:
@@ -196,6 +213,14 @@ class MetricLogger:
     def synchronize_between_processes(self, *, timeout: float = 60.0) -> None:
         """Synchronize all meters, matched by name, in one collective."""
         _synchronize(self.meters, timeout)
+
+    def log_to(self, logger: Any, step: int, prefix: str = "", *, timeout: float = 60.0) -> None:
+        """Log each meter's weighted mean since the last call, over all ranks. Call it on every rank."""
+        step = as_step(step)
+        meters = {name: meter for name, meter in self.meters.items() if isinstance(meter, SmoothedValue)}
+        result = _combine({name: meter._take_unsent() for name, meter in meters.items()}, timeout)
+        if result is not None:
+            logger.log({prefix + name: mean for name, mean in result.read().section(_KEY.section).items()}, step)
 
     def __getattr__(self, name: str) -> SmoothedValue:
         meters: dict[str, SmoothedValue] = vars(self).get("meters", {})

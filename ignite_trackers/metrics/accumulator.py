@@ -22,6 +22,7 @@ class Layout:
 
     def __init__(self, keys: tuple[MetricKey, ...]) -> None:
         self.keys = keys
+        self.names = {(key.section, key.name) for key in keys if not key.view}
         self._parts: dict[Any, Layout] = {}
 
     def part(self, positions: tuple[int, ...], device: torch.device | None) -> "Layout":
@@ -50,9 +51,16 @@ class MetricAccumulator:
         if len(self._rows) >= _ROWS_PER_FOLD:
             self.stats()
 
+    def add_many(self, layout: Layout, values: Any, weights: Any, iteration: int) -> None:
+        """Many observations of the layout's one key, as vectors on one device."""
+        at = (np if isinstance(values, np.ndarray) else torch).full_like(values, iteration)
+        self._stats = [*self._stats, stats_of_rows(layout.keys, values[:, None], weights, at)]
+        if len(self._stats) >= _ROWS_PER_FOLD:
+            self.stats()
+
     def stats(self) -> list[MetricStats]:
         """The statistics so far, apart for each device that holds some. Later rows don't change them."""
-        if self._rows:
+        if self._rows or len(self._stats) > 1:
             rows, before = self._rows[:], self._stats  # A signal handler may fold them too, in the middle of this.
             by_layout = defaultdict(list)
             for row in rows:

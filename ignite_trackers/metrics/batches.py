@@ -1,9 +1,9 @@
 """How many samples a batch holds, and whether a loader repeats some."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import fields, is_dataclass
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,11 @@ from torch.utils.data import DistributedSampler
 from ignite_trackers.core.device import gather
 from ignite_trackers.core.errors import ErrorReporter, describe
 from ignite_trackers.core.flatten import as_scalar
+from ignite_trackers.core.shapes import named_values
 
 _MAX_DEPTH = 8
+_MOST_PARTS = 256
+_ADVICE = "It weighs the means and counts the samples. To settle it, pass batch_size=lambda batch: ..."
 
 
 def weigh(batch: Any, batch_size: Callable[[Any], Any], errors: ErrorReporter) -> float | torch.Tensor:
@@ -34,37 +37,114 @@ def weigh(batch: Any, batch_size: Callable[[Any], Any], errors: ErrorReporter) -
 
 
 def count_samples(batch: Any) -> int:
-    """The length of the first tensor in the batch, else 1."""
+    """The size that the batch states, or the length of its first tensor, else 1."""
+    if type(batch) is list and batch and type(batch[0]) is torch.Tensor and batch[0].ndim:
+        return batch[0].size(0)  # The usual batch of a DataLoader, in half the time.
+    if batch is None or type(batch) in (int, float):
+        return 1
+    return next((shape[0] for shape, is_array in _shapes(batch) if is_array), 1)
+
+
+class BatchSizes:
+    """Guesses the sizes of one loader's batches, checks them against the loader's, and says if they are in doubt."""
+
+    def __init__(self, loader: Any, errors: ErrorReporter) -> None:
+        self._errors = errors
+        self._expected = _sizes_of_loader(loader)
+        self._usual = self._expected[0] if self._expected else None
+        self._is_in_doubt = False
+
+    def of(self, batch: Any) -> int:
+        guess = count_samples(batch)
+        if guess == self._usual or self._is_in_doubt:
+            return guess
+        return self._check_with_loader(batch, guess) if self._expected else self._check_alone(batch, guess)
+
+    def _check_with_loader(self, batch: Any, guess: int) -> int:
+        """Lists of samples and sequences with time first have the loader's size elsewhere than the guess looks."""
+        shapes = list(_shapes(batch))
+        first_axes = [shape[0] for shape, _ in shapes[1:]]
+        second_axes = [shape[1] for shape, _ in shapes if len(shape) > 1]
+        has_array = any(is_array for _, is_array in shapes)
+        is_split = isinstance(batch, list) and all(isinstance(item, Mapping) for item in batch)
+        sizes = [len(batch)] if is_split else []
+        sizes += [guess] * has_array + first_axes + second_axes + [shape[0] for shape, _ in shapes[:1]]
+        for size in sizes:
+            if size in self._expected:
+                return size
+        # A loader without a length may end, in each worker, with a batch of any smaller size.
+        smaller = [size for size in sizes if size < self._expected[0]]
+        if len(self._expected) == 1 and smaller:
+            return smaller[0]
+        if self._expected[0] > 1:  # Else the data set may make the batches itself.
+            self._doubt(
+                f"The loader makes batches of {self._expected[0]}, but one seems to hold {guess}, which is used."
+            )
+        return guess
+
+    def _check_alone(self, batch: Any, guess: int) -> int:
+        """While the guess stays the same, the weights are equal and can't be wrong."""
+        if self._usual is not None:
+            lengths = sorted({shape[0] for shape, is_array in _shapes(batch) if is_array})
+            if len(lengths) > 1:
+                self._doubt(f"A batch has tensors of the lengths {lengths[:6]}, and {guess} is used as its size.")
+        self._usual = guess
+        return guess
+
+    def _doubt(self, message: str) -> None:
+        self._is_in_doubt = True
+        self._errors.report("batch size", f"{message} {_ADVICE}")
+
+
+def _sizes_of_loader(loader: Any) -> tuple[int, ...]:
+    """The size of a full batch and, if the loader has a length, that of its last."""
+    sampler = getattr(loader, "batch_sampler", None)
+    size = getattr(sampler, "batch_size", None) or getattr(loader, "batch_size", None)
+    if type(size) is not int or size < 1:
+        return ()
     try:
-        if type(batch) is list and batch and type(batch[0]) is torch.Tensor and batch[0].ndim:
-            return batch[0].size(0)  # The usual batch of a DataLoader, in half the time.
-        length = _first_length(batch, _MAX_DEPTH)
-    except Exception:  # A container of the user's own can fail in any way, and then has no first tensor.
-        length = None
-    return 1 if length is None else length
+        return size, len(sampler.sampler) % size or size  # type: ignore[union-attr]
+    except (AttributeError, TypeError, NotImplementedError):
+        return (size,)
 
 
-def _first_length(batch: Any, depth: int) -> int | None:
-    if isinstance(batch, (list, tuple)):
-        items: Any = batch
-    elif isinstance(batch, torch.Tensor):
-        return batch.size(0) if batch.ndim else None
-    elif isinstance(batch, np.ndarray):
-        return len(batch) if batch.ndim else None
-    elif isinstance(batch, (int, float, str)):
-        return None
-    elif isinstance(batch, Mapping):
-        items = batch.values()
-    elif is_dataclass(batch):
-        items = (getattr(batch, field.name, None) for field in fields(batch))
+def _shapes(batch: Any) -> Iterator[tuple[tuple[int, ...], bool]]:
+    """The shape of each array and the length of each list in the batch, and whether it is an array's."""
+    with contextlib.suppress(Exception):  # A container of the user's own can fail in any way.
+        yield from itertools.islice(_walk(batch, _MAX_DEPTH), _MOST_PARTS)
+
+
+def _walk(part: Any, depth: int) -> Iterator[tuple[tuple[int, ...], bool]]:
+    if isinstance(part, (torch.Tensor, np.ndarray)):
+        if part.ndim:
+            is_ragged = isinstance(part, torch.Tensor) and part.is_nested
+            yield (torch.Tensor.size(part, 0),) if is_ragged else tuple(part.shape), True  # type: ignore[arg-type]
+        return
+    if part is None or isinstance(part, (int, float, str, bytes)) or not depth:
+        return
+    if isinstance(part, (list, tuple)) and not hasattr(part, "batch_sizes"):
+        yield (len(part),), False
+        items: Any = part
+    elif stated := _stated_size(part):
+        yield (stated,), True
+        return
     else:
+        fields = named_values(part)
+        items = (getattr(part, "__dict__", {}) if fields is None else fields).values()
+    for item in itertools.islice(items, _MOST_PARTS):
+        yield from _walk(item, depth - 1)
+
+
+def _stated_size(part: Any) -> int | None:
+    """Batches of graphs and the like join their samples into one tensor, and say how many there are."""
+    if type(part) is dict:
         return None
-    if not depth:
-        return None
-    for item in items:
-        if (length := _first_length(item, depth - 1)) is not None:
-            return length
-    return None
+    if isinstance(part, torch.nn.utils.rnn.PackedSequence):
+        return int(part.batch_sizes[0])
+    size = getattr(part, "batch_size", None)
+    if isinstance(size, torch.Size):
+        return size[0] if size else None
+    return size if type(size) is int else None
 
 
 def padding_sampler(loader: Any) -> "DistributedSampler[Any] | None":

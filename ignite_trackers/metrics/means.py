@@ -14,8 +14,9 @@ class Means:
         (False, ['mse'], [0])
     """
 
-    def __init__(self, result: WindowResult) -> None:
+    def __init__(self, result: WindowResult, view: str = "") -> None:
         self.window = result.read()
+        self._view = view
 
     def __repr__(self) -> str:
         return f"<Means at iteration {self.iteration}: losses={self.losses}, metrics={self.metrics}>"
@@ -27,13 +28,13 @@ class Means:
 
     @property
     def losses(self) -> dict[str, float]:
-        """By their keys in `loss_dict`."""
-        return dict(self.window.section("loss"))
+        """By their keys in `loss_dict` or `record_loss`."""
+        return {**self.window.section("loss"), **self.window.section("loss", self._view)}
 
     @property
     def metrics(self) -> dict[str, float]:
-        """By their keys in `metrics_dict`."""
-        return dict(self.window.section("metrics"))
+        """By their keys in `metrics_dict` or `record_metric`."""
+        return {**self.window.section("metrics"), **self.window.section("metrics", self._view)}
 
     @property
     def timings(self) -> dict[str, float]:

@@ -1,30 +1,24 @@
-"""Finds the numbers in what a step returned, and touches nothing else there."""
+"""Turns a step's numbers into rows for the accumulator."""
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
 from ignite_trackers.core.device import gather
 from ignite_trackers.core.errors import ErrorReporter, describe
-from ignite_trackers.core.flatten import DUPLICATE, PLAIN_TENSORS, FlatValues, as_scalar, read_plain
+from ignite_trackers.core.flatten import DUPLICATE, FlatValues, read_plain
 from ignite_trackers.core.keys import key_text
 from ignite_trackers.metrics.accumulator import Layout, MetricAccumulator, Weight
+from ignite_trackers.metrics.observations import Observations
+from ignite_trackers.metrics.outputs import TIMING, Group, OutputTransform, find_groups
 from ignite_trackers.metrics.reductions import Reductions
 from ignite_trackers.metrics.stats import MetricKey
 
-OutputTransform = Callable[[Any], Any]
-Group = tuple[MetricKey, Mapping[Any, Any]]
-
-LOSS = MetricKey("loss")
-METRICS = MetricKey("metrics")
-TIMING = MetricKey("timing")
 COUNTS = MetricKey("counts", reduction="sum")
 _SAMPLES = (COUNTS, "samples")
-SECTIONS = {"loss_dict": LOSS, "metrics_dict": METRICS, "timings_dict": TIMING}
-_SECTION_ITEMS = tuple(SECTIONS.items())
 
 
 class OutputParser:
@@ -36,35 +30,14 @@ class OutputParser:
     def __init__(self, accumulator: MetricAccumulator, reductions: Reductions) -> None:
         self._accumulator = accumulator
         self._reductions = reductions
-        self._layout_of = functools.lru_cache(maxsize=64)(self._new_layout)
+        self._layout_of = functools.lru_cache(maxsize=256)(self._new_layout)
         self._last: tuple[list[Any], Layout] = ([], Layout(()))
         self._batch_keys: set[Any] = set()
         self._non_scalars: dict[tuple[str, str, str], tuple[int, str]] = {}
 
     def find_groups(self, state: Any, transform: OutputTransform | None, errors: ErrorReporter) -> list[Group]:
         """The losses, metrics and timings in `state.output`, each only if it has them."""
-        output = state.output
-        if transform is not None and output is not None:
-            try:
-                output = transform(output)
-            except Exception as error:
-                errors.report(("transform", transform), f"output_transform failed: {describe(error)}", error)
-                return []
-        if type(output) is not dict and not isinstance(output, Mapping):
-            return [(LOSS, {"loss": output})] if _is_scalar(output) else []
-        groups: list[Group] = []
-        has_sections = False
-        for name, group in _SECTION_ITEMS:
-            if name in output:
-                has_sections = True
-                values = output[name]
-                if type(values) is dict or isinstance(values, Mapping):
-                    groups.append((group, values))
-                elif values is not None:
-                    errors.report_value(name, f"it must be a mapping, not a {type(values).__name__}")
-        if has_sections or output is state.metrics:
-            return groups
-        return [(LOSS, self._scalar_entries(output))]
+        return find_groups(state, transform, self._batch_keys, errors)
 
     def feed(
         self, state: Any, times: dict[str, float], groups: list[Group], weight: Weight | None, errors: ErrorReporter
@@ -78,14 +51,7 @@ class OutputParser:
         names: list[Any] = [TIMING, *taken]  # Each group's key, followed by the names of its numbers.
         on_host = [*taken.values()]
         on_device: dict[int, torch.Tensor] = {}
-        for group, values in groups:
-            if read_plain(values, on_host, on_device):
-                names.append(group)
-                names += values
-                continue
-            for flat_group, name, scalar in self._flatten(group, values, state.iteration, errors):
-                names += [flat_group, name]
-                _add_scalar(scalar, on_host, on_device)
+        self._read(groups, names, on_host, on_device, state.iteration, errors)
         if weight is None:
             weight = 1
         elif type(weight) is int:
@@ -99,11 +65,58 @@ class OutputParser:
             layout = self._layout_of(tuple(names), errors)
             self._last = (names, layout)
         if on_device:
+            self._add_row(layout, on_host, on_device, weight, state.iteration)
+        elif on_host:
+            self._accumulator.add(layout, on_host, weight, state.iteration)
+
+    def feed_row(self, groups: Iterable[Group], weight: Weight, iteration: int, errors: ErrorReporter) -> None:
+        """Numbers that count as a further observation at that iteration."""
+        names: list[Any] = []
+        on_host: list[float] = []
+        on_device: dict[int, torch.Tensor] = {}
+        self._read(groups, names, on_host, on_device, iteration, errors)
+        self._add_row(self._layout_of(tuple(names), errors), on_host, on_device, weight, iteration)
+
+    def feed_observations(self, recorded: Observations, weight: Weight, iteration: int, errors: ErrorReporter) -> None:
+        """Call it after `feed`. Those without a weight of their own get the step's `weight`."""
+        returned = self._last[1].names
+        for row in recorded.rows:
+            for group, values in row.groups.items():
+                for name in [name for name in values if (group.section, name) in returned]:
+                    errors.report_value(name, "the step both returns and records it, and the returned value was kept")
+                    del values[name]
+            self.feed_row(row.groups.items(), weight if row.weight is None else row.weight, iteration, errors)
+        for key, values, weights in recorded.vectors:
+            layout = self._layout_of((key._replace(name=""), key.name), errors)
+            self._accumulator.add_many(layout, values, weights, iteration)
+
+    def _read(
+        self,
+        groups: Iterable[Group],
+        names: list[Any],
+        on_host: list[float],
+        on_device: dict[int, torch.Tensor],
+        iteration: int,
+        errors: ErrorReporter,
+    ) -> None:
+        for group, values in groups:
+            if read_plain(values, on_host, on_device):
+                names.append(group)
+                names += values
+                continue
+            for flat_group, name, scalar in self._flatten(group, values, iteration, errors):
+                names += [flat_group, name]
+                _add_scalar(scalar, on_host, on_device)
+
+    def _add_row(
+        self, layout: Layout, on_host: list[float], on_device: dict[int, torch.Tensor], weight: Weight, iteration: int
+    ) -> None:
+        if on_device:
             for positions, vector in gather(on_device):
-                self._accumulator.add(layout.part(positions, vector.device), vector, weight, state.iteration)
+                self._accumulator.add(layout.part(positions, vector.device), vector, weight, iteration)
             layout = layout.part(tuple(at for at in range(len(layout.keys)) if at not in on_device), None)
         if on_host:
-            self._accumulator.add(layout, on_host, weight, state.iteration)
+            self._accumulator.add(layout, on_host, weight, iteration)
 
     def report_mixed_types(self, iteration: int, errors: ErrorReporter) -> None:
         """Keys that were numbers at some of a window's iterations only. Of the last one, the handler tells."""
@@ -116,18 +129,6 @@ class OutputParser:
             if seen_at != iteration:
                 message = f"{key.name!r} was no real number at iteration {seen_at}, but of type {kind}."
                 errors.report(("mixed types", key.name), f"{message} Its mean covers the other iterations.")
-
-    def _scalar_entries(self, output: Mapping[Any, Any]) -> dict[Any, Any]:
-        """A key that has held a whole batch is no loss, even when the last batch has one sample."""
-        scalars = {}
-        for key, value in output.items():
-            if key in self._batch_keys:
-                continue
-            if _is_scalar(value):
-                scalars[key] = value
-            elif hasattr(value, "shape"):
-                self._batch_keys.add(key)
-        return scalars
 
     def _flatten(
         self, group: MetricKey, values: Mapping[Any, Any], iteration: int, errors: ErrorReporter
@@ -168,13 +169,6 @@ def _add_scalar(scalar: Any, on_host: list[float], on_device: dict[int, torch.Te
         on_device[len(on_host) + len(on_device)] = scalar
     else:
         on_host.append(scalar)
-
-
-def _is_scalar(value: Any) -> bool:
-    """The usual cases come first, because `as_scalar` takes microseconds."""
-    if type(value) is float or (type(value) in PLAIN_TENSORS and not value.ndim and value.is_floating_point()):
-        return True
-    return value is not None and as_scalar(value) is not None
 
 
 def _share_scale(name: str, dtensor: Any, errors: ErrorReporter) -> int:

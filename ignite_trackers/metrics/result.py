@@ -49,6 +49,7 @@ class WindowResult:
         ranks, own_rank: the global ranks of the group, and this process's.
         keys, stats, rank_stats: its keys, with statistics as (FIELDS, keys) and as (FIELDS, ranks, keys).
         missing_ranks: those whose parts it lacks.
+        totals: the running totals of samples and tokens at its end, once `RunningTotals` has got to it.
         lost_in_flight: whether one of them took part in the collective, which then failed.
     """
 
@@ -59,6 +60,7 @@ class WindowResult:
         self.own_rank = own_rank
         self.iteration = iteration
         self.lost_in_flight = False
+        self.totals: dict[str, float] = {}
         # Eight times the statistics, for the names and floats that are made from them.
         self.nbytes: int = max(8 * part.copy.nbytes if isinstance(part, RankStats) else part.nbytes for part in parts)
         self._unread = parts
@@ -76,7 +78,11 @@ class WindowResult:
     def of_several(cls, results: Sequence["WindowResult"]) -> "WindowResult":
         """One window that covers consecutive ones."""
         last = results[-1]
-        return last if len(results) == 1 else cls(results, last.ranks, last.own_rank, last.iteration)
+        if len(results) == 1:
+            return last
+        merged = cls(results, last.ranks, last.own_rank, last.iteration)
+        merged.totals = last.totals
+        return merged
 
     def ready(self) -> bool:
         """Whether `read` would return without waiting for a device."""

@@ -11,22 +11,29 @@ FORMAT = 1
 
 
 class SavedWindows(NamedTuple):
-    """The window that is `open` at `iteration`. `unread` has, by a handler's tag, closed ones and where they ended."""
+    """The window that is `open` at `iteration`. `unread` has, by a handler's tag, closed ones and where they ended.
+
+    `seen` has the running totals of the closed windows, if they are known, and `unseen` this rank's counts since.
+    """
 
     iteration: int
     open: list[MetricStats]
     unread: dict[str, tuple[int, MetricStats]]
+    seen: dict[str, float] | None = None
+    unseen: dict[str, float] = {}  # noqa: RUF012
 
     def to_state(self) -> dict[str, Any]:
         unread = {tag: {"iteration": iteration, **_plain(stats)} for tag, (iteration, stats) in self.unread.items()}
-        return {"format": FORMAT, "iteration": self.iteration, "open": list(map(_plain, self.open)), "unread": unread}
+        windows = {"iteration": self.iteration, "open": list(map(_plain, self.open)), "unread": unread}
+        return {"format": FORMAT, **windows, "seen": self.seen, "unseen": self.unseen}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "SavedWindows":
         if state.get("format") != FORMAT:
             raise ValueError(f"This release reads a reducer's state of format {FORMAT}, not {state.get('format')}")
         unread = {tag: (part["iteration"], _stats(part)) for tag, part in state["unread"].items()}
-        return cls(state["iteration"], list(map(_stats, state["open"])), unread)
+        open_stats = list(map(_stats, state["open"]))
+        return cls(state["iteration"], open_stats, unread, state.get("seen"), state.get("unseen", {}))
 
 
 def _plain(stats: MetricStats) -> dict[str, Any]:

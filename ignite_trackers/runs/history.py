@@ -92,9 +92,21 @@ class History:
         start = lines[0].get("start", {})
         # A job that appends may have come before the run had its id.
         if start.get("run_id") == self.run_id or start.get("replaces") == NOTHING:
+            self._end_launch()
+            self._replaces = None
+            if start.get("replaces") == POINTS:
+                self._drop_stored_steps(lines[1:])
             for line in lines:
                 self.take(line)
                 self._lines_of_parts[len(self._origins)] = line
+
+    def _drop_stored_steps(self, lines: list[Line]) -> None:
+        """A launch that is running or was killed before its place was known has announced nothing, so hides nothing."""
+        for name, by_key in (("scalars", self.scalars), ("media", self.media)):
+            keys = {key for line in lines for key in line.get(name, ())}
+            stored = {key: set(by_key[key].steps) for key in keys if key in by_key}
+            for line in lines:
+                line[name] = {k: v for k, v in line.get(name, {}).items() if line["step"] not in stored.get(k, ())}
 
     def _follow_renamed_files(self, media: dict[str, Line]) -> None:
         """An attached file gives up its name to a newer version."""

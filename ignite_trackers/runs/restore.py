@@ -11,7 +11,7 @@ from ignite_trackers.runs.history import History
 from ignite_trackers.storage import layout
 from ignite_trackers.storage.disk import write_whole
 from ignite_trackers.storage.folder import lock_folder
-from ignite_trackers.storage.manifest import read_manifest
+from ignite_trackers.storage.manifest import read_manifest, write_manifest
 from ignite_trackers.storage.moves import finish_moves, free_earlier_folder, move_run
 from ignite_trackers.storage.ownership import own_event_files, stored_paths
 from ignite_trackers.storage.tail import parse_or_none
@@ -40,6 +40,8 @@ def restore_before(folder: Path, time: float) -> Path:
         for path in stored_paths(folder, run_id):
             (copy / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(path, copy / path.relative_to(folder))
+        if copied := read_manifest(copy):  # So that a checkpoint with this id finds the real run.
+            write_manifest(copy, copied, is_copy=True)
         undo_since(folder, run_id, time)
         for path in own_event_files(folder, run_id):
             if layout.event_time(path) >= time:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ignite_trackers.core.errors import ErrorReporter, announce
-from ignite_trackers.storage.layout import LOCK, new_part_name
+from ignite_trackers.storage.layout import LOCK, MANIFEST, new_part_name
 from ignite_trackers.storage.manifest import StoredRun, manifest_fields, read_manifest, write_manifest
 from ignite_trackers.storage.moves import earlier_folders, finish_moves, free_earlier_folder, move_run
 
@@ -46,7 +46,7 @@ class RunFolder:
 
     Attributes:
         stored, stored_in: the run that this launch may continue, and the folder in which it now lies.
-        is_guest: whether another job holds the folder, and this one only adds a part to its run.
+        is_guest: whether it only adds to the run, and leaves the lock to a job that trains. It writes a part.
         part: the name of this launch's part, should it write one.
     """
 
@@ -62,11 +62,18 @@ class RunFolder:
         self._prepared: list[object] = []
         if not needed:
             return
-        self._lock = lock_folder(requested)
+        if not (may_be_guest and manifest_fields(requested)):
+            self._lock = lock_folder(requested)
         self.is_guest = may_be_guest and self._lock is None
         if self._lock is None and not self.is_guest:
             self._take_free_folder(must_be_empty=False)
         self._read()
+
+    def claim(self) -> None:
+        """Let a guest write to the run's main files after all, if no other job does."""
+        if self.is_guest:
+            self._lock = lock_folder(self.path)
+            self.is_guest = self._lock is None
 
     def release(self) -> None:
         if self._lock is not None:
@@ -77,11 +84,16 @@ class RunFolder:
         if not self._needed:
             return False
         jobs = [self.path, self.requested, *sorted(self.requested.glob("job-*[0-9]"))]
-        for home in [job for job in jobs if ".earlier-" not in job.name or job == self.requested]:
-            for place in (home, *earlier_folders(home)):
-                if manifest_fields(place).get("run_id") == run_id:
-                    return self._go_to(home, place)
-        return False
+        homes = [job for job in dict.fromkeys(jobs) if ".earlier-" not in job.name or job == self.requested]
+        found = [
+            (home, place)
+            for home in homes
+            for place in (home, *earlier_folders(home))
+            if (fields := manifest_fields(place)).get("run_id") == run_id
+            and (place == home or not fields.get("is_copy"))
+        ]
+        # A run that was resumed while its folder was busy is in two places, and goes on from the later.
+        return bool(found) and self._go_to(*max(found, key=lambda pair: (pair[1] / MANIFEST).stat().st_mtime))
 
     def prepare(self, start: object, run: StoredRun, folder: Path) -> None:
         """Make `folder` the run's. Each tracker's thread calls it for each `start`, and the first does the work."""

@@ -39,8 +39,8 @@ def add_points(curves: dict[str, CurveExtent], names: Iterable[str], added: Curv
             curves[name] = CurveExtent(min(known.first_step, added.first_step), known.points + added.points)
 
 
-def write_manifest(folder: Path, run: StoredRun, moving_to: str | None = None) -> None:
-    manifest = {"format": 1, **run._asdict(), **({"moving_to": moving_to} if moving_to else {})}
+def write_manifest(folder: Path, run: StoredRun, **marks: object) -> None:
+    manifest = {"format": 1, **run._asdict(), **marks}
     write_whole(folder / MANIFEST, json.dumps(manifest).encode() + b"\n")
 
 

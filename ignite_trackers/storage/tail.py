@@ -28,7 +28,7 @@ def chunks_backward(path: Path, end: int | None = None) -> Iterator[bytes]:
 
 
 def lines_backward(
-    path: Path, names: Collection[str] | None = None, end: int | None = None
+    path: Path, names: Collection[Any] | None = None, end: int | None = None
 ) -> Iterator[dict[str, Any]]:
     """The lines that can be read, from the last to the first. With `names`, only those that mention one of them.
 

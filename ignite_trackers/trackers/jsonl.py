@@ -10,7 +10,7 @@ from typing import Any
 from ignite_trackers.core.media import Media
 from ignite_trackers.core.record import Record
 from ignite_trackers.storage.disk import set_tail_aside, write_whole
-from ignite_trackers.storage.layout import CONFIG, metrics_path, part_path
+from ignite_trackers.storage.layout import CONFIG, metrics_path, part_path, part_paths
 from ignite_trackers.storage.media_files import store_media
 from ignite_trackers.storage.run_format import POINTS, TAILS, UNSTEPPED_KINDS, record_line, start_line
 from ignite_trackers.storage.tail import chunks_backward, lines_backward
@@ -42,7 +42,11 @@ class JsonlTracker(FileTracker):
         self._may_replace = has_lines and run.replaces in (POINTS, TAILS)
         self._highest_stored: dict[str, float] = {}
         self._stored_bytes = path.stat().st_size if has_lines else 0
-        if has_lines and run.resume_after is not None and _reaches_past(path, run.resume_after):
+        if (
+            has_lines
+            and run.resume_after is not None
+            and _reaches_past([path, *part_paths(self._folder)], run.resume_after)
+        ):
             self._announce_replacement()
             self._may_replace = False
         self._file = self._open(path, lambda: start_line(run.run_id, run.name, None, None, run.time))
@@ -90,15 +94,16 @@ class JsonlTracker(FileTracker):
         write_whole(path, json.dumps(config, indent=2, ensure_ascii=False).encode() + b"\n")
 
 
-def _reaches_past(path: Path, position: float) -> bool:
-    """Whether a line near the end has a later position, and no resume has hidden it yet."""
-    hidden_after = math.inf
-    for line in itertools.islice(lines_backward(path), _LINES_LOOKED_BACK):
-        if "start" not in line:
-            if position < line["position"] <= hidden_after:
-                return True
-        elif line["start"].get("resume_after") is not None:
-            hidden_after = min(hidden_after, float(line["start"]["resume_after"]))
+def _reaches_past(paths: list[Path], position: float) -> bool:
+    """Whether a line near the end of a file has a later position, and no resume there has hidden it yet."""
+    for path in paths:
+        hidden_after = math.inf
+        for line in itertools.islice(lines_backward(path), _LINES_LOOKED_BACK):
+            if "start" not in line:
+                if position < line["position"] <= hidden_after:
+                    return True
+            elif line["start"].get("resume_after") is not None:
+                hidden_after = min(hidden_after, float(line["start"]["resume_after"]))
     return False
 
 

@@ -200,7 +200,7 @@ class PendingRecord:
             self.errors.report_value(key, describe(error))
             return False
         if warning:
-            self.errors.report(("incomplete", key), f"The {media.kind} {key!r} is incomplete: {warning}")
+            self.errors.report(("incomplete", key), f"The {media.kind} {key!r} was logged, but {warning}")
         return True
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ignite_trackers.core.keys import sounds_like_evaluation
+from ignite_trackers.core.keys import sounds_like_evaluation, sounds_like_training_loss
 from ignite_trackers.storage.layout import new_run_id
 from ignite_trackers.storage.manifest import CurveExtent, StoredRun
 from ignite_trackers.storage.run_format import NOTHING, POINTS, TAILS
@@ -103,7 +103,7 @@ def evidence_from_iteration(launch: Launch, iteration: int, window_restored: boo
 
 def evidence_from_folder(launch: Launch) -> Evidence | None:
     """A step is logged. Often the folder or the user's arguments leave only one place for it."""
-    if launch.run is None or launch.mode != "auto" or launch.purge_after is not None:
+    if launch.run is None or launch.mode == "new" or launch.purge_after is not None:
         return Evidence(Sign.GOES_ON)
     return None
 
@@ -117,32 +117,37 @@ def evidence_from_curves(launch: Launch) -> Evidence | None:
         return None if all(map(sounds_like_evaluation, launch.seen)) else Evidence(Sign.STARTS_OVER)
     training = training_curves(stored)
     touched = {name: seen for name, seen in launch.seen.items() if name in training}
-    if not touched:
-        return Evidence(Sign.STARTS_OVER) if _is_another_experiment(launch, [stored[n] for n in training]) else None
+    losses = {name: seen for name, seen in launch.seen.items() if name in stored and sounds_like_training_loss(name)}
     # One point may be a checkpoint that was scored again. A second one at a later step is a loop.
-    is_loop = any(seen.highest > seen.first for seen in touched.values())
-    trains = is_loop and 2 * len(touched) > len(training)
+    trains = _is_loop(losses) or (_is_loop(touched) and 2 * len(touched) > len(training))
     if launch.loaded:
         if trains or any(seen.highest > launch.loaded.position for seen in touched.values()):
-            first_step = min(seen.first for seen in touched.values())
+            first_step = min(seen.first for seen in {**touched, **losses}.values())
             return Evidence(Sign.GOES_ON, max(launch.loaded.position, first_step - 1), TAILS)
         return None
-    if all(seen.first <= stored[name].first_step for name, seen in touched.items()):
-        is_whole_step = len(touched) == len(training) and not any(map(sounds_like_evaluation, touched))
-        return Evidence(Sign.STARTS_OVER) if is_loop or is_whole_step else None
-    return Evidence(Sign.GOES_ON, None, TAILS) if trains else None
+    if any(seen.first > stored[name].first_step for name, seen in {**touched, **losses}.items()):
+        return Evidence(Sign.GOES_ON, None, TAILS) if trains else None
+    is_whole_step = len(touched) == len(training) and not any(map(sounds_like_evaluation, touched))
+    return Evidence(Sign.STARTS_OVER) if trains or is_whole_step or _is_renamed(launch, training) else None
 
 
-def _is_another_experiment(launch: Launch, training: list[CurveExtent]) -> bool:
-    """Whether a curve of another name began as early as the run's did, and has grown as long. No score does that."""
+def _is_loop(curves: Mapping[str, Seen]) -> bool:
+    return any(seen.highest > seen.first for seen in curves.values())
+
+
+def _is_renamed(launch: Launch, training: set[str]) -> bool:
+    """Whether training seems to have begun again, under a name that the run doesn't have."""
     assert launch.run
-    first_step = max(1, *(extent.first_step for extent in training))
-    points = max(extent.points for extent in training)
-    return not launch.loaded and any(
-        seen.first <= first_step and seen.highest > 0 and seen.points >= points
-        for name, seen in launch.seen.items()
-        if name not in launch.run.curves and not sounds_like_evaluation(name)
-    )
+    stored = launch.run.curves
+    first_step = max(1, *(stored[name].first_step for name in training))
+    points = max(stored[name].points for name in training)
+    early = {name: seen for name, seen in launch.seen.items() if name not in stored and seen.first <= first_step}
+    if points == 1:  # The stored attempt got no further than this one has.
+        return any(seen.highest > 0 and not sounds_like_evaluation(name) for name, seen in early.items())
+    losses = {name: seen for name, seen in early.items() if sounds_like_training_loss(name)}
+    # A loss of a new name alone changes nothing that is stored, so it has to grow as long as the run's curves.
+    overwrites = any(seen.first <= stored[name].first_step for name, seen in launch.seen.items() if name in stored)
+    return _is_loop(losses) and (overwrites or any(seen.points >= points for seen in losses.values()))
 
 
 def training_curves(curves: Mapping[str, CurveExtent]) -> set[str]:
@@ -154,6 +159,8 @@ def training_curves(curves: Mapping[str, CurveExtent]) -> set[str]:
 
 def belongs_to_stored_run(launch: Launch) -> bool:
     """Whether a launch that is not placed yet is past where a fresh start would be."""
+    if launch.mode == "append":
+        return True
     if launch.run is None or not launch.run.curves:
         return False
     if launch.loaded:

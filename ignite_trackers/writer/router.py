@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from ignite_trackers.core.errors import announce
 from ignite_trackers.storage.folder import RunFolder
 from ignite_trackers.storage.manifest import MOST_CURVES, StoredRun, curve_names
-from ignite_trackers.storage.run_format import POINTS
+from ignite_trackers.storage.run_format import NOTHING, POINTS
 from ignite_trackers.trackers.base import BaseTracker, RunInfo
 from ignite_trackers.trackers.file_tracker import FileTracker
 from ignite_trackers.writer import resume
@@ -55,8 +55,12 @@ class RecordRouter:
         self._beginning: tuple[int, Evidence] | None = None  # The trainer's first iteration, and what that shows.
         self._counter: CurveCounter | None = None
         self._moved_id: str | None = None
+        self._only_adds = folder.stored is not None
         self._run_folder = folder.path
         self._is_starting = False
+
+    def is_settled(self) -> bool:
+        return self.launch.placed and not self._beginning and not self._is_starting
 
     def route(self, pending: PendingRecord, has_step: bool, trainer: Trainer | None) -> None:
         launch = self.launch
@@ -66,7 +70,8 @@ class RecordRouter:
             self.confirm_beginning(trainer)
         if trainer and not launch.placed and not self._beginning:
             launch.position = trainer.iteration()
-        pending.record.position = launch.position
+        is_score = self._only_adds and trainer is None and self._is_new_curve(pending)
+        pending.record.position = 0 if is_score else launch.position
         for writer in self._receiving:
             writer.put(pending)
         if launch.placed:
@@ -74,7 +79,7 @@ class RecordRouter:
                 self._count(pending)
             return
         self._held.append(_Held(pending, has_step))
-        if has_step and not self._is_starting:
+        if has_step:
             self._weigh(pending, trainer)
 
     def begin_iteration(self, iteration: int, window_restored: bool) -> None:
@@ -107,7 +112,7 @@ class RecordRouter:
         launch.loaded = saved
         own_id = launch.run.run_id if launch.run else None
         is_elsewhere = False
-        if saved.run_id and saved.run_id != own_id and launch.mode != "new":
+        if saved.run_id and not (launch.placed and saved.run_id == own_id) and launch.mode != "new":
             for wait in [writer.begin_flush() for writer in self._writers if writer.tracker.stores_run]:
                 wait()  # Files may be about to move.
             folder_before = self._folder.path
@@ -152,7 +157,7 @@ class RecordRouter:
             seen = launch.seen.get(name, Seen(record.step, record.step, 0))
             launch.seen[name] = Seen(seen.first, max(seen.highest, record.step), seen.points + 1)
         evidence = None if self._beginning else resume.evidence_from_folder(launch)
-        if evidence is None and trainer is None:
+        if evidence is None and trainer is None and launch.mode == "auto":
             evidence = resume.evidence_from_curves(launch)
         if evidence is None and len(self._held) >= _MOST_HELD:
             evidence = self._beginning[1] if self._beginning else Evidence(Sign.ONLY_ADDS)
@@ -180,11 +185,12 @@ class RecordRouter:
         self._receiving = [writer for writer in self._receiving if not isinstance(writer.tracker, FileTracker)]
         self._writing_part = []
         self._moved_id = None
+        self._only_adds = True
 
     def _write_part(self) -> None:
         assert self.launch.run
         folder = self._folder
-        info = self._describe(Start(self.launch.run, replaces=POINTS))
+        info = self._describe(Start(self.launch.run, replaces=NOTHING if self.launch.mode == "append" else POINTS))
         info = dataclasses.replace(info, folder=folder.stored_in, part=folder.part, is_provisional=True)
         for writer in self._waiting():
             if isinstance(writer.tracker, FileTracker) and writer not in self._writing_part:
@@ -202,6 +208,8 @@ class RecordRouter:
             launch = self.launch
             earlier = launch.run
             start = resume.decide(launch, evidence)
+            self._folder.claim()
+            self._only_adds = start.replaces in (POINTS, NOTHING)
             if launch.placed and self._counter:
                 start = start._replace(run=self._counter.run())
             if not has_trainer:
@@ -223,11 +231,19 @@ class RecordRouter:
         """Give the held records of a plain loop the positions that they would have had, had the start been known."""
         position = start.resume_after or 0
         if start.replaces == POINTS:  # A later resume cuts only the end of a launch, so the latest steps go there.
-            self._held.sort(key=lambda held: held.pending.record.step if held.has_step else 0)
+            self._held.sort(key=lambda held: (not self._is_new_curve(held.pending), held.pending.record.step))
         for pending, has_step in self._held:
             position = max(position, pending.record.step) if has_step else position
-            pending.record.position = position
+            pending.record.position = 0 if self._only_adds and self._is_new_curve(pending) else position
+            if start.replaces == POINTS and has_step and not self._is_new_curve(pending):
+                pending.record.position = pending.record.step
         self.launch.position = position
+
+    def _is_new_curve(self, pending: PendingRecord) -> bool:
+        """Whether training never logged the record's curves. Their steps may count anything, so no resume cuts them."""
+        curves = self.launch.run.curves if self.launch.run else {}
+        keys = curve_names(pending.record.phase, ()) or [*pending.record.scalars, *pending.media]
+        return not any(key in curves or _phase_of(key) in curves for key in keys)
 
     def _take_place(self, start: Start) -> None:
         launch = self.launch
@@ -281,6 +297,8 @@ class RecordRouter:
     def _count(self, pending: PendingRecord) -> None:
         record = pending.record
         keys = itertools.chain(record.scalars, pending.media) if pending.media else record.scalars
+        if self._only_adds and self._is_new_curve(pending):
+            return
         if self._counter and self._counter.count(curve_names(record.phase, keys), record.step):
             self._update_manifest()
 
@@ -290,3 +308,8 @@ class RecordRouter:
             counter = self._counter
             folder = self._run_folder
             writers[0].put_call(lambda: self._folder.update_manifest(counter.run(), folder))
+
+
+def _phase_of(key: str) -> str:
+    """The curve that stands for a handler's key: "val/" for "loss-val/ce"."""
+    return key.partition("/")[0].partition("-")[2] + "/"

@@ -1,9 +1,10 @@
 """One logger's writing to one run."""
 
+import functools
 import os
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -86,6 +87,8 @@ class RunWriter(Sink):
         self._closing: dict[str, AsyncWriter] = {}
         self._pid = os.getpid()
         self._lock = threading.RLock()
+        self._is_routing = False
+        self._interrupting: deque[Callable[[], object]] = deque()
 
     def open(self) -> None:
         options = self._options
@@ -128,13 +131,33 @@ class RunWriter(Sink):
             pending.seal()
             with self._lock:
                 if self.is_active():  # Another thread may have closed it by now.
-                    self._router.route(pending, has_step, self.trainer)
+                    self._call_router(self._router.route, pending, has_step, self.trainer)
         self.errors.raise_held()
 
     def begin_iteration(self, iteration: int, window_restored: bool) -> None:
         with self._lock:
             if self._writers:
-                self._router.begin_iteration(iteration, window_restored)
+                self._call_router(self._router.begin_iteration, iteration, window_restored)
+
+    def _call_router(self, method: Callable[..., object], *args: Any) -> None:
+        """A call from a signal handler waits its turn if it has interrupted the router in the middle of a decision."""
+        if self._is_routing:
+            if self._router.is_settled():
+                method(*args)
+            else:
+                self._interrupting.append(functools.partial(method, *args))
+            return
+        self._is_routing = True
+        try:
+            method(*args)
+            if self._interrupting:
+                self._catch_up()
+        finally:
+            self._is_routing = False
+
+    def _catch_up(self) -> None:
+        while self._interrupting and self._writers:
+            self._interrupting.popleft()()
 
     def end_run(self) -> None:
         self.launch.position = int(self.launch.position) + resume.AFTER_ITERATION
@@ -158,14 +181,15 @@ class RunWriter(Sink):
         if not self.is_open():
             return
         with self._lock:
-            self._router.store_held(self.trainer)
+            self._call_router(self._router.store_held, self.trainer)
         for wait in [writer.begin_flush() for writer in writers]:
             wait()
 
     def state_dict(self) -> dict[str, Any]:
         if self.is_open():
             with self._lock:
-                self._router.confirm_beginning(self.trainer)  # The checkpoint needs to know which run it belongs to.
+                # The checkpoint needs to know which run it belongs to.
+                self._call_router(self._router.confirm_beginning, self.trainer)
         self.flush_stored()
         states = {name: self.errors.attempt(name, tracker.state_dict) for name, tracker in self._trackers.items()}
         saved = self.launch.checkpointed()
@@ -185,6 +209,7 @@ class RunWriter(Sink):
         """Close every tracker, and report what each one missed. A second caller waits for the same end."""
         with self._lock:
             if self._writers:
+                self._catch_up()
                 self._router.finish(status in ("failed", "interrupted"), self.trainer)
             writers = self._closing = self._writers or self._closing
             self._writers = {}

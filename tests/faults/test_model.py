@@ -112,7 +112,7 @@ class Lab(RuleBasedStateMachine):
         run = data.draw(st.sampled_from(self.runs)) if with_state else self.current
         done = data.draw(st.sampled_from(sorted(run.checkpoints)))
         if with_state or self.has_trainer:
-            for key in run.points:
+            for key in ("loss", "val"):
                 run.cut(key, done)
         else:
             run.cut("loss", done)

@@ -17,7 +17,7 @@ from ignite.engine import Engine, Events
 from ignite_trackers import BaseTracker, TrackerLogger, read_run, setup_tracking
 from tests.support.engines import our_warnings
 from tests.support.processes import in_process
-from tests.support.stored import curve
+from tests.support.stored import curve, flat, loop
 
 FILES = ["tensorboard", "jsonl"]
 ACTIONS = {
@@ -37,11 +37,11 @@ def interrupted_run(folder, action, interrupt, every):
         )
         trainer.add_event_handler(Events.ITERATION_COMPLETED(every=10), lambda: done and trainer.terminate())
         last = trainer.run(range(10**8)).iteration
-    assert [text for text in warned if "has been closed" not in text] == []
+    assert [text for text in warned if "has been closed" not in text] == [], warned
     run = read_run(folder)
     points = run.scalars("loss-train/loss") if run.keys() else []
     whole = [(step, step - (every - 1) / 2) for step in range(every, last + 1, every)]
-    assert points[:-1] == whole[: len(points) - 1] if action == "close" else points == whole
+    assert points[:-1] == whole[: len(points[:-1])] if action == "close" else points == whole
     assert action != "log" or read_run(folder).scalars("asked") == [(1, 1)]
 
 
@@ -132,3 +132,33 @@ def test_the_manuals_recipe_for_slurm_gives_one_curve(tmp_path):
         assert done.returncode == code
     assert (tmp_path / "asked").read_text() == "requeue 7\n"
     assert curve(tmp_path / "runs" / "a", "loss-train/loss") == [(100, 50.5), (200, 150.5), (300, 250.5)]
+
+
+def interrupt_at_line(number, action):
+    """Call `action` as a signal handler would be, before the router's nth line. Gives a list that says if it came."""
+    lines, called = iter(range(10**9)), []
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == number:
+            called.append(action())
+        return trace if frame.f_code.co_filename.endswith("router.py") else None
+
+    sys.settrace(trace)
+    return called
+
+
+@pytest.mark.parametrize("action", ["log", "state_dict"])
+def test_an_interruption_anywhere_in_a_launchs_start_loses_nothing(tmp_path, action):
+    for number in range(0, 10**4, 4):
+        folder = tmp_path / str(number)
+        with TrackerLogger(folder) as logger:
+            loop(logger, 1, 1, 3)
+        with TrackerLogger(folder, config={"a": 1}) as logger:
+            called = interrupt_at_line(number, lambda: ACTIONS[action](logger))
+            loop(logger, 2, 1, 2)
+            sys.settrace(None)
+        if not called:
+            break
+        assert curve(folder, "a") == flat(2, 1, 2)
+        assert action != "log" or curve(folder, "asked") == [(1, 1)]
+    assert number > 50

@@ -10,7 +10,7 @@ import torch
 from ignite.engine import Events
 from ignite.handlers import FastaiLRFinder
 
-from ignite_trackers import MetricLoggingHandler, Text, TrackerLogger, read_run
+from ignite_trackers import MetricLoggingHandler, TensorboardTracker, Text, TrackerLogger, read_run
 from ignite_trackers.runs.cli import main
 from ignite_trackers.storage.folder import lock_folder
 from ignite_trackers.trackers.tensorboard import replacing
@@ -59,7 +59,7 @@ def test_scoring_checkpoints_again_changes_those_points_only(folder, key, steps,
         for step in steps:
             logger.log({key: 2}, step)
             logger.flush()
-            assert (step, 2) in read_run(folder).scalars(key)
+            assert (step, 1 if step % 10 == 0 else 2) in read_run(folder).scalars(key)
     assert curve(folder, key) == sorted({**dict(flat(1, 10, 40, 10)), **dict.fromkeys(steps, 2)}.items())
     assert curve(folder, "loss") == flat(1, 1, 40)
     assert (read_run(folder).name, read_run(folder).config) == ("first", {"lr": 1, "split": "b"})
@@ -321,3 +321,40 @@ def test_a_plain_loop_of_release_0_1_is_resumed_or_moved(tmp_path, folder, first
         moved = read_run(tmp_path / "run.earlier-1")
         assert curve(moved.folder, "a") == flat(1, 1, 6)
         assert moved.file(moved.media["best.pt"][0][1]["path"]).read_text() == "weights"
+
+
+def test_a_resume_keeps_scores_whose_steps_count_something_else(folder):
+    by_samples = {"global_step_transform": lambda engine, _: 32 * engine.state.iteration}
+    saved, _ = train(folder, 1, 20, save_at=20, **by_samples)
+    for step, on_existing in [(160, "auto"), (320, "append")]:
+        with TrackerLogger(folder, on_existing=on_existing) as scorer:
+            scorer.log({"fid": 1}, step)
+    train(folder, 2, 22, saved, **by_samples)
+    assert curve(folder, "fid") == [(160, 1), (320, 1)]
+
+
+def test_a_job_that_appends_leaves_the_folder_to_a_requeued_trainer(folder):
+    saved, _ = train(folder, 1, 10, save_at=5)
+    with TrackerLogger(folder, on_existing="append") as scorer:
+        scorer.log({"fid": 1}, 5)
+        scorer.flush()
+        assert train(folder, 2, 8, saved)[1] == folder
+    assert (curve(folder, LOSS), curve(folder, "fid")) == (flat(1, 1, 5) + flat(2, 6, 8), [(5, 1)])
+
+
+def test_a_checkpoint_finds_the_restored_run_and_not_the_copy(folder, caplog):
+    early, _ = train(folder, 1, 10, save_at=2)
+    train(folder, 2, 4, early)
+    undo(caplog.text)
+    train(folder, 3, 2)
+    train(folder, 4, 11, {"iteration": 10, "logger": early["logger"]})
+    assert curve(folder, LOSS) == flat(1, 1, 10) + flat(4, 11, 11)
+
+
+def test_event_files_of_release_0_1_in_a_folder_of_their_own_are_resumed(tmp_path, folder):
+    shutil.copytree(Path(__file__).parents[1] / "compatibility" / "release_0_1" / "plain_loop", folder)
+    (tmp_path / "board").mkdir()
+    shutil.move(next(folder.glob("events*")), tmp_path / "board")
+    with TrackerLogger(folder, ["jsonl", TensorboardTracker(tmp_path / "board")]) as logger:
+        loop(logger, 2, 3, 4)
+    assert EventFiles(tmp_path / "board").scalars("a") == flat(1, 1, 2) + flat(2, 3, 4)

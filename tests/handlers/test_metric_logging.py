@@ -265,9 +265,11 @@ def test_any_integer_is_a_step(log, step):
 
 
 @pytest.mark.parametrize("step", [5.7, 5.0, torch.tensor(5.0), None, "5", True])
-def test_nothing_else_is_a_step(log, step):
-    with pytest.raises(TypeError, match="global_step_transform must be an integer"):
-        log(1.0, global_step_transform=lambda engine, event: step)
+def test_anything_else_as_a_step_warns_and_the_run_goes_on(log, step):
+    with our_warnings() as warned:
+        run = log(1.0, 2.0, global_step_transform=lambda engine, event: step)
+    assert ["global_step_transform must be an integer" in text for text in warned] == [True]
+    assert run.steps("loss-train/loss") == ([5, 5] if isinstance(step, float) else [1, 2])
 
 
 @pytest.mark.parametrize(

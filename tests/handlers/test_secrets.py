@@ -54,11 +54,25 @@ def test_a_secret_name_is_masked_wherever_it_stands(tmp_path, name):
             "https://example.invalid/x?v=1&access_token=***&sig=***#top",
         ),
         ("Server=db;Password=word;Port=1", "Server=db;Password=***;Port=1"),
+        ("postgres://me:a/b@db/x", "postgres://me:***@db/x"),
+        ("X-API-Key: abc", "X-API-Key: ***"),
         (f"see hf_{'a' * 34}", "see ***"),
     ],
 )
 def test_secrets_inside_text(tmp_path, text, masked):
     assert logged(tmp_path, {"where": text}) == {"where": masked}
+
+
+def test_generated_keys_under_less_usual_names(tmp_path):
+    key = "a1B2c3D4e5F6g7H8i9J0k1L2"
+    config = {
+        "groq_key": key + "a",
+        "token_hf": key + "b",
+        "tokens": {"hf": key + "c"},
+        "argv": ["--api_keys", "a", "b"],
+    }
+    expected = {"groq_key": "***", "token_hf": "***", "tokens": {"hf": "***"}, "argv": ["--api_keys", "***", "***"]}
+    assert logged(tmp_path, config) == expected
 
 
 def test_ordinary_settings_stay_and_nothing_is_said(tmp_path, caplog):
@@ -83,6 +97,10 @@ def test_ordinary_settings_stay_and_nothing_is_said(tmp_path, caplog):
         "password_file": "p",
         "auth": {"user": "me"},
         "passes": 2,
+        "pool_token": "cls",
+        "pwd": "/home/me/project1",
+        "cache_key": "0123456789abcdef0123456789",
+        "argv": ["--max_token", "512"],
         "stop_tokens": ["a"],
         "url": "https://example.invalid:8080/a@b?x=1",
         "git": "ssh://git@example.invalid/x",

@@ -55,6 +55,7 @@ def test_time_adds_up_and_throughput_counts_data_but_not_evaluation(tmp_path, cl
     with setup_tracking(tmp_path, trainer, None, evaluator, 10, monitors=[monitor, TimeMonitor()], **FILES):
         trainer.run(clock.loader(0.04, [torch.zeros(8, 4)] * 10), max_epochs=2)
     rates = {"iters_per_sec": 20, "samples_per_sec": 160, "tokens_per_sec": 640, "mfu": 0.4}
+    rates |= {"samples_seen": 160, "tokens_seen": 640}
     assert last(tmp_path, "throughput-train/") == approx(rates)
     seconds = {"wall": 9, "data": 0.8, "step": 0.2, "step/forward": 0.08, "evaluation": 6, "handlers": 2, "logging": 0}
     assert read_run(tmp_path).seconds == approx(seconds, abs=1e-6)
@@ -63,13 +64,15 @@ def test_time_adds_up_and_throughput_counts_data_but_not_evaluation(tmp_path, cl
     assert evaluates == "inside the step" or last(tmp_path, "timing-train/")["num_iter_per_sec"] == approx(100)
 
 
-@pytest.mark.parametrize(("options", "keys"), [({}, {}), ({"samples": len}, {"samples_per_sec": 2, "mfu": 0.2})])
+@pytest.mark.parametrize(
+    ("options", "keys"), [({}, {}), ({"samples": len}, {"samples_per_sec": 2, "samples_seen": 2, "mfu": 0.2})]
+)
 def test_a_loss_that_is_weighted_by_tokens_gives_no_false_sample_rate(tmp_path, clock, options, keys):
     trainer = Engine(lambda engine, batch: clock.spend(1))
     monitor = ThroughputMonitor(tokens=torch.numel, flops_per_sample=1, peak_flops=10, **options)
     with setup_tracking(tmp_path, trainer, batch_size=torch.numel, monitors=[monitor], **FILES):
         trainer.run([torch.zeros(2, 5)])
-    assert last(tmp_path, "throughput-train/") == {"iters_per_sec": 1, "tokens_per_sec": 10, **keys}
+    assert last(tmp_path, "throughput-train/") == {"iters_per_sec": 1, "tokens_per_sec": 10, "tokens_seen": 10, **keys}
 
 
 def test_our_own_cost_is_counted(tmp_path, clock):
@@ -230,7 +233,7 @@ def test_a_failing_token_count_only_warns(tmp_path):
     with our_warnings() as warned, setup_tracking(tmp_path, trainer, monitors=[ThroughputMonitor(tokens=len)], **FILES):
         trainer.run([1, 2])
     assert len(warned) == 1
-    assert last(tmp_path, "throughput-train/").keys() == {"iters_per_sec", "samples_per_sec"}
+    assert last(tmp_path, "throughput-train/").keys() == {"iters_per_sec", "samples_per_sec", "samples_seen"}
 
 
 @pytest.mark.parametrize(

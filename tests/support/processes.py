@@ -92,4 +92,6 @@ def launch_ranks(function, world, *args, backend="gloo", deadline=60):
             for process in ranks:
                 process.kill()
         results = [Path(folder, str(rank)) for rank in range(world)]
-        return codes, [pickle.loads(path.read_bytes()) if path.exists() else None for path in results]
+        return codes, [
+            pickle.loads(path.read_bytes()) if code == 0 else None for path, code in zip(results, codes, strict=True)
+        ]

@@ -9,18 +9,23 @@ from ignite.engine import Engine, Events, State
 from ignite_trackers.core.checks import check_function
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.keys import sounds_like_evaluation
+from ignite_trackers.handlers import running
 from ignite_trackers.handlers.attachment import (
     RUN_ENDS,
     AnyEvents,
     Attachment,
     Order,
+    call_early,
     check_events,
     counts_iterations,
     each_event,
 )
-from ignite_trackers.handlers.context import EngineContext, context_of, new_attachment
+from ignite_trackers.handlers.context import EngineContext, Reducer, context_of, new_attachment
+from ignite_trackers.handlers.derived import Derived
 from ignite_trackers.handlers.loggers.follower import Confidence, TrainerFollower
+from ignite_trackers.handlers.loop_engine import LoopEngine
 from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
+from ignite_trackers.handlers.reducer import FOR_MONITORS
 from ignite_trackers.handlers.visualization import VisualizationHandler
 from ignite_trackers.writer.run_writer import RunWriter
 
@@ -39,10 +44,12 @@ class LoggerAttachments:
     def __init__(self, logger: Any, writer: RunWriter) -> None:
         self.errors = writer.errors
         self.follower = TrainerFollower(writer)
+        self.derived: list[Derived] = []
         self._logger = logger
         self._writer = writer
         self._attachments: list[Attachment] = []
         self._repeating: list[_RepeatingHandler] = []
+        self._detached: dict[str, Reducer] = {}
         self._saved_windows: dict[str, Any] = {}
 
     def attach(
@@ -71,6 +78,11 @@ class LoggerAttachments:
         if is_ours or self._writer.is_open() or not type(handler).__module__.startswith("ignite."):
             for event in events:
                 attachment.on(event, handler, order, (self._logger, event, *args), kwargs)
+        if isinstance(handler, MetricLoggingHandler):
+            attachment.on(Events.STARTED, running.begin_run, Order.REDUCE)
+            attachment.on(RUN_ENDS, running.end_run, Order.REDUCE)
+            attachment.on_remove(lambda: _stop_recording(attachment.engine()))
+            self.derived += filter(None, [handler._derived])
         repeats = [event for event in events if counts_iterations(event) or event == Events.EPOCH_COMPLETED]
         if isinstance(handler, MetricLoggingHandler) and repeats:
             repeating = _RepeatingHandler(engine, handler, repeats[0])
@@ -95,16 +107,25 @@ class LoggerAttachments:
                 errors.report("replaced", message)
 
     def detach(self) -> None:
-        with contextlib.suppress(RuntimeError):  # After a CUDA error they can't be read, and nor can the model.
-            self._saved_windows = self.window_states()  # For a checkpoint that is saved after `close`.
+        self._detached = self._reducers()
         while self._attachments:
             self._attachments.pop().remove()
         self.follower.detach()
 
+    def keep_last_state(self) -> None:
+        """For a checkpoint that is saved after `close`. By now the trackers have waited for the device."""
+        if self._detached:
+            with contextlib.suppress(RuntimeError):  # After a CUDA error they can't be read, and nor can the model.
+                self._saved_windows = self.window_states()
+            self._detached = {}
+
     def window_states(self) -> dict[str, Any]:
         """The reducers' states by their handlers' tags."""
-        reducers = {handler.tag: context_of(engine).reducer for engine, handler, _ in self._repeating}
-        return {**{tag: reducer.state_dict() for tag, reducer in reducers.items() if reducer}, **self._saved_windows}
+        return {**{tag: reducer.state_dict() for tag, reducer in self._reducers().items()}, **self._saved_windows}
+
+    def _reducers(self) -> dict[str, Reducer]:
+        attached = {handler.tag: context_of(engine).reducer for engine, handler, _ in list(self._repeating)}
+        return {**self._detached, **{tag: reducer for tag, reducer in attached.items() if reducer}}
 
     def load_windows(self, states: dict[str, Any]) -> None:
         self._saved_windows = dict(states)
@@ -116,6 +137,28 @@ class LoggerAttachments:
             engine, _, event = repeating
             if counts_iterations(event) and engine.last_event_name == event and _passes_now(event, engine):
                 self._write_unread(repeating)
+
+    @contextlib.contextmanager
+    def counting_the_running_step(self) -> Iterator[None]:
+        """A plain loop saves inside its step, which the checkpoint counts as done. So the window must have it too."""
+        engine = running.stepping_engine()
+        is_ours = any(repeating.engine is engine for repeating in self._repeating)
+        if not (is_ours and isinstance(engine, LoopEngine)):
+            yield
+            return
+        context = context_of(engine)
+        last_event = engine.last_event_name
+        engine.last_event_name = Events.ITERATION_COMPLETED
+        has_results = context.observations is not None or engine.state.output is not None
+        try:
+            if has_results:
+                call_early(engine, Events.ITERATION_COMPLETED)
+                context.fed_early = engine.state.iteration
+            yield
+        finally:
+            engine.last_event_name = last_event
+            if has_results and (timer := context.step_timer()):
+                timer.start()
 
     def write_open_windows(self) -> None:
         """After an error or Ctrl-C, no event says that the run has ended."""
@@ -152,6 +195,16 @@ class LoggerAttachments:
         for engine, handler, _ in self._repeating:
             if handler.tag in self._saved_windows and (reducer := context_of(engine).reducer):
                 reducer.load_state_dict(self._saved_windows.pop(handler.tag))
+
+
+def _stop_recording(engine: Engine | None) -> None:
+    """Without a handler of ours, nothing is left of what was attached only for recorded values."""
+    if engine is None or len((context := context_of(engine)).loggers) > 1:
+        return
+    if context.reducer and context.reducer.role == FOR_MONITORS and not context.monitors.monitors:
+        context.remove_part("reducer")
+    if context.reducer is None:
+        running.end_run(engine)
 
 
 def _confidence(handler: Any, events: list[Any]) -> Confidence:

@@ -174,7 +174,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
 
     def state_dict(self) -> dict[str, Any]:
         """For Ignite's `Checkpoint`. It needs no other rank, and waits until the files hold all that was logged."""
-        with self._attachments.pausing_handlers():
+        with self._attachments.pausing_handlers(), self._attachments.counting_the_running_step():
             self._attachments.write_closed_windows()
             windows = self._attachments.window_states()
             return {"format": STATE_FORMAT, **self._sink.state_dict(), "windows": windows}
@@ -194,8 +194,8 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
     def _displace_earlier_loggers(self) -> None:
         """Take the folder from a logger that was never closed, as when a notebook's cell is run again."""
         for other in at_exit.open_owners():
-            if self._sink.on_existing == "append" != other._sink.on_existing:
-                continue  # It is there to add to the other's run.
+            if (self._sink.on_existing == "append") != (other._sink.on_existing == "append"):
+                continue  # One is there to add to the other's run.
             if other.log_dir == self.log_dir and other._sink.folder_users & self._sink.folder_users:
                 other._close_writer("unknown", None)
                 other._sink.reopen = other._open
@@ -216,6 +216,8 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         for context in contexts:
             context.monitors.finish(PATIENCE_SECONDS)
             context.monitors.sum_up()
+        for derived in self._attachments.derived:
+            derived.report_unused(self._errors)
         self._errors.raise_held()
 
     def _close_at_exit(self) -> None:
@@ -241,6 +243,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
                 if server:
                     server.stop()
                 self._sink.close(status, error)
+                self._attachments.keep_last_state()
                 at_exit.forget(self)
 
     def __enter__(self) -> "TrackerLogger":

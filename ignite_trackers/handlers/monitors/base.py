@@ -13,7 +13,7 @@ from ignite_trackers.distributed.ranks import global_rank
 from ignite_trackers.handlers.attachment import Attachment, check_engine
 from ignite_trackers.handlers.context import EngineContext, context_of, new_attachment
 from ignite_trackers.handlers.monitor_runner import finding_line, running
-from ignite_trackers.handlers.reducer import FOR_MONITORS, DistributedReducer
+from ignite_trackers.handlers.reducer import FOR_MONITORS, ensure_reducer
 from ignite_trackers.metrics.means import Means
 from ignite_trackers.metrics.stats import MetricKey
 
@@ -63,10 +63,7 @@ class Monitor:
         for earlier in list(context.monitors.monitors):
             if isinstance(earlier, Monitor) and (earlier is self or self.replaces(earlier)):
                 context.remove_part(id(earlier))
-        if context.reducer is None:
-            hidden = DistributedReducer(local=True)
-            hidden.role = FOR_MONITORS
-            hidden.attach(engine, Events.COMPLETED)
+        ensure_reducer(engine)
         attachment = new_attachment(engine, id(self))
         context.monitors.monitors.append(self)
         attachment.on_remove(lambda: _remove(self, context))
@@ -172,5 +169,5 @@ class SingleMonitor(Monitor):
 def _remove(monitor: Monitor, context: EngineContext) -> None:
     runner = context.monitors
     runner.monitors = [other for other in runner.monitors if other is not monitor]
-    if not runner.monitors and context.reducer and context.reducer.role == FOR_MONITORS:
+    if not runner.monitors and not context.recorded and context.reducer and context.reducer.role == FOR_MONITORS:
         context.remove_part("reducer")

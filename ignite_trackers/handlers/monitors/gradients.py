@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,10 +12,10 @@ from ignite_trackers.core.checks import check_name
 from ignite_trackers.core.device import is_dtensor
 from ignite_trackers.core.errors import announce
 from ignite_trackers.core.keys import Patterns, as_patterns, matches
-from ignite_trackers.handlers.attachment import Attachment
+from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment
 from ignite_trackers.handlers.context import EngineContext, context_of
 from ignite_trackers.handlers.monitors.base import Monitor
-from ignite_trackers.handlers.state import as_optimizers
+from ignite_trackers.handlers.optimizers import as_optimizers, hookable
 from ignite_trackers.media.histogram import Histogram
 from ignite_trackers.metrics.means import Means
 
@@ -27,6 +27,9 @@ _READY = "gradient values"
 
 class GradientMonitor(Monitor):
     """Takes gradients as the optimizer is about to use them: accumulated, unscaled and clipped.
+
+    Every step counts, also through a wrapper or with a closure. For the norm before clipping, record what the clipping
+    returns: `record_metric("grad_norm", clip_grad_norm_(model.parameters(), 1.0))`.
 
     Keys: `grad-{tag}/norm` and `norm_max`, the mean and the highest over the window's optimizer steps, without those
     that AMP skipped; `grad-{tag}/weight_norm`, at the window's end. With a dict of optimizers, each one's name comes
@@ -62,17 +65,16 @@ class GradientMonitor(Monitor):
         if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
             raise TypeError("The norms of FullyShardedDataParallel's flat shards would be wrong. Use fully_shard.")
         self._optimizers = as_optimizers(optimizers)
-        patterns = as_patterns(include, "include")
-        for optimizer in self._optimizers.values():
-            if not hasattr(optimizer, "register_step_pre_hook"):
-                raise TypeError(f"Gradients are taken at a torch optimizer's step, unlike {type(optimizer).__name__}'s")
-        model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
-        named = [(key, w) for key, w in model.named_parameters() if w.is_floating_point() or w.is_complex()]
-        self._names = {weight: key.replace("_orig_mod.", "") for key, weight in named}
-        self._chosen = {key for key in self._names.values() if matches(key, patterns)}
+        self._patterns = as_patterns(include, "include")
+        self._model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
+        self._chosen: set[str] = set()
+        self._names: dict[torch.Tensor, str] = {}
+        self._foreign: set[int] = set()  # Parameters that an optimizer has and the model doesn't.
+        self._measured: set[str] = set()
         self._per_layer = per_layer
         self._histograms = histograms
-        self._sharded = any(map(is_dtensor, self._names))
+        self._sharded = False
+        self._find_parameters()
         self._gradient_histograms: dict[str, Histogram] = {}
         self._name = name
         self._label = f"{name}/" if name else ""
@@ -85,10 +87,31 @@ class GradientMonitor(Monitor):
         attachment.on(Events.STARTED, self._choose_label)
         for prefix, optimizer in self._optimizers.items():
             hook = torch.compiler.disable(functools.partial(self._at_step, context_of(engine), prefix))
-            attachment.on_remove(optimizer.register_step_pre_hook(hook).remove)
+            if (inner := hookable(optimizer)) is not None:
+                attachment.on_remove(inner.register_step_pre_hook(hook).remove)
+        attachment.on(RUN_ENDS, self._report_unmeasured)
+
+    def _find_parameters(self) -> None:
+        """Called before each use, since `fully_shard` swaps the model's parameters and frees their memory."""
+        named = [(key, w) for key, w in self._model.named_parameters() if w.is_floating_point() or w.is_complex()]
+        if len(named) != len(self._names) or not all(weight in self._names for _, weight in named):
+            self._names = {weight: key.replace("_orig_mod.", "") for key, weight in named}
+            self._chosen = {key for key in self._names.values() if matches(key, self._patterns)}
+            self._sharded |= any(map(is_dtensor, self._names)) or hasattr(self._model, "reshard")
+
+    def _report_unmeasured(self, engine: Engine) -> None:
+        for prefix, optimizer in self._optimizers.items():
+            # A plain optimizer that never ran its hook simply took no step.
+            is_plain = hookable(optimizer) is optimizer and type(optimizer).__module__.startswith("torch.optim")
+            if prefix not in self._measured and (not is_plain or self._foreign):
+                context_of(engine).errors.report(
+                    ("no gradients", prefix),
+                    f"No gradient norm was logged: {type(optimizer).__name__} showed no step on the model's "
+                    'parameters. Pass the optimizer that it wraps, or use record_metric("grad_norm", ...).',
+                )
 
     def _subject(self) -> tuple[Any, ...]:
-        return self._name, set(map(id, self._names)), set(map(id, self._optimizers.values()))
+        return self._name, id(self._model), set(map(id, self._optimizers.values()))
 
     def _choose_label(self, engine: Engine) -> None:
         monitors = context_of(engine).monitors.monitors
@@ -98,18 +121,32 @@ class GradientMonitor(Monitor):
             self._label = names[0] if len(names) == 1 and names[0] else f"model_{unnamed.index(self) + 1}/"
             announce(f"One of several GradientMonitors logs as '{self._label}norm' and so on. Its name= sets that.")
 
-    def _at_step(self, context: EngineContext, prefix: str, optimizer: Any, args: Any, kwargs: Any) -> None:
-        context.errors.attempt("GradientMonitor", self._measure_gradients, self._prefix(prefix), optimizer)
+    def _at_step(self, context: EngineContext, prefix: str, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        measure = functools.partial(
+            context.errors.attempt, "GradientMonitor", self._measure_gradients, prefix, optimizer
+        )
+        # With a closure there are no gradients yet. The first argument is the optimizer itself.
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": _then_once(kwargs["closure"], measure)}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], _then_once(args[1], measure), *args[2:]), kwargs
+        measure()
+        return None
 
     def _prefix(self, optimizer_prefix: str) -> str:
         return self._label if optimizer_prefix == self._label else self._label + optimizer_prefix
 
     @torch.no_grad()
-    def _measure_gradients(self, prefix: str, optimizer: Any) -> None:
-        weights = (weight for group in optimizer.param_groups for weight in group["params"] if weight in self._names)
-        gradients = {self._names[weight]: weight.grad for weight in weights if weight.grad is not None}
+    def _measure_gradients(self, optimizer_prefix: str, optimizer: Any) -> None:
+        weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+        if not all(weight in self._names or id(weight) in self._foreign for weight in weights):
+            self._find_parameters()
+            self._foreign.update(id(weight) for weight in weights if weight not in self._names)
+        gradients = {self._names[weight]: weight.grad for weight in weights if weight in self._names}
         if not gradients:
             return
+        self._measured.add(optimizer_prefix)
+        prefix = self._prefix(optimizer_prefix)
         # A fused optimizer gets its gradients still scaled, and is told on the device whether to skip the step.
         scale = getattr(optimizer, "grad_scale", None)
         overflowed = getattr(optimizer, "found_inf", None)
@@ -142,15 +179,19 @@ class GradientMonitor(Monitor):
 
     @torch.no_grad()
     def before_close(self, engine: Engine) -> None:
-        if weights := {name: weight for weight, name in self._names.items() if not torch.nn.parameter.is_lazy(weight)}:
+        if weights := self._weights():
             self.measure(_READY, self._norms(f"{self._label}weight_norm", weights), "last", self._sharded)
+
+    def _weights(self) -> dict[str, torch.Tensor]:
+        self._find_parameters()
+        return {name: weight for weight, name in self._names.items() if not torch.nn.parameter.is_lazy(weight)}
 
     def current_values(self, tag: str) -> Mapping[str, Any] | None:
         if not self._histograms:
             return None
         gradients = self._gradient_histograms
         self._gradient_histograms = {}
-        weights = {name: functools.partial(Histogram, w) for w, name in self._names.items() if name in self._chosen}
+        weights = {name: functools.partial(Histogram, w) for name, w in self._weights().items() if name in self._chosen}
         return {f"grad-{tag}": {f"{self._label}histogram": gradients, f"{self._label}weight_histogram": weights}}
 
     def summarize(self, means: Means, tag: str, notes: dict[str, Any]) -> Mapping[str, Any] | None:
@@ -164,6 +205,20 @@ class GradientMonitor(Monitor):
                 values.update({name: total / steps for name, total in _with_layers(means.section(_SUMS), key).items()})
                 values.update(_with_layers(ready, f"{key}_max"))
         return {f"grad-{tag}": {key: math.sqrt(value) if self._sharded else value for key, value in values.items()}}
+
+
+def _then_once(closure: Callable[..., Any], action: Callable[[], object]) -> Callable[..., Any]:
+    """An optimizer such as L-BFGS calls its closure many times. The first gives the gradient at the step's start."""
+    waiting = [action]
+
+    @functools.wraps(closure)
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        while waiting:
+            waiting.pop()()
+        return loss
+
+    return observed
 
 
 def _with_layers(values: Mapping[str, float], total: str) -> dict[str, float]:

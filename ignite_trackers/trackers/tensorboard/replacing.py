@@ -14,9 +14,10 @@ from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 
-from ignite_trackers.storage.layout import event_files
+from ignite_trackers.storage.layout import event_files, event_run_id, metrics_path
 from ignite_trackers.storage.ownership import own_event_files
 from ignite_trackers.storage.run_format import NOTHING, TAILS
+from ignite_trackers.storage.tail import lines_backward
 from ignite_trackers.storage.undo import UndoJournal
 from ignite_trackers.trackers.base import RunInfo
 from ignite_trackers.trackers.tensorboard import event_file
@@ -36,9 +37,12 @@ class StoredEvents:
         self.on_replace = on_replace
         self.journal = UndoJournal(folder, run.run_id, run.time)
         self._folder = folder
+        self._of_release_0_1 = [path for path in event_files(folder) if folder != run.folder and _is_logged(path, run)]
 
     def files(self) -> list[Path]:
-        return own_event_files(self._folder, self.run.run_id)
+        return sorted(
+            {*own_event_files(self._folder, self.run.run_id), *self._of_release_0_1}, key=lambda path: path.name
+        )
 
     def hide_after(self, position: float) -> None:
         """Move the events after `position` off the end of each file."""
@@ -177,6 +181,13 @@ class CurveEditor:
                 "curve's end, so it keeps the stored curve. The other destinations have the point.",
             )
         return _with_values(event, [value for value in event.summary.value if value.tag not in tags]) if tags else event
+
+
+def _is_logged(path: Path, run: RunInfo) -> bool:
+    """An event file without a run's id in its name is this run's if its last event has the time of one of its lines."""
+    metrics = metrics_path(run.folder)
+    last = next(events_backward(path), None) if event_run_id(path) is None and metrics.is_file() else None
+    return last is not None and any(lines_backward(metrics, [last.event.wall_time]))
 
 
 def _with_values(event: Any, values: list[Any]) -> Any:

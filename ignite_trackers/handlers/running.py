@@ -1,0 +1,58 @@
+"""Which tracked engines are in a run, and whose step is running."""
+
+import threading
+import weakref
+from typing import Any
+
+from ignite.engine import Engine, Events
+
+from ignite_trackers.handlers.context import context_of
+
+# Engines may fire events of their own within the step, as MONAI's do.
+_OUTSIDE_THE_STEP = {event.name for event in Events} - {Events.ITERATION_STARTED.name}
+
+# The thread and the engine of each run, the innermost last.
+runs: list[tuple[int, "weakref.ref[Engine]"]] = []
+
+
+def begin_run(engine: Engine) -> None:
+    end_run(engine)
+    runs.append((threading.get_ident(), weakref.ref(engine)))
+
+
+def ensure_run(engine: Engine) -> None:
+    if not any(reference() is engine for _, reference in runs[:]):
+        begin_run(engine)
+
+
+def end_run(engine: Engine | None) -> None:
+    for entry in runs[:]:
+        if entry[1]() in (engine, None) and entry in runs:
+            runs.remove(entry)
+
+
+def stepping_engine() -> Engine | None:
+    """The innermost of this thread. A thread without a run, such as `DataParallel` starts, works for the only other."""
+    thread = threading.get_ident()
+    current = runs[:]
+    threads = {owner for owner, _ in current}
+    if thread in threads or len(threads) == 1:
+        for owner, reference in reversed(current):
+            engine = reference()
+            if engine is not None and (owner == thread or thread not in threads) and is_in_step(engine):
+                return engine
+    return None
+
+
+def is_in_step(engine: Any) -> bool:
+    if getattr(engine.last_event_name, "name", None) in _OUTSIDE_THE_STEP or not _is_alive(engine):
+        return False
+    # The step's timer also knows whether the handlers of ITERATION_STARTED are over.
+    timer = context_of(engine).step_timer()
+    return timer is None or bool(timer.running)
+
+
+def _is_alive(engine: Any) -> bool:
+    """An error fires no event, but it ends the generator in which Ignite keeps its run."""
+    generator = getattr(engine, "_internal_run_generator", None)
+    return generator is None or bool(generator.gi_running)

@@ -1,0 +1,63 @@
+"""Running totals of samples and tokens, over all windows, ranks and resumes."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ignite_trackers.metrics.result import WindowResult
+from ignite_trackers.metrics.stats import TOTAL, MetricKey, MetricStats
+
+COUNTED = "counted"  # The section of the user's own counts. Checkpoints store the name.
+# What a rank had counted in a window that it couldn't save. The mean stands in for ranks that loaded no state.
+CARRIED = MetricKey("carried", reduction="each")
+_UNITS = {("counts", "samples"): "weight", (COUNTED, "samples"): "samples", (COUNTED, "tokens"): "tokens"}
+
+_Sums = dict[str, float] | None
+
+
+class RunningTotals:
+    """Adds up the counts of closed windows, each as soon as it can be read, and notes the sums in its `totals`."""
+
+    def __init__(self, seen: Mapping[str, float] | None) -> None:
+        """`seen` is None if training goes on from a point whose totals are unknown."""
+        # It takes no lock, which a signal handler could wait for in vain. Only `add` replaces this one value.
+        self._state: tuple[_Sums, tuple[WindowResult, ...]] = (None if seen is None else dict(seen), ())
+
+    def add(self, result: WindowResult) -> None:
+        seen, waiting = self._state
+        self._state = _advance(seen, (*waiting, result), wait=False)
+
+    def catch_up(self, wait: bool = False) -> _Sums:
+        """The sums over all windows, or without `wait`, over those whose numbers are there."""
+        return _advance(*self._state, wait)[0]
+
+
+def _advance(seen: _Sums, waiting: tuple[WindowResult, ...], wait: bool) -> tuple[_Sums, tuple[WindowResult, ...]]:
+    if seen is None:
+        return None, ()
+    for done, result in enumerate(waiting):
+        if not (wait or result.ready()):
+            return seen, waiting[done:]
+        if not result.totals:
+            result.totals.update(_plus(seen, result.read()))
+        seen = result.totals
+    return dict(seen), ()
+
+
+def _plus(seen: dict[str, float], result: WindowResult) -> dict[str, float]:
+    sums = dict(seen)
+    for (section, name), unit in _UNITS.items():
+        if name in result.section(section):
+            sums[unit] = sums.get(unit, 0) + result.section(section)[name]
+    for unit, each in result.section(CARRIED.section).items():
+        sums[unit] = sums.get(unit, 0) + round(each * len(result.ranks))
+    return sums
+
+
+def counts_in(stats: Iterable[MetricStats]) -> dict[str, float]:
+    """What one rank's window adds to the totals."""
+    counts: dict[Any, float] = {}
+    for part in stats:
+        for key, total in zip(part.keys, part.on_host().array[TOTAL].tolist(), strict=True):
+            if unit := key.name if key.section == CARRIED.section else _UNITS.get((key.section, key.name)):
+                counts[unit] = counts.get(unit, 0) + total
+    return counts

@@ -1,0 +1,177 @@
+import contextlib
+import functools
+import io
+import itertools
+
+import pytest
+import torch
+from ignite.engine import Engine, Events
+from ignite.metrics import Accuracy
+from tqdm import tqdm
+
+from ignite_trackers import LoopEngine, read_run, record_loss, setup_tracking
+from tests.support.stored import curve
+
+FILES = {"trackers": ["tensorboard", "jsonl"]}
+WATCHED = [
+    event
+    for event in Events
+    if event.name not in ("EXCEPTION_RAISED", "DATALOADER_STOP_ITERATION", "GET_BATCH_STARTED")
+]
+
+
+def events_of(engine):
+    fired = []
+
+    def note(name, **_):
+        fired.append((name, engine.state.epoch, engine.state.iteration))
+
+    for event in WATCHED:
+        engine.add_event_handler(event, functools.partial(note, event.name))
+    return fired
+
+
+def endings(fired):
+    return [(name, iteration) for name, _, iteration in fired if name.endswith("COMPLETED") and "BATCH" not in name]
+
+
+@pytest.mark.parametrize("stop", [None, "terminate", "terminate_epoch"])
+def test_it_fires_what_an_engine_fires(stop):
+    engine, loop = Engine(lambda engine, batch: None), LoopEngine()
+    expected, fired = events_of(engine), events_of(loop)
+    for each in (engine, loop) if stop else ():
+        each.add_event_handler(Events.ITERATION_COMPLETED(once=4), lambda each=each: getattr(each, stop)())
+    engine.run([0] * 3, max_epochs=3)
+    for _ in loop.epochs(3):
+        for _ in loop.batches([0] * 3):
+            continue
+    assert fired == expected
+
+
+WRAPPERS = {
+    "bare": lambda batches: batches,
+    "enumerate": enumerate,
+    "tqdm": lambda batches: tqdm(batches, file=io.StringIO()),
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_break_completes_at_once_and_an_error_completes_nothing(wrap):
+    fired = events_of(engine := LoopEngine())
+    kept = wrap(engine.batches(range(5))) if wrap is not enumerate else None
+    for _ in kept or enumerate(engine.batches(range(5))):
+        break
+    assert endings(fired) == [("ITERATION_COMPLETED", 1), ("EPOCH_COMPLETED", 1), ("COMPLETED", 1)]
+    fired.clear()
+    with contextlib.suppress(ZeroDivisionError):
+        for _ in engine.epochs(3):
+            for _ in wrap(engine.batches(range(5))):
+                _ = 1 / 0
+    assert (fired[-1][0], endings(fired)) == ("ITERATION_STARTED", [])
+
+
+def test_return_islice_and_a_caught_error():
+    fired = events_of(engine := LoopEngine())
+
+    def train():
+        for epoch in engine.epochs(9):
+            with contextlib.suppress(KeyError):
+                for _ in itertools.islice(engine.batches(range(5)), 2):
+                    if epoch == 2:
+                        raise KeyError
+                    if epoch == 3:
+                        return
+
+    train()
+    assert [step for name, step in endings(fired) if name != "ITERATION_COMPLETED"] == [2, 3, 4, 4]
+    for _ in itertools.islice(engine.batches(range(5)), 2):
+        pass
+    assert fired[-1] == ("COMPLETED", 4, 6)
+
+
+def test_a_handlers_error_after_a_break_is_not_lost(folder):
+    def leave(engine, event):
+        engine.add_event_handler(event, lambda: 1 / 0)
+        with setup_tracking(folder, engine, trackers="none"):
+            for _ in engine.epochs(2):
+                for _ in engine.batches([0]):
+                    break
+                if event == Events.COMPLETED:
+                    break
+
+    for event in (Events.ITERATION_COMPLETED, Events.COMPLETED):
+        with pytest.raises(ZeroDivisionError):
+            leave(LoopEngine(), event)
+
+
+def test_an_evaluator_with_ignites_metrics_gives_one_point_for_each_pass(folder):
+    trainer, evaluator = LoopEngine(), LoopEngine()
+    Accuracy().attach(evaluator, "accuracy")
+    with setup_tracking(folder, trainer, None, evaluator, 2, **FILES):
+        for epoch in trainer.epochs(2):
+            for batch in trainer.batches([1, 3]):
+                record_loss("a", batch)
+            with contextlib.suppress(KeyError):
+                for _ in evaluator.batches([0, 0]):
+                    record_loss("a", 1000)
+                    evaluator.state.output = (torch.ones(1), torch.ones(1))
+                    {3: 0, 1: 0}[evaluator.state.iteration % 4]
+            for label in evaluator.batches([1, epoch - 1]):
+                record_loss("a", epoch)
+                evaluator.state.output = (torch.ones(1), torch.tensor([label]))
+    assert curve(folder, "loss-train/a") == [(2, 2), (4, 2)]
+    assert (curve(folder, "loss-val/a"), curve(folder, "metrics-val/accuracy")) == (
+        [(2, 1), (4, 2)],
+        [(2, 0.5), (4, 1)],
+    )
+
+
+@pytest.mark.parametrize("where", ["handler", "body"])
+@pytest.mark.parametrize("saved_at", [3, 4, 5, 7, 15])
+def test_a_resume_gives_the_unbroken_curve(folder, where, saved_at):
+    saved, trained = {}, []
+
+    def launch():
+        trainer = LoopEngine()
+        with setup_tracking(folder, trainer, None, None, 4, **FILES) as logger:
+            parts = {"logger": logger, "trainer": trainer}
+            for name, state in saved.items():
+                parts[name].load_state_dict(state)
+
+            def save():
+                if trainer.state.iteration == saved_at:
+                    saved.update({name: part.state_dict() for name, part in parts.items()})
+
+            trainer.add_event_handler(Events.ITERATION_COMPLETED, save if where == "handler" else lambda: None)
+            for epoch in trainer.epochs(3):
+                for batch in trainer.batches(range(5)):
+                    trained.append(5 * (epoch - 1) + batch + 1)
+                    record_loss("a", trained[-1])
+                    if where == "body":
+                        save()
+        assert curve(folder, "loss-train/a") == [(4, 2.5), (8, 6.5), (12, 10.5), (15, 14)]
+        assert read_run(folder).scalars("throughput-train/samples_seen") == [(n, n) for n in (4, 8, 12, 15)]
+
+    launch()
+    launch()
+    assert trained == [*range(1, 16), *range(saved_at + 1, 16)]
+
+
+def test_epochs_of_different_lengths_and_an_iterator_resume_where_they_were(caplog):
+    engine, resumed = LoopEngine(), LoopEngine()
+    for epoch in engine.epochs(3):
+        for batch in engine.batches(iter(range(2 * epoch))):
+            if (epoch, batch) == (3, 0):
+                resumed.load_state_dict(engine.state_dict())
+    seen = [(epoch, batch) for epoch in resumed.epochs(3) for batch in resumed.batches(iter(range(1, 6)))]
+    assert (seen, resumed.state.iteration) == ([(3, batch) for batch in range(1, 6)], 12)
+    assert "goes on from where it is" in caplog.text
+
+
+def test_wrong_uses_raise_at_once():
+    with pytest.raises(TypeError, match="your own loop"):
+        LoopEngine().run([0])
+    with pytest.raises(TypeError, match="takes a loader"):
+        LoopEngine().batches(3)
+    with pytest.raises(TypeError, match="max_epochs"):
+        LoopEngine().epochs(1.5)
