@@ -23,7 +23,7 @@ WATCHED = [
 def events_of(engine):
     fired = []
 
-    def note(name, **_):
+    def note(name, *_, **__):
         fired.append((name, engine.state.epoch, engine.state.iteration))
 
     for event in WATCHED:

@@ -165,7 +165,7 @@ def count_with_a_resume(rank, folder, saved_at, stops):
             if not saved:
                 save = lambda _, parts=parts: saved.update({name: parts[name].state_dict() for name in parts})  # noqa: E731
                 trainer.add_event_handler(Events.COMPLETED if stops else at, save)
-                trainer.add_event_handler(at, trainer.terminate if stops else lambda: None)
+                trainer.add_event_handler(at, lambda engine: engine.terminate() if stops else None)
             trainer.run([torch.ones(rank + 2)] * 12)
 
 
