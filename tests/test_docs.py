@@ -11,8 +11,8 @@ import torch
 from ignite.engine import Engine, Events
 
 import ignite_trackers
+from ignite_trackers.core import at_exit
 from ignite_trackers.metrics.means import Means
-from ignite_trackers.writer import at_exit
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

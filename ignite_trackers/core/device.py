@@ -1,6 +1,9 @@
 """Moves numbers between a device and the host without making the caller wait for the device."""
 
-from collections.abc import Mapping
+import functools
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +18,7 @@ Key = TypeVar("Key")
 MAX_VALUE_BYTES = 2**31
 _MAX_AXES = 16
 _HUGE_BYTES = 2**22
+_MOST_REUSED_BYTES = 2**16
 _FLOATS_THAT_NUMPY_HAS = (torch.float16, torch.float32, torch.float64)
 
 
@@ -78,6 +82,12 @@ def real_array(data: Any) -> torch.Tensor | Array:
     return tensor
 
 
+@functools.lru_cache(maxsize=64)
+def _spares_for(*kind_of_tensor: Any) -> "deque[tuple[Any, Any]]":
+    """Pinned buffers that are free again, each with its event. Making either is a call to the driver."""
+    return deque(maxlen=256)
+
+
 class HostCopy:
     """The numbers of a tensor or array as they are now, to be read later from any thread.
 
@@ -85,12 +95,15 @@ class HostCopy:
     tensor at once. Only `read` waits for it.
     """
 
+    _event: Any = None
+    _has_arrived = True
+    _spares: "deque[tuple[Any, Any]] | None" = None
+
     def __init__(self, data: torch.Tensor | Array) -> None:
         self.nbytes = data.nbytes
         self.shape = tuple(data.shape)
         if self.nbytes > MAX_VALUE_BYTES:
             raise ValueError(f"it takes {self.nbytes:,} bytes, and the limit for one value is {MAX_VALUE_BYTES:,}")
-        self._arrived: Any = None
         self._data: torch.Tensor | Array
         if isinstance(data, np.ndarray):
             self._data = data.copy(order="K")
@@ -101,29 +114,54 @@ class HostCopy:
         elif (streams := stream_module(data.device)) is None:
             self._data = data.to("cpu", copy=True)
         else:
-            self._data = data.to("cpu", non_blocking=True)
-            self._arrived = streams.Event(blocking=True)  # The reader sleeps and does not spin.
-            self._arrived.record(streams.current_stream(data.device))
+            self._start(data, streams)
+
+    def _start(self, data: torch.Tensor, streams: Any) -> None:
+        if self.nbytes <= _MOST_REUSED_BYTES:
+            self._spares = _spares_for(data.device, data.dtype, self.shape, torch.is_inference_mode_enabled())
+        try:
+            buffer, event = (self._spares or []).pop()
+            buffer.copy_(data, non_blocking=True)
+        except IndexError:
+            buffer = data.to("cpu", non_blocking=True)
+            # With `blocking` the reader sleeps and does not spin. Other devices' events lack the option.
+            event = streams.Event(blocking=True) if data.is_cuda else streams.Event()
+        event.record(streams.current_stream(data.device))
+        self._data = buffer
+        self._event = event
+        self._has_arrived = False
+
+    def __del__(self) -> None:
+        if self._spares is not None and self._event is not None and self._has_arrived:
+            self._spares.append((self._data, self._event))
 
     def ready(self) -> bool:
-        return self._arrived is None or bool(self._arrived.query())
+        self._has_arrived = self._has_arrived or bool(self._event.query())
+        return self._has_arrived
 
     def read(self) -> Array:
         if not self.ready():
-            self._arrived.synchronize()
+            self._event.synchronize()
+            self._has_arrived = True
         data = self._data
         if isinstance(data, np.ndarray):
             return data
         if data.is_floating_point() and data.dtype not in _FLOATS_THAT_NUMPY_HAS:
             data = data.float()
-        return data.numpy()
+        return data.numpy() if self._spares is None else data.numpy().copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HostCopy, (self.read(),)  # A device's event can't be pickled.
 
 
-def to_device(array: Array, device: torch.device) -> torch.Tensor:
-    tensor = torch.from_numpy(array).to(widest_float(device))
+def to_device(array: Array | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """As the device's widest floats."""
+    if isinstance(array, torch.Tensor):
+        return array.to(device, widest_float(device))
+    return upload(torch.from_numpy(array).to(widest_float(device)), device)
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type == "cuda":
         tensor = tensor.pin_memory()  # A copy from pageable memory may wait for the stream.
     return tensor.to(device, non_blocking=stream_module(device) is not None)
@@ -131,14 +169,43 @@ def to_device(array: Array, device: torch.device) -> torch.Tensor:
 
 @torch.no_grad()
 def gather(scalars: Mapping[Key, torch.Tensor]) -> list[tuple[tuple[Key, ...], torch.Tensor]]:
-    """Copy 0-d tensors into one wide vector for each device, with a number of kernels that depends on dtypes only."""
-    groups: dict[torch.device, dict[torch.dtype, dict[Key, torch.Tensor]]] = {}
+    """Copy 0-d tensors into one vector for each device and dtype. Promotion would round an int64 to a bfloat16."""
+    groups: dict[tuple[torch.device, torch.dtype], dict[Key, torch.Tensor]] = {}
     for key, tensor in scalars.items():
-        groups.setdefault(tensor.device, {}).setdefault(tensor.dtype, {})[key] = tensor
-    vectors = []
-    for device, by_dtype in groups.items():
-        # Stacked by dtype, because promotion would round an int64 count to a neighbour's bfloat16.
-        parts = [torch.stack(list(group.values())).to(widest_float(device)) for group in by_dtype.values()]
-        keys = tuple(key for group in by_dtype.values() for key in group)
-        vectors.append((keys, parts[0] if len(parts) == 1 else torch.cat(parts)))
-    return vectors
+        groups.setdefault((tensor.device, tensor.dtype), {})[key] = tensor
+    return [(tuple(group), torch.stack(list(group.values()))) for group in groups.values()]
+
+
+def as_bytes(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Tensors of any dtypes as one vector, so that one copy or collective carries them all."""
+    flat = [tensor.reshape(-1).view(torch.uint8) for tensor in tensors]
+    return flat[0] if len(flat) == 1 else torch.cat(flat)
+
+
+def from_bytes(data: Array, start: int, dtype: torch.dtype, shape: Sequence[int]) -> Array:
+    """One of the tensors in `data`, as float64."""
+    own = data[start : start + math.prod(shape) * dtype.itemsize]
+    if dtype is torch.float64:
+        return own.view(np.float64).reshape(shape)
+    return torch.from_numpy(own.copy()).view(dtype).double().numpy().reshape(shape)
+
+
+class HostCopies:
+    """Like `HostCopy`, for tensors of real numbers that nobody will change, with one copy for each device."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        by_device: dict[torch.device, list[torch.Tensor]] = {}
+        self._places = []
+        for tensor in tensors:
+            before = by_device.setdefault(tensor.device, [])
+            self._places.append((tensor.device, sum(each.nbytes for each in before), tensor.dtype, tensor.shape))
+            before.append(tensor)
+        self._copies = {device: HostCopy(as_bytes(its_tensors)) for device, its_tensors in by_device.items()}
+
+    def ready(self) -> bool:
+        return all(copy.ready() for copy in self._copies.values())
+
+    def read(self) -> list[Array]:
+        """As float64, in the order of the tensors."""
+        data = {device: copy.read() for device, copy in self._copies.items()}
+        return [from_bytes(data[device], start, dtype, shape) for device, start, dtype, shape in self._places]

@@ -51,3 +51,7 @@ class Record:
     notes: dict[str, Any] | None = None
     position: float | None = None
     progress: Progress | None = None
+
+    def is_empty(self) -> bool:
+        """Trackers never get such a record."""
+        return not (self.scalars or self.media or self.notes) and self.config is None

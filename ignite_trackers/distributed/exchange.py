@@ -1,179 +1,348 @@
-"""Combines a window over the ranks: a rendezvous, then one collective among those that came."""
+"""Combines a reducer's windows over the ranks: in one collective if they are in step, and else through the store."""
 
-import os
+import functools
+import math
+import time
 import weakref
+import zlib
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
 from ignite_trackers.core.errors import ErrorReporter, describe
-from ignite_trackers.distributed.rendezvous import Plan, Rendezvous, RendezvousRequest, RendezvousResult, membership
-from ignite_trackers.distributed.side_group import SideProcessGroup, buffer_device
-from ignite_trackers.distributed.timeout import TimeoutRunner
-from ignite_trackers.metrics.accumulator import MetricAccumulator
-from ignite_trackers.metrics.result import RankStats, WindowResult
+from ignite_trackers.core.threads import Latch
+from ignite_trackers.distributed import wire
+from ignite_trackers.distributed.attendance import Absence, Attendance
+from ignite_trackers.distributed.channel import SECONDS_FOR_THE_STORE, Channel
+from ignite_trackers.distributed.collective import Collective
+from ignite_trackers.distributed.mailbox import Mailbox
+from ignite_trackers.distributed.ranks import collectives_so_far
+from ignite_trackers.distributed.rendezvous import OUT_OF_STEP, Request, Verdict
+from ignite_trackers.distributed.side_group import HOST, buffer_device
+from ignite_trackers.distributed.store import Connection
+from ignite_trackers.distributed.window import IN_STEP_SECONDS, Delivery, Round, SharedWindow
+from ignite_trackers.metrics.parts import NO_STATS, RankPart
+from ignite_trackers.metrics.result import WindowResult
 
-_NO_SIDE_GROUP = ["", ""]
 _MOST_RANKS_NAMED = 8
+_LEAST_PATIENCE = 0.02
+_MOST_DOUBLINGS = 7
+_SECONDS_BETWEEN_PULSES = 0.25
+
+# Counted for the whole process, since torchrun's store outlives a group that is destroyed and made again.
+_uses: Counter[object] = Counter()
 
 
-class _PerGroup:
-    """What all exchanges on a group share. They have one side group, since each NCCL communicator costs GPU memory."""
+class _Call:
+    """One roll call, as the training thread and the sender share it."""
 
-    def __init__(self) -> None:
-        self.uses: Counter[str] = Counter()
-        self.side_group: SideProcessGroup | None = None
-        self.side_group_name = _NO_SIDE_GROUP
-
-
-_per_group: weakref.WeakKeyDictionary[Any, _PerGroup] = weakref.WeakKeyDictionary()
-
-
-def _store_of(group: Any, name: str) -> Any:
-    """torch.distributed has no public accessor for a group's store in the older releases that we support."""
-    store = dist.distributed_c10d._get_process_group_store(group)
-    # torchrun keeps its store when it restarts the workers.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-    return dist.PrefixStore(f"ignite_trackers/{attempt}/{name}", store)  # type: ignore[attr-defined]
+    def __init__(self, name: str, patience: float) -> None:
+        self.name = name
+        self.patience = patience
+        self.verdict = OUT_OF_STEP
+        self.names: dict[str, wire.Keys] | None = None
+        self.is_abandoned = False
+        self.answered = Latch()
+        self.connected = Latch()
 
 
 class Exchange:
-    """One rank's side of combining windows. The nth exchange of a `name` pairs with the nth on the other ranks."""
+    """One rank's side of combining windows. The nth exchange of a `name` to run pairs with the nth on the other ranks.
 
-    def __init__(self, name: str, group: Any, timeout: float, errors: ErrorReporter) -> None:
+    Attributes:
+        may_be_read: False if only windows that are closed with `is_wanted` will be, so that no other is fetched.
+        pulse: gives something that changes while this process's training moves.
+    """
+
+    def __init__(
+        self, name: str, group: Any, timeout: float, errors: ErrorReporter, backend: str | None = None
+    ) -> None:
         self.timeout = timeout
         self.errors = errors
         self.group = weakref.ref(group)  # So that `destroy_process_group` frees the store and its port.
-        self.ranks = dist.get_process_group_ranks(group)
-        self._member = dist.get_rank(group)
-        self._shared = weakref.proxy(_per_group.setdefault(group, _PerGroup()))
-        self._shared.uses[name] += 1
-        self._name = f"{membership(self.ranks)}/{name}/{self._shared.uses[name]}"
-        self._rendezvous = Rendezvous(self._name, self._member, len(self.ranks))
-        self._runner = TimeoutRunner()
-        self._place = [0, 0]  # The number of the run, and of the round within it.
-        self._store_is_gone = False
+        self._failed_calls = 0  # In a row.
+        self.may_be_read = True
+        self.pulse: Callable[[], object] = tuple
+        self.run = ""
+        self._channel = Channel.of(group)
+        self.ranks = self._channel.ranks
+        self._reducer_name = name
+        self._backend = backend
+        self._ordinal = self._channel.count_reducer(name, is_attached=True)
+        self._collectives_before = collectives_so_far(group)
+        self._name = ""
+        self._outer = ("", 0)  # Where the enclosing run stood when the last run began, and how many began there.
+        self._runs = self._windows = self._plans = 0
+        self._is_running = False
+        self._unsent: dict[SharedWindow, None] = {}
+        self._told: tuple[object, float] = (None, 0)
 
-    def begin_run(self, at_least: int = 0) -> None:
-        self._place = [max(self._place[0] + 1, at_least), 0]
+    @property
+    def is_out_of_step(self) -> bool:
+        """Whether the last roll call failed. Most windows then go straight to the store."""
+        return self._failed_calls > 0
 
-    def close(
-        self, window: MetricAccumulator, iteration: int, plan: Plan | None = None
-    ) -> tuple[WindowResult | None, Plan | None]:
-        """Close the window. With a `plan`, only if the plan that the ranks agree on, which is returned, says so."""
-        result, agreed = self._round(window, iteration, False, plan)
-        return result, Plan(*agreed.plan) if agreed and agreed.plan else plan
+    def begin_run(self, within: str = "") -> None:
+        """Runs pair up by their order `within` the same place of another run, so that one too many offsets no later."""
+        if not self._name:
+            self._open()
+        if within:
+            self._outer = (within, self._outer[1] + 1 if within == self._outer[0] else 1)
+            self.run = f"{self._name}/{zlib.crc32(within.encode()):x}.{self._outer[1]}"
+        else:
+            self._runs += 1
+            self.run = f"{self._name}/{self._runs}"
+        self._windows = self._plans = 0
+        self._is_running = True
 
-    def finish(self, window: MetricAccumulator, iteration: int) -> WindowResult | None:
-        """Close the run's last window, and keep answering until the ranks with more batches have ended too."""
-        results = []
-        while True:
-            result, agreed = self._round(window, iteration, True, None)
-            if result:
-                results.append(result)
-            if agreed is None or agreed.ended or agreed.place[0] != self._place[0]:
-                self._runner.rest()
-                return WindowResult.of_several(results) if results else None
-            self._place = max(self._place, agreed.place)
+    def close(self, part: RankPart, iteration: int, *, is_last: bool, is_wanted: bool, waits: bool) -> WindowResult:
+        """Send this rank's part. With `waits`, and on NCCL, it returns only after the roll call."""
+        self._windows += 1
+        self._plans = 0
+        self._is_running = not is_last
+        window = SharedWindow(part, Round(self.run, self._windows, is_last), iteration, self._on_wait, self.settle)
+        window.is_wanted = is_wanted
+        collectives = collectives_so_far(self.group())
+        window.has_synced = collectives != self._collectives_before
+        self._unsent[window] = None
+        if self._collective.device == HOST or any(device != self._collective.device for device in part.devices):
+            part.start_copy()
+        if self._collective.device == HOST:
+            self._close_on_host(window, waits)
+        else:
+            self._close_on_device(window, collectives)
+        return WindowResult([window], self.ranks, self.ranks[self._channel.member])
 
-    def collective_failed(self, how: str) -> None:
-        """The side group is then dead on every rank. The next round makes a new one, and names a rank that is gone."""
-        if self.group():
-            self._shared.side_group_name = _NO_SIDE_GROUP
-            self._distrust_side_group()
-        self._report("collective", f"A rank died or stalled in the middle of combining a window ({how}).")
+    def agree(self, plan: Any) -> Any:
+        """The first rank's plan, or None if the ranks are out of step."""
+        self._plans += 1
+        call = _Call(f"{self.run}/{self._windows}/plan {self._plans}", self._patience(waits=True))
+        request = Request(self._channel.member, "plan", plan=plan)
+        deadline = time.monotonic() + call.patience
+        self._channel.send(lambda connection: self._attend(connection, call, request, deadline))
+        return self._await(call).plan
 
-    def _round(
-        self, window: MetricAccumulator, iteration: int, ended: bool, plan: Plan | None
-    ) -> tuple[WindowResult | None, RendezvousResult | None]:
-        self._place = [self._place[0], self._place[1] + 1]
-        own_rank = self.ranks[self._member]
-        group = None if self._store_is_gone else self.group()
-        agreed, is_member = self._attend(group, window, iteration, ended, plan) if group else (None, False)
-        if agreed is None or not is_member:
-            if plan and agreed and agreed.place[0] == self._place[0]:
-                self._place = agreed.place  # When windows close by the clock, it can't know how many it missed.
-            stats = window.take() if plan is None or plan.closes else []
-            return WindowResult.of_one_rank(stats, self.ranks, own_rank, iteration), agreed
-        if not agreed.exchange:
-            return None, agreed
-        stats = window.take()
-        members = sorted(set(range(len(self.ranks))) - set(agreed.absent))
-        if len(members) > 1:
-            keys = self._rendezvous.keys
+    def rest(self) -> None:
+        self._channel.rest()
+
+    def settle(self) -> None:
+        """Wait for the windows that will be read. After an error the others may be anywhere, so not for long."""
+        if not self._name:
+            return
+        deadline = time.monotonic() + (2 * IN_STEP_SECONDS if self._is_running else math.inf)
+        self._attendance.is_closing = True
+        for window in [*self._unsent, *self._mailbox.windows()]:
+            if window.is_wanted and not window.wait(deadline - time.monotonic()):
+                self._leave_alone(window)
+        self._attendance.is_closing = False
+
+    def leave(self) -> None:
+        """Tell the others that no more windows will come."""
+        self._is_running = False
+        self._channel.count_reducer(self._reducer_name, is_attached=False)
+        self._channel.rest()
+
+    def _open(self) -> None:
+        channel = self._channel
+        use = (channel.prefix, channel.member, self._reducer_name)
+        _uses[use] += 1
+        self._name = f"{self._reducer_name}/{_uses[use]}"
+        self._collective = Collective(channel, HOST if self._backend == "gloo" else buffer_device(self.group()))
+        self._attendance = Attendance(self._name, self._reducer_name, self._ordinal)
+        self._mailbox = Mailbox(channel.member, len(self.ranks), channel.names, self._attendance, self._report_missing)
+        channel.clients.add(self)
+
+    def _close_on_host(self, window: SharedWindow, waits: bool) -> None:
+        """Gloo's collective needs no place among the job's own, so the sender does all of it."""
+        call = _Call(window.round.name, self._patience(waits))
+
+        def send(connection: Connection) -> None:
+            if self._holds_roll_call(window):
+                call.patience = self._patience(waits)  # An earlier window may have used some of it up by now.
+                packet = wire.pack([window.own.read()])
+                self._call_roll(connection, call, window, packet, [window.round.is_last, "gloo"])
+                self._combine(window, packet, call)
+            call.answered.open()
+            if not window.has_arrived():
+                self._post(connection, window)
+            self._unsent.pop(window, None)
+
+        self._channel.send(send, first=window.wait_for_device)
+        if waits:
+            self._await(call)
+
+    def _close_on_device(self, window: SharedWindow, collectives: object) -> None:
+        """Two NCCL groups deadlock unless all ranks launch their collectives in one order.
+
+        So the training thread launches ours, and only if all ranks are at the same place among the job's own.
+        """
+        is_on_one_device = all(device == self._collective.device for device in window.own.devices)
+        if is_on_one_device and self._holds_roll_call(window) and self._channel.stuck_seconds() < IN_STEP_SECONDS:
+            call = _Call(window.round.name, self._patience(waits=True))
+            packet = wire.pack(window.own.folded_on_host())
+            place = [window.round.is_last, window.iteration, collectives]
+            self._channel.send(lambda connection: self._call_roll(connection, call, window, packet, place))
+            if self._await(call).in_step and call.connected.wait(self.timeout):
+                self._combine(window, packet, call)
+                self._channel.watch()
+        if window.has_arrived():
+            self._unsent.pop(window, None)
+        else:
+            window.own.start_copy()
+            window.mark_late()
+            self._channel.send(functools.partial(self._post, window=window), first=window.wait_for_device)
+
+    def _patience(self, waits: bool) -> float:
+        is_free = not waits and not self.is_out_of_step  # A new try holds up the windows behind it.
+        return min(IN_STEP_SECONDS if is_free else max(self._channel.patience(), _LEAST_PATIENCE), self.timeout / 2)
+
+    def _holds_roll_call(self, window: SharedWindow) -> bool:
+        """Ranks that are out of step try again ever more rarely, at windows that each of them can work out alone."""
+        rounds_between_tries = 2 ** min(self._failed_calls + 1, _MOST_DOUBLINGS) if self.is_out_of_step else 1
+        return zlib.crc32(window.round.name.encode()) % rounds_between_tries == 0
+
+    def _await(self, call: _Call) -> Verdict:
+        began = time.monotonic()
+        channel = self._channel
+        is_frozen = channel.failure is not None or channel.stuck_seconds() > SECONDS_FOR_THE_STORE
+        deadline = began + (0 if is_frozen else call.patience + SECONDS_FOR_THE_STORE)
+        while not call.answered.wait(min(0.1, deadline - time.monotonic())):
+            if time.monotonic() > deadline or channel.failure is not None:
+                call.is_abandoned = True
+                self._failed_calls += 1
+                return OUT_OF_STEP
+        return call.verdict
+
+    def _combine(self, window: SharedWindow, packet: wire.Packet, call: _Call) -> None:
+        if call.verdict.in_step and not call.verdict.digests:
+            window.deliver(Delivery(lambda: [NO_STATS] * len(self.ranks)))
+        elif call.verdict.in_step and self._collective.side_group_name:
             try:
-                gathered = self._side_group(group, agreed, members).all_gather(stats, keys, self.timeout)
-                return WindowResult(
-                    [RankStats(keys, members, gathered)], self.ranks, own_rank, agreed.iteration
-                ), agreed
+                self._collective.run(window, packet, call.verdict, call.names, self.timeout)
             except (RuntimeError, OSError) as error:
-                self.collective_failed(_brief(error))
-        return WindowResult.of_one_rank(stats, self.ranks, own_rank, agreed.iteration), agreed
+                self._collective_failed(_brief(error))
 
-    def _attend(
-        self, group: Any, window: MetricAccumulator, iteration: int, ended: bool, plan: Plan | None
-    ) -> tuple[RendezvousResult | None, bool]:
-        stats = window.stats()
-        own_keys = [key for part in stats if part.keys != self._rendezvous.keys for key in part.keys]
-        known = set(self._rendezvous.keys) if own_keys else ()
-        new_keys = [key for key in own_keys if key not in known]
-        request = RendezvousRequest(
-            self._member, self._place, iteration, ended, bool(stats), self._shared.side_group_name, new_keys, plan
-        )
-        patience = self.timeout - min(self.timeout / 5, 1.0)  # The rest is for agreeing on who is absent.
+    def _on_wait(self, window: SharedWindow) -> None:
+        """A reader can't count on threads that are stuck in the store."""
+        if self._channel.failure is not None:
+            self.on_failure(self._channel.failure)
+            self._leave_alone(window)
+        elif self._channel.stuck_seconds() > self.timeout + IN_STEP_SECONDS:
+            self._report("store", "The process that hosts the job's store, usually rank 0, is frozen.")
+            self._leave_alone(window)
+        elif window not in self._unsent:
+            self._channel.watch(at_once=window.is_urgent)
+
+    def _leave_alone(self, window: SharedWindow) -> None:
+        window.deliver(window.alone(self._channel.member, len(self.ranks)))
+
+    # These run in the sender's thread.
+
+    def _attend(self, connection: Connection, call: _Call, request: Request, deadline: float) -> None:
+        if not call.is_abandoned:
+            call.verdict = self._channel.attend(connection, call.name, request, deadline)
+            self._failed_calls = 0 if call.verdict.in_step else self._failed_calls + 1
+            self._attendance.has_met |= call.verdict.in_step
+        call.answered.open()
+
+    def _call_roll(
+        self, connection: Connection, call: _Call, window: SharedWindow, packet: wire.Packet, place: Any
+    ) -> None:
+        channel = self._channel
         try:
-            store = _store_of(group, self._name)
-            agreed, is_member = self._runner.run(
-                lambda: self._rendezvous.attend(store, request, patience), self.timeout
-            )
-        except (RuntimeError, OSError, KeyError) as error:
-            self._store_is_gone = not isinstance(error, TimeoutError)
-            state = "has ended or died" if self._store_is_gone else "is frozen"
-            self._report("store", f"The process that hosts the job's store, usually rank 0, {state} ({_brief(error)}).")
-            return None, False
-        if not is_member:
+            channel.names.publish(connection, packet.names)
+            side_group = self._collective.side_group_name
+            request = Request(channel.member, place, window.iteration, packet.nbytes, list(packet.names), side_group)
+            self._attend(connection, call, request, window.began + call.patience)
+            if not call.verdict.in_step:
+                return
+            if self.may_be_read or window.is_wanted:
+                call.names = channel.names.look_up(connection, call.verdict.digests)
+            if call.verdict.digests:
+                self._connect(connection, call.verdict)
+            if window.round.is_last:
+                channel.rendezvous.leave(connection, call.name, IN_STEP_SECONDS)
+        finally:
+            call.connected.open()
+
+    def _connect(self, connection: Connection, verdict: Verdict) -> None:
+        try:
+            self._collective.connect(connection, verdict, self.timeout)
+        except (RuntimeError, OSError) as error:
+            message = f"The ranks couldn't connect for logging ({_brief(error)}), so their numbers take a slower way."
+            self.errors.report("side group", message, error)
+
+    def _post(self, connection: Connection, window: SharedWindow) -> None:
+        window.mark_late()
+        self._collective.distrust()
+        if not self._mailbox.post(connection, window, self.may_be_read or window.is_wanted, self.timeout):
+            rank = self.ranks[self._channel.member]
             self._report(
                 "late",
-                f"This rank, rank {self.ranks[self._member]}, came after the others had stopped waiting for it, "
-                "or has run this engine less often than they have.",
+                f"This rank, rank {rank}, came after the others had stopped waiting for it, or has run this engine "
+                "less often than they have.",
             )
-        elif agreed.absent:
-            self._report_absent(agreed)
-        return agreed, is_member
+            self._leave_alone(window)
+        self._tell(connection, window.round.run, at_once=window.round.number == 1)
+        self._unsent.pop(window, None)
+        self._channel.watch(at_once=window.is_wanted)
 
-    def _side_group(self, group: Any, agreed: RendezvousResult, members: list[int]) -> SideProcessGroup:
-        shared = self._shared
-        if shared.side_group_name[0] != agreed.side_group:
-            self._distrust_side_group()
-            shared.side_group = None
-            store = _store_of(group, f"side group/{agreed.side_group}")
-            arguments = (store, members.index(self._member), len(members), buffer_device(group), self.timeout)
-            shared.side_group = TimeoutRunner().run(lambda: SideProcessGroup(*arguments), self.timeout)
-            shared.side_group_name = [agreed.side_group, membership(agreed.absent)]
-        side_group: SideProcessGroup = shared.side_group
-        return side_group
+    def _tell(self, connection: Connection, run: str, at_once: bool = False) -> None:
+        pulse = [self.pulse(), self._windows]
+        if at_once or (pulse != self._told[0] and time.monotonic() > self._told[1] + _SECONDS_BETWEEN_PULSES):
+            self._told = (pulse, time.monotonic())
+            self._attendance.tell(connection, self._channel.member, run, pulse)
 
-    def _distrust_side_group(self) -> None:
-        if self._shared.side_group:
-            self._shared.side_group.distrust()
+    # These are for the channel.
 
-    def _report_absent(self, agreed: RendezvousResult) -> None:
-        self._distrust_side_group()
-        ranks = [str(self.ranks[member]) for member in agreed.absent]
-        more = f" and {len(ranks) - _MOST_RANKS_NAMED} more" if len(ranks) > _MOST_RANKS_NAMED else ""
-        who = ", ".join(f"rank {rank}" for rank in ranks[:_MOST_RANKS_NAMED]) + more
-        cause = (
-            "Most likely the reducer is not attached there, or this engine doesn't run there: attach it on every "
-            "rank, or pass local=True. If the ranks' step functions have different names, pass the same name=."
-            if agreed.number == 1
-            else "Most likely it has died or is stalled, as by a slow disk or data loader."
-        )
-        self._report(tuple(ranks), f"No answer from {who} within the reducer's {self.timeout:g} s. {cause}")
+    def is_busy(self) -> bool:
+        is_pulsing = self.is_out_of_step and self._is_running and time.monotonic() < self._told[1] + self.timeout
+        has_work = is_pulsing or self._mailbox.is_busy()
+        return bool(self._collective.in_flight) or (has_work and self._channel.failure is None)
 
-    def _report(self, subject: Any, what: str) -> None:
+    def tend(self) -> bool:
+        """Runs in the collector's thread. Gives whether a window was dealt with."""
+        if self.errors.attempt("Watching a collective", self._collective.is_overdue):
+            self._collective_failed(f"no end within {self.timeout:g} s")
+        moved: list[bool] = []
+        if self.is_out_of_step and self._is_running and not self._unsent:
+            self._channel.on_collector(lambda connection: self._tell(connection, self.run))
+        if self._mailbox.is_busy():
+            self._channel.on_collector(lambda connection: moved.append(self._mailbox.collect(connection, self.timeout)))
+        return any(moved)
+
+    def on_failure(self, error: Exception) -> None:
+        windows = [window for window in [*self._unsent, *self._mailbox.windows()] if not window.has_arrived()]
+        self._unsent = {}
+        self._failed_calls = _MOST_DOUBLINGS
+        if any(window.is_wanted for window in windows):
+            self._collective.distrust()
+            if isinstance(error, (getattr(dist, "DistNetworkError", OSError), OSError)):
+                cause = "The process that hosts the job's store, usually rank 0, has ended or died"
+            else:
+                cause = "Combining a window failed. If the job's store is your own, it needs append and compare_set"
+            self._report("store", f"{cause} ({_brief(error)}).")
+        for window in windows:
+            self._leave_alone(window)
+
+    def _collective_failed(self, how: str) -> None:
+        self._collective.abort()
+        self._report("collective", f"A rank died or stalled in the middle of combining a window ({how}).")
+
+    def _report_missing(self, missing: dict[int, Absence]) -> None:
+        for absence in dict.fromkeys(missing.values()):
+            ranks = [self.ranks[member] for member in sorted(missing) if missing[member] is absence]
+            more = f" and {len(ranks) - _MOST_RANKS_NAMED} more" if len(ranks) > _MOST_RANKS_NAMED else ""
+            who = ", ".join(f"rank {rank}" for rank in ranks[:_MOST_RANKS_NAMED]) + more
+            message = absence.value.format(who=who, timeout=self.timeout)
+            # One mistake, such as a rank guard, concerns all of the logger's engines.
+            self._report(tuple(ranks), message, of="" if absence is Absence.NOT_ATTACHED else self._name)
+
+    def _report(self, subject: Any, what: str, of: str | None = None) -> None:
         message = f"{what} Training goes on, and windows are marked partial while this lasts."
-        self.errors.report((self._name, subject), message)
+        self.errors.report(("ranks", self._name if of is None else of, subject), message)
 
 
 def _brief(error: Exception) -> str:

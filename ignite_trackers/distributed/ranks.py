@@ -1,22 +1,55 @@
 """Where this process stands in the job. Nothing here talks to another rank."""
 
+import contextlib
 import os
-from typing import Any
+import sys
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+# What launchers set for the rank and for the number of ranks: torchrun, Horovod, Open MPI, MVAPICH, MPICH and Slurm.
+_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("HOROVOD_RANK", "HOROVOD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+)
+_IGNITE_BACKENDS = ("horovod", "xla-tpu")
+
+
+class Launch(NamedTuple):
+    """This process among those that a launcher started. `source` says how that is known."""
+
+    rank: int = 0
+    size: int = 1
+    source: str = ""
+
 
 def is_distributed() -> bool:
-    # Never ask Ignite: with a group that it did not start, its first answer is a collective.
     return dist.is_available() and dist.is_initialized()
 
 
+def launch() -> Launch:
+    """For a process without a process group."""
+    # Ignite's public functions first look for a backend, which is a collective if it didn't start the group.
+    backend = getattr(sys.modules.get("ignite.distributed.utils"), "_model", None)
+    if backend is not None and backend.backend() in _IGNITE_BACKENDS:
+        return Launch(backend.get_rank(), backend.get_world_size(), f"Ignite's {backend.backend()} backend")
+    for rank_name, size_name in _VARIABLES:
+        rank = os.environ.get(rank_name, "")
+        size = os.environ.get(size_name, "")
+        # A batch script has Slurm's variables too, but it is one process, however many tasks were allocated.
+        is_batch_script = rank_name == "SLURM_PROCID" and "SLURM_STEP_ID" not in os.environ and rank == "0"
+        if rank.isdecimal() and size.isdecimal() and not is_batch_script:
+            return Launch(int(rank), int(size), rank_name)
+    return Launch()
+
+
 def global_rank() -> int:
-    """Also right before `init_process_group`, under a launcher that sets RANK and WORLD_SIZE."""
-    if is_distributed():
-        return dist.get_rank()
-    rank = os.environ.get("RANK", "")
-    return int(rank) if rank.isdigit() and "WORLD_SIZE" in os.environ else 0
+    """Also right before `init_process_group`, and in a job that has no process group."""
+    return dist.get_rank() if is_distributed() else launch().rank
 
 
 def resolve_group(group: Any, local: bool = False) -> Any:
@@ -25,3 +58,13 @@ def resolve_group(group: Any, local: bool = False) -> Any:
         return None
     group = group or dist.group.WORLD
     return group if dist.get_world_size(group) > 1 else None
+
+
+def collectives_so_far(group: Any) -> list[int]:
+    """How many collectives this rank has launched on the group and on the default one, from torch's private count."""
+    counts = []
+    groups: list[Any] = [group, dist.group.WORLD]
+    for each in groups:
+        with contextlib.suppress(AttributeError, RuntimeError):  # Only NCCL, gloo and UCC keep it.
+            counts.append(each._get_sequence_number_for_group())
+    return counts

@@ -6,8 +6,8 @@ One iteration calls them in this order, whatever the order of attaching (see `Or
 2. The step runs. `timed` parts, `record_*` calls and optimizer hooks leave their numbers in the context.
 3. `ITERATION_COMPLETED`: the timers stop, and monitors measure.
 4. The reducer adds all those numbers and the step's output to the open window.
-5. If the window ends here, monitors get `before_close`, the ranks combine it, and it goes to each handler's
-   subscription. Monitors get `on_window` in a thread of their own.
+5. If the window ends here, monitors get `before_close`, it is sent to the other ranks, and it goes to each
+   handler's subscription. Monitors get `on_window` in a thread of their own.
 6. The user's handlers run, and those from `logger.attach`, as they were attached. Those of `setup_tracking` run last.
 
 When the run ends, the reducer closes the last window (5), monitors take their last measurements, and handlers write it.
@@ -56,6 +56,7 @@ class EngineContext:
     """All our state on one engine.
 
     Attributes:
+        closer: the reducer's `WindowCloser`.
         subscriptions: the reducer's windows for the handlers, from the time that it first sees a run.
         loggers: those of ours that have handlers here, once for each handler.
         timers: the stopwatch of each `TimeHandler`, by its name, `freq` and `period`.
@@ -73,6 +74,7 @@ class EngineContext:
     def __init__(self) -> None:
         self.parser = OutputParser(MetricAccumulator(), Reductions(None))
         self.reducer: Reducer | None = None
+        self.closer: Any = None
         self.subscriptions: Subscriptions | None = None
         self.monitors = MonitorRunner()
         self.loggers: list[AttachedLogger] = []
@@ -108,6 +110,10 @@ class EngineContext:
         rows = self.measurements
         self.measurements = []
         return [list(row.items()) for row in rows]
+
+    def shared_run(self) -> str:
+        """The name that the engine's run has on all ranks, or "" if it is this process's alone."""
+        return self.closer.exchange.run if self.closer and self.closer.exchange else ""
 
     def step_timer(self) -> Any:
         """The stopwatch of `add_time_handlers`, if those are attached."""

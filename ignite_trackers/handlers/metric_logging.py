@@ -13,6 +13,8 @@ from ignite_trackers.handlers import running
 from ignite_trackers.handlers.attachment import Event, counts_iterations
 from ignite_trackers.handlers.context import EngineContext, context_of
 from ignite_trackers.handlers.derived import CurrentValues, Derived
+from ignite_trackers.handlers.late_windows import WindowWrite
+from ignite_trackers.handlers.monitor_runner import WindowReport
 from ignite_trackers.handlers.optimizers import LearningRates, as_optimizers
 from ignite_trackers.handlers.reducer import FOR_MONITORS
 from ignite_trackers.handlers.state import StepTransform, state_metrics, state_times, step_for
@@ -21,7 +23,7 @@ from ignite_trackers.handlers.subscriptions import Subscriber, Subscription, Sub
 from ignite_trackers.metrics.means import Means
 from ignite_trackers.metrics.outputs import LOSS, METRICS, SECTIONS, TIMING, OutputTransform
 from ignite_trackers.metrics.result import WindowResult
-from ignite_trackers.writer.pending import PendingRecord
+from ignite_trackers.writer.pending import Fill, PendingRecord
 from ignite_trackers.writer.sink import Sink
 
 
@@ -103,7 +105,10 @@ class MetricLoggingHandler(Subscriber):
                 result, reports = subscription.take()
                 if result and context.recorded:
                     pending.defer(functools.partial(self._add_recorded, result, set(context.recorded)))
-                context.monitors.add_to(pending, result, reports, _masked(subscription.take_notes(), sink))
+                if result:
+                    context.monitors.add_current(pending)
+                if result or subscription.notes:
+                    pending.defer(context.monitors.filler(result, reports, _masked(subscription.take_notes(), sink)))
                 subscription.in_flight = []
             if self._derived:
                 pending.defer(self._derive_from_record)
@@ -120,9 +125,9 @@ class MetricLoggingHandler(Subscriber):
         subscription = subscriptions.of(self, logger, event)
         if subscription.unread and _windows_of(context):
             self._write_windows(engine, sink, subscriptions, subscription, event, subscription.on_iterations)
-        elif subscription.notes and sink.is_active():
+        if subscription.notes and sink.is_active():
             pending = self._new_record(sink, step_for(engine, event, self.global_step_transform, sink.errors))
-            context.monitors.add_to(pending, None, [], _masked(subscription.take_notes(), sink))
+            pending.defer(context.monitors.filler(None, [], _masked(subscription.take_notes(), sink)))
             sink.submit(pending, has_step=False)
 
     def _write_windows(
@@ -139,22 +144,29 @@ class MetricLoggingHandler(Subscriber):
         if not sink.is_active() or (result is None and counts_iterations(event)):
             subscription.in_flight = []
             return
-        if subscription.on_iterations and not counts_iterations(event):
+        is_on_iteration = counts_iterations(event)
+        if subscription.on_iterations and not is_on_iteration:
             event = Events.ITERATION_COMPLETED  # `every | Events.COMPLETED` stays on one axis.
         step = step_for(engine, event, self.global_step_transform, sink.errors)
         pending = self._new_record(sink, step)
         if result is not None:
+            fill = self._filler(context_of(engine), sink, subscriptions, subscription, result, reports)
             # A window that closed at another iteration than this one is a record of its own, at that iteration.
-            is_elsewhere = subscriptions.by_iteration and not self.global_step_transform and result.iteration != step
-            window = self._new_record(sink, result.iteration) if is_elsewhere else pending
-            view = subscriptions.view_of(self)
-            window.defer(functools.partial(self._add_means, result, view), result.nbytes)
-            if view and (recorded := context_of(engine).recorded):
-                window.defer(functools.partial(self._add_recorded, result, set(recorded)))
-            context_of(engine).monitors.add_to(window, result, reports, _masked(subscription.take_notes(), sink))
-            if is_elsewhere:
-                subscription.in_flight = []
-                sink.submit(window)
+            fixed_step = None if subscriptions.by_iteration and not self.global_step_transform else step
+            window = WindowWrite(result, fill, fixed_step, functools.partial(self._new_record, sink))
+            if not result.has_own_values:
+                subscription.late.add(window, sink)
+                result = None
+            else:
+                record = pending if window.first_step == step else self._new_record(sink, window.first_step)
+                context_of(engine).monitors.add_current(record)
+                subscription.late.fill_or_add(record, window, sink)
+                if record is not pending:
+                    subscription.in_flight = []
+                    sink.submit(record)
+        if result is None and is_on_iteration:
+            subscription.in_flight = []
+            return
         if subscription.on_iterations and (result is None or state.iteration == subscription.last_iteration):
             # At the end of an epoch or a run, all but the metrics that Ignite has just computed would be repeats.
             written = subscription.metrics_written
@@ -166,6 +178,30 @@ class MetricLoggingHandler(Subscriber):
         subscription.last_iteration = state.iteration
         subscription.in_flight = []
         sink.submit(pending)
+
+    def _filler(
+        self,
+        context: EngineContext,
+        sink: Sink,
+        subscriptions: Subscriptions,
+        subscription: Subscription,
+        result: WindowResult,
+        reports: list[WindowReport],
+    ) -> Fill:
+        """What puts the window into a record. With our loggers it runs in the background."""
+        view = subscriptions.view_of(self)
+        recorded = set(context.recorded) if view else None
+        notes = _masked(subscription.take_notes(), sink) if result.has_own_values else {}
+        add_monitors = context.monitors.filler(result, reports, notes)
+
+        def fill(pending: PendingRecord) -> None:
+            if result.read().keys:
+                self._add_means(result, view, pending)
+                if recorded:
+                    self._add_recorded(result, recorded, pending)
+                add_monitors(pending)
+
+        return fill
 
     def _new_record(self, sink: Sink, step: int) -> PendingRecord:
         return PendingRecord(step, sink.errors, self.tag, self._exclude, self._class_names)
@@ -228,8 +264,6 @@ class MetricLoggingHandler(Subscriber):
             pending.add(f"metrics-{self.tag}/", self._derived.compute(means, pending.errors))
 
     def _add_means(self, result: WindowResult, view: str, pending: PendingRecord) -> None:
-        """With our loggers this runs in the background, where it may wait for the GPU."""
-        result.read()
         tag = self.tag
         if self.log_loss:
             pending.add(f"loss-{tag}/", result.section("loss", view))

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
@@ -10,11 +9,12 @@ from ignite.engine import Engine
 
 from ignite_trackers.core.errors import ErrorReporter, announce
 from ignite_trackers.core.formatting import printable
-from ignite_trackers.core.threads import BackgroundThread, Wakeup, wait_until
+from ignite_trackers.core.threads import Worker, wait_until
 from ignite_trackers.diagnosis.finding import Finding
+from ignite_trackers.handlers import late_windows
 from ignite_trackers.metrics.means import Means
 from ignite_trackers.metrics.result import WindowResult
-from ignite_trackers.writer.pending import PendingRecord
+from ignite_trackers.writer.pending import Fill, PendingRecord
 
 PATIENCE_SECONDS = 10.0
 _LEAST_WAIT_SECONDS = 0.05  # Even past the deadline, which a GPU that was far behind may have used up.
@@ -24,6 +24,7 @@ _MOST_WAITING = 1024
 class MonitorHooks(Protocol):
     """The hooks that `Monitor` documents."""
 
+    def _reads_on_every_rank(self) -> bool: ...
     def before_close(self, engine: Engine) -> None: ...
     def before_save(self, engine: Engine) -> None: ...
     def on_window(self, means: Means) -> Mapping[str, Any] | None: ...
@@ -37,7 +38,6 @@ class WindowReport:
     def __init__(self) -> None:
         self.values: dict[int, dict[str, Any]] = {}
         self.findings: list[Finding] = []
-        self.deadline = time.monotonic() + PATIENCE_SECONDS
         self.done = True
 
     @classmethod
@@ -67,11 +67,7 @@ class MonitorRunner:
     def __init__(self) -> None:
         self.monitors: list[MonitorHooks] = []
         self.unsummed: list[Finding] = []
-        self._jobs: deque[Callable[[], None]] = deque()
-        self._wakeup = Wakeup()
-        self._thread: BackgroundThread | None = None
-        self._alive = threading.Lock()  # Held for the thread while it takes jobs.
-        self._may_end = False
+        self._worker = Worker("monitors")
 
     def call(self, hook: str, errors: ErrorReporter, *args: Any) -> dict[int, dict[str, Any]]:
         """Call a hook of every monitor. Gives the values that each returned, by its id."""
@@ -86,82 +82,56 @@ class MonitorRunner:
             running.result = result
             running.report = report
             try:
-                if errors.attempt("Reading a window", result.read):
+                if errors.attempt("Reading a window", result.read) and result.keys:
                     if check:
                         check(result)
                     report.values = _call(monitors, "on_window", errors, Means(result))
             finally:
                 running.result = None
                 report.done = True
+            errors.attempt("Writing a late window", late_windows.write_arrived)
 
-        if len(self._jobs) >= _MOST_WAITING:
+        if len(self._worker.jobs) >= _MOST_WAITING and result.has_arrived():
             errors.report("slow monitors", "The monitors are slower than training, so they skip some windows.")
         elif self.monitors or check:
             report.done = False
-            self._may_end = False
-            self._jobs.append(job)
-            self._wake()
+            self._worker.submit(job)
         return report
 
-    def add_to(
-        self, pending: PendingRecord, result: WindowResult | None, reports: list[WindowReport], notes: dict[str, Any]
-    ) -> None:
-        """Put the monitors' keys, findings and notes for a handler's window into its record."""
+    def has_reader(self) -> bool:
+        """Whether the user has attached a monitor that looks at windows. The defaults matter only where they write."""
+        return any(monitor._reads_on_every_rank() for monitor in self.monitors)
+
+    def add_current(self, pending: PendingRecord) -> None:
+        _add_values(pending, self.call("current_values", pending.errors, pending.record.phase))
+
+    def filler(self, result: WindowResult | None, reports: list[WindowReport], notes: dict[str, Any]) -> Fill:
+        """What puts the monitors' keys, findings and notes for a handler's window into its record."""
         monitors = list(self.monitors)  # By the time that the record is finished, they may have been removed.
-        tag = pending.record.phase
 
         def fill(pending: PendingRecord) -> None:
             made = {name: note() if callable(note) else note for name, note in notes.items()}
-            if result is not None:
-                report = _wait_for(reports, pending.errors)
+            if result is not None and monitors:
+                means = Means(result)
+                report = _wait_for(reports, means.window.arrived_at, pending.errors)
                 _add_values(pending, report.values)
-                _add_values(pending, _call(monitors, "summarize", pending.errors, Means(result), tag, made))
+                _add_values(pending, _call(monitors, "summarize", pending.errors, means, pending.record.phase, made))
                 if report.findings:
                     made["findings"] = [*made.get("findings", ()), *(finding._asdict() for finding in report.findings)]
             pending.record.notes = made or None
 
-        if result is not None:
-            _add_values(pending, self.call("current_values", pending.errors, tag))
-        if notes or (monitors and result is not None):
-            pending.defer(fill)
+        return fill
 
     def finish(self, seconds: float) -> None:
         """Let the thread end once it has no work, and wait that long for it."""
-        self._may_end = True
-        self._wakeup.set()
-        thread = self._thread
-        if thread and thread is not threading.current_thread():
-            wait_until(lambda: not thread.is_alive(), seconds)
+        self._worker.finish(seconds)
 
     def sum_up(self, _: object = None) -> None:
         """Repeat the findings, unless a window is still to be seen. Then it is left to the logger's `close`."""
-        if self.unsummed and not self._jobs:
+        if self.unsummed and not self._worker.jobs:
             lines = [f"  {finding_line(finding)}" for finding in self.unsummed]
             self.unsummed = []
             announce("\n".join(["Findings of this run:", *lines]))
-
-    def _wake(self) -> None:
-        self._wakeup.set()
-        if self._alive.acquire(blocking=False):
-            self._thread = BackgroundThread(self._work, "monitors")
-            try:
-                self._thread.start()
-            except RuntimeError:  # At the interpreter's exit no thread can start.
-                self._thread = None
-                self._may_end = True
-                self._work()
-
-    def _work(self) -> None:
-        while True:
-            while self._jobs:
-                self._jobs[0]()
-                self._jobs.popleft()
-            # It also ends when it has been idle for long, since a run that fails tells nobody.
-            if self._may_end or not self._wakeup.wait(PATIENCE_SECONDS):
-                self._alive.release()
-                # A job that came just before the release found no reason to start another thread.
-                if not self._jobs or not self._alive.acquire(blocking=False):
-                    return
 
 
 def _call(monitors: list[MonitorHooks], hook: str, errors: ErrorReporter, *args: Any) -> dict[int, dict[str, Any]]:
@@ -169,11 +139,10 @@ def _call(monitors: list[MonitorHooks], hook: str, errors: ErrorReporter, *args:
     return {monitor: values for monitor, values in returned.items() if values}
 
 
-def _wait_for(reports: list[WindowReport], errors: ErrorReporter) -> WindowReport:
+def _wait_for(reports: list[WindowReport], arrived_at: float, errors: ErrorReporter) -> WindowReport:
     """A monitor that hangs must not keep the losses from the trackers."""
-    if reports and not wait_until(
-        lambda: reports[-1].done, max(reports[-1].deadline - time.monotonic(), _LEAST_WAIT_SECONDS)
-    ):
+    seconds = max(arrived_at + PATIENCE_SECONDS - time.monotonic(), _LEAST_WAIT_SECONDS)
+    if reports and not wait_until(lambda: reports[-1].done, seconds):
         errors.report("slow monitors", "A monitor is slower than training, so some records lack its values.")
     return WindowReport.of_several(reports)
 

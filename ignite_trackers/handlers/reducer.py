@@ -8,10 +8,7 @@ from ignite.engine import Engine, Events, State
 from ignite_trackers.core.checks import check_function, check_name, check_seconds
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.gpu import peak_gpu_bytes
-from ignite_trackers.distributed.exchange import Exchange
-from ignite_trackers.distributed.ranks import global_rank, resolve_group
-from ignite_trackers.distributed.schedule import TimeSchedule
-from ignite_trackers.handlers import running
+from ignite_trackers.handlers import late_windows, running
 from ignite_trackers.handlers.attachment import (
     RUN_ENDS,
     AnyEvents,
@@ -22,9 +19,8 @@ from ignite_trackers.handlers.attachment import (
     each_event,
     step_name,
 )
+from ignite_trackers.handlers.closing import RankOptions, WindowCloser
 from ignite_trackers.handlers.context import EngineContext, context_of, new_attachment
-from ignite_trackers.handlers.monitor_runner import PATIENCE_SECONDS
-from ignite_trackers.handlers.reducer_checks import check_numbers, check_padding, check_views
 from ignite_trackers.handlers.reducer_state import restore_totals, restore_windows, save_windows
 from ignite_trackers.handlers.subscriptions import Subscriptions
 from ignite_trackers.metrics.accumulator import MetricAccumulator
@@ -32,10 +28,10 @@ from ignite_trackers.metrics.batches import BatchSizes, weigh
 from ignite_trackers.metrics.means import Means
 from ignite_trackers.metrics.outputs import TIMING, Group, OutputTransform
 from ignite_trackers.metrics.parser import OutputParser
+from ignite_trackers.metrics.parts import RankPart
 from ignite_trackers.metrics.reductions import Reductions
-from ignite_trackers.metrics.result import WindowResult
 from ignite_trackers.metrics.saved import SavedWindows
-from ignite_trackers.metrics.stats import MetricKey, MetricStats
+from ignite_trackers.metrics.stats import MetricKey
 from ignite_trackers.metrics.totals import RunningTotals
 
 # Who attached a reducer. One for monitors alone is hidden, and the handlers go on logging current values.
@@ -44,8 +40,6 @@ BY_SETUP = "setup_tracking"
 FOR_MONITORS = "monitors"
 
 _PEAKS = MetricKey("system", reduction="max")
-_RUNS_PER_EPOCH = 2**20  # More than any evaluator makes.
-_SECONDS_FOR_MONITORS = 1.0
 
 
 class DistributedReducer:
@@ -56,7 +50,9 @@ class DistributedReducer:
     Args:
         group: the process group to combine over; by default all ranks.
         local: combine nothing across ranks, for an engine that runs on one rank only.
-        timeout: the most seconds to wait for another rank. The window is then written as partial.
+        timeout: a window is written as partial once a rank has been silent for this many seconds. Training goes on
+            meanwhile.
+        backend: "gloo" keeps logging off the GPU's network. By default it uses NCCL if the group does.
         batch_size: `batch -> weight`; by default the length of the batch's first tensor, checked against the loader.
         reductions: glob patterns of keys to "mean", "sum", "min", "max" or "last". The first that matches counts.
         strict: raise `TrackerError` in place of each warning, as it also does beside a strict logger.
@@ -85,6 +81,7 @@ class DistributedReducer:
         strict: bool = False,
         output_transform: OutputTransform | None = None,
         name: str | None = None,
+        backend: str | None = None,
     ) -> None:
         check_seconds(timeout, "timeout")
         check_function(batch_size, "batch_size")
@@ -93,35 +90,41 @@ class DistributedReducer:
             check_name(name, "name")
         if group is not None and (local or not (hasattr(group, "rank") or group == -100)):
             raise ValueError("group must be a torch.distributed process group, and can't be combined with local=True")
-        self._group = group
-        self._local = local
-        self._timeout = timeout
+        if backend not in (None, "gloo"):
+            raise ValueError(f'backend must be "gloo", or None for that of the job, not {backend!r}')
+        self._options = RankOptions(group, local, timeout, backend, name)
         self._batch_size = batch_size
         self._strict = strict
         self._transform = output_transform
-        self._name = name
         self._window = MetricAccumulator()
         self._parser = OutputParser(self._window, Reductions(reductions))
         self._subscriptions = Subscriptions(by_iteration=False, takes_views=False)
         self._attachment: Attachment | None = None
-        self._exchange: Exchange | None = None  # None in a process that is on its own.
-        self._schedule: TimeSchedule | None = None
-        self._means: Means | None = None
+        self._means: tuple[object, Means | None] = (None, None)
         self._errors = ErrorReporter(strict)
         self._running = False
         self._last_iteration = 0
-        self._first_run = 0
-        self._last_window: list[MetricStats] = []
+        self._last_window = RankPart([])
         self._restored: SavedWindows | None = None
         self._context = EngineContext()
+        self._closer = WindowCloser(
+            self._context, self._window, self._subscriptions, RankOptions(local=True), "", None, False
+        )
 
     @property
     def result(self) -> Means | None:
-        """The last window of the current or last run, or None before its first. Reading it waits for the GPU."""
+        """The last window of the current or last run, or None before its first.
+
+        Reading its numbers waits for the GPU and for the other ranks.
+        """
         latest = self._subscriptions.latest
-        if latest and not (self._means and self._means.window is latest):
-            self._means = Means(latest)
-        return self._means if latest else None
+        if latest and not latest.has_own_values and not latest.read().keys:  # The run ended with a full window.
+            latest = self._subscriptions.latest_with_values
+        if latest is not self._means[0]:
+            self._means = (latest, Means(latest) if latest else None)
+        if latest:
+            latest.want()
+        return self._means[1]
 
     def attach(self, engine: Engine, event: AnyEvents, *, every_secs: float | None = None) -> Attachment:
         """Close a window at `event` and when the run ends. Replaces the engine's earlier reducer.
@@ -147,9 +150,12 @@ class DistributedReducer:
         context.totals = RunningTotals({})
         context.parser = self._parser
         events = each_event(event)
-        self._every_secs = every_secs
-        self._pairing = self._name or ",".join([step_name(engine), *(getattr(e, "name", e) for e in events)])
+        pairing = self._options.name or ",".join([step_name(engine), *(getattr(e, "name", e) for e in events)])
         self._subscriptions = Subscriptions(any(map(counts_iterations, events)), takes_views=self._transform is None)
+        closer = self._closer = context.closer = WindowCloser(
+            context, self._window, self._subscriptions, self._options, pairing, every_secs, self.role == BY_USER
+        )
+        attachment.on_remove(closer.detach)
         self._closes_each_epoch = any(e == Events.EPOCH_COMPLETED and not getattr(e, "filter", None) for e in events)
         self._closes_only_at_end = events == [Events.COMPLETED]
         attachment.on(Events.STARTED, self._begin_run, Order.REDUCE)
@@ -170,8 +176,8 @@ class DistributedReducer:
         if self._running:
             self._add_last_measurements("before_save")
         # A run that was stopped has written its last window early. If it goes on, that window is still open.
-        window = self._window.stats() if self._running else self._last_window
-        is_alone = self._exchange is None
+        window = self._window.stats() if self._running else [self._last_window.read()][: len(self._last_window.pieces)]
+        is_alone = self._closer.exchange is None
         return save_windows(self._context, self._last_iteration, window, self._running, is_alone).to_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -185,32 +191,18 @@ class DistributedReducer:
     # The rest is for the package's own parts.
 
     def close_window(self, engine: Engine) -> None:
-        if not self._running:
-            return
         iteration = engine.state.iteration
-        plan = self._schedule.propose(iteration, self._exchange is None) if self._schedule else None
-        if self._schedule and plan is None:
-            return
-        self._complete_window(iteration)
-        if self._exchange:
-            result, plan = self._exchange.close(self._window, iteration, plan)
-        else:
-            result = self._own_result(self._window.stats(), iteration)
-        if self._schedule and plan:
-            self._schedule.adopt(plan, iteration, closed=result is not None)
-        self._publish(result)
+        if self._running and self._closer.is_due(iteration):
+            self._complete_window(iteration)
+            self._closer.close(iteration)
 
     def close_alone(self) -> None:
         """End a run that an error has cut short. Other ranks may be anywhere, so its window is this rank's only."""
         if self._running:
             self._add_last_measurements("before_save")
             self._running = False
-            self._last_window = self._window.take()
-            self._publish(self._own_result(self._last_window, self._last_iteration))
-
-    def realign_runs(self, trainer: Engine) -> None:
-        """Called where all ranks pass, so that one evaluation too many on some of them doesn't offset later ones."""
-        self._first_run += _RUNS_PER_EPOCH
+            self._last_window = RankPart(self._window.pieces())
+            self._closer.close_alone(self._last_window, self._last_iteration)
 
     def reopens_window(self, engine: Engine) -> bool:
         """Whether the iteration that has just begun continues a window from a checkpoint."""
@@ -224,29 +216,19 @@ class DistributedReducer:
     def _begin_run(self, engine: Engine) -> None:
         errors = self._context.errors
         self._errors = errors.as_strict() if self._strict and not errors.strict else errors
-        group = resolve_group(self._group, self._local)
-        if group is None:
-            self._exchange = None
-        elif self._exchange is None or self._exchange.group() is not group:
-            self._exchange = Exchange(self._pairing, group, self._timeout, self._errors)
         iteration = engine.state.iteration
         if not 0 < self._last_iteration <= iteration or (self._closes_only_at_end and self.role != FOR_MONITORS):
-            self._window.take()  # What a failed run left belongs only to a run that goes on from there.
+            self._window.clear()  # What a failed run left belongs only to a run that goes on from there.
         self._running = True
         self._loader: Any = self
         running.begin_run(engine)
         if engine.last_event_name == Events.STARTED:
             self._context.observations = None  # Those of a step that failed.
             self._context.fed_early = -1
-        self._last_window = []
-        self._schedule = TimeSchedule(self._every_secs, iteration) if self._every_secs else None
+        self._last_window = RankPart([])
         self._subscriptions.begin_run(engine)
         self._context.subscriptions = self._subscriptions
-        if self._exchange:
-            self._exchange.errors = self._errors
-            self._exchange.begin_run(self._first_run)
-            if self._errors.strict or global_rank() == self._exchange.ranks[0]:
-                check_padding(engine, self._subscriptions.by_iteration, self._errors)
+        self._closer.begin_run(engine, self._errors)
 
     def _add_iteration(self, engine: Engine) -> None:
         state = engine.state
@@ -264,11 +246,13 @@ class DistributedReducer:
         if self._subscriptions.views or context.measurements or not context.timer_keys.issuperset(state.times):
             groups = self._other_groups(state) + groups
         weight = weigh(state.batch, self._batch_size, self._errors) if self._batch_size else self._sizes.of(state.batch)
-        self._parser.feed(state, context.new_times, groups, weight, self._errors)
+        weight = self._parser.feed(state, context.new_times, groups, weight, self._errors)
         if observations := context.observations:
             context.observations = None
             self._parser.feed_observations(observations, weight, state.iteration, self._errors)
         self._last_iteration = state.iteration
+        if late_windows.waiting:
+            late_windows.write_arrived()
         for passes in self._closing_filters:
             if passes is None or passes(engine, state.iteration):
                 self.close_window(engine)
@@ -276,14 +260,15 @@ class DistributedReducer:
     def _take_up(self, engine: Engine) -> None:
         """The engine has started over, or goes on from a checkpoint."""
         saved = self._restored
-        reopens = self.reopens_window(engine) and self._exchange is None
+        is_alone = self._closer.exchange is None
+        reopens = self.reopens_window(engine) and is_alone
         restore_totals(self._context, saved, engine.state.iteration - 1, reopens)
         self._context.fed_early = -1
         if saved:
-            self._window.take()
-            if self._exchange is None and saved.iteration == engine.state.iteration - 1:
+            self._window.clear()
+            if is_alone and saved.iteration == engine.state.iteration - 1:
                 self._window.include(saved.open if reopens else [])
-                restore_windows(self._subscriptions, saved, self._own_result)
+                restore_windows(self._subscriptions, saved, self._closer.own_result)
             self._restored = None
 
     def _other_groups(self, state: State) -> list[Group]:
@@ -323,45 +308,11 @@ class DistributedReducer:
             return
         self._running = False
         running.end_run(engine)
-        iteration = engine.state.iteration
-        self._complete_window(iteration)
-        self._last_window = self._window.stats()
-        if self._exchange:
-            self._publish(self._exchange.finish(self._window, iteration))
-        else:
-            self._publish(self._own_result(self._last_window, iteration))
-        # A moment for the monitors, so that their findings are there when `run` returns. Only `strict` waits for a GPU.
-        latest = self._subscriptions.latest
-        seconds = _SECONDS_FOR_MONITORS if latest is None or latest.ready() else 0
-        self._context.monitors.finish(PATIENCE_SECONDS if self._strict else seconds)
+        self._complete_window(engine.state.iteration)
+        self._last_window = RankPart(self._window.pieces())
+        self._closer.end_run(engine, self._last_window)
+        self._closer.wait_for_monitors(self._strict)
         self._errors.raise_held()
-
-    def _own_result(self, stats: list[MetricStats], iteration: int) -> WindowResult | None:
-        rank = global_rank()
-        return WindowResult.of_one_rank(stats, self._exchange.ranks if self._exchange else [rank], rank, iteration)
-
-    def _publish(self, result: WindowResult | None) -> None:
-        if result is not None:
-            is_ready = result.ready()
-            if is_ready:
-                result.read()
-            # A window that is still on the GPU is checked in the monitors' thread.
-            report = self._context.monitors.submit(result, self._errors, None if is_ready else self._check)
-            if self._exchange is None:  # As late as can be, so that a signal which closes the logger still finds it.
-                self._window.take()
-            self._context.totals.add(result)
-            self._subscriptions.publish(result, report)
-            if is_ready:
-                self._check(result)
-        self._errors.raise_held()
-
-    def _check(self, result: WindowResult) -> None:
-        if result.lost_in_flight and self._exchange:
-            self._exchange.collective_failed(f"no numbers from ranks {result.missing_ranks}")
-        if self._errors.strict or result.is_reporting_rank:  # One rank warns for all, but an error is raised on each.
-            check_numbers(result, self._name, self._errors)
-            if self._subscriptions.views:
-                check_views(result, self._errors)
 
 
 def ensure_reducer(engine: Engine) -> None:
@@ -373,7 +324,7 @@ def ensure_reducer(engine: Engine) -> None:
 
 
 def _detach(context: EngineContext, engine: Engine | None) -> None:
-    context.reducer = context.subscriptions = context.observations = None
+    context.reducer = context.closer = context.subscriptions = context.observations = None
     running.end_run(engine)
     context.monitors.finish(0)
     context.monitors.sum_up()

@@ -1,11 +1,39 @@
 """The reducer's warnings that a mean is not what it seems."""
 
+from typing import Any
+
+import torch.distributed as dist
 from ignite.engine import Engine
 
 from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.distributed.ranks import is_distributed, launch
 from ignite_trackers.metrics.batches import padding_sampler
 from ignite_trackers.metrics.result import WindowResult
 from ignite_trackers.metrics.stats import COUNT
+
+
+def check_launch(errors: ErrorReporter) -> None:
+    """For a reducer that has no process group."""
+    if not is_distributed() and (job := launch()).size > 1 and job.rank == 0:
+        errors.report(
+            "no process group",
+            f"By {job.source} this is one of {job.size} processes, but torch.distributed isn't initialized, so the "
+            "logged means cover this process alone. Call init_process_group (gloo will do) before the run. If the "
+            "processes are separate runs, this needs no action.",
+        )
+
+
+def check_writer_in_group(group: Any, writer: int, errors: ErrorReporter) -> None:
+    """Said by the writer, and by the group's first rank, since the writer may not come here at all."""
+    if group is None or not is_distributed():
+        return
+    ranks = [] if group == dist.GroupMember.NON_GROUP_MEMBER else dist.get_process_group_ranks(group)
+    if writer not in ranks and dist.get_rank() in (writer, *ranks[:1]):
+        errors.report(
+            "group",
+            f"Rank {writer} writes the logs, but it isn't in the group=, so that group's means are logged nowhere. "
+            f"Pass rank={ranks[0] if ranks else '<a rank of the group>'}.",
+        )
 
 
 def check_numbers(result: WindowResult, name: str | None, errors: ErrorReporter) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ignite_trackers.handlers.context import EngineContext
 from ignite_trackers.handlers.subscriptions import Subscriptions
+from ignite_trackers.metrics.parts import RankPart
 from ignite_trackers.metrics.result import WindowResult
 from ignite_trackers.metrics.saved import SavedWindows
 from ignite_trackers.metrics.stats import MetricStats
@@ -27,9 +28,9 @@ def save_windows(
 def restore_totals(context: EngineContext, saved: SavedWindows | None, done: int, reopens_window: bool) -> None:
     """Set the totals for an engine that has `done` that many iterations."""
     # A checkpoint from a signal handler counts the step that it interrupted as done.
-    if not done or saved is None or saved.seen is None or done - saved.iteration not in (0, 1):
+    if not done or saved is None or done - saved.iteration not in (0, 1):
         context.totals = RunningTotals(None if done else {})
-    elif reopens_window:  # Its counts come again when it closes.
+    elif reopens_window and saved.seen is not None:  # Its counts come again when it closes.
         again = counts_in(saved.open)
         units = {*saved.seen, *saved.unseen}
         seen = {unit: saved.seen.get(unit, 0) + saved.unseen.get(unit, 0) - again.get(unit, 0) for unit in units}
@@ -43,10 +44,10 @@ def restore_totals(context: EngineContext, saved: SavedWindows | None, done: int
 def restore_windows(
     subscriptions: Subscriptions,
     saved: SavedWindows,
-    as_result: Callable[[list[MetricStats], int], WindowResult | None],
+    as_result: Callable[[RankPart, int], WindowResult | None],
 ) -> None:
     """Give each handler the closed windows that it had not yet written."""
     for tag, subscription in subscriptions.all():
         if tag in saved.unread:
             iteration, stats = saved.unread[tag]
-            subscription.unread = list(filter(None, [as_result([stats], iteration)]))
+            subscription.unread = list(filter(None, [as_result(RankPart([stats]), iteration)]))

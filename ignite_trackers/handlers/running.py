@@ -31,6 +31,17 @@ def end_run(engine: Engine | None) -> None:
             runs.remove(entry)
 
 
+def enclosing_engines(engine: Engine) -> list[Engine]:
+    """The others that are in a run in this thread, the innermost first."""
+    engines = [reference() for owner, reference in reversed(runs[:]) if owner == threading.get_ident()]
+    return [other for other in engines if other is not None and other is not engine and _is_alive(other)]
+
+
+def pulse() -> list[int]:
+    """Changes whenever a tracked engine of this process gets on."""
+    return [engine.state.iteration for _, reference in runs[:] if (engine := reference()) is not None]
+
+
 def stepping_engine() -> Engine | None:
     """The innermost of this thread. A thread without a run, such as `DataParallel` starts, works for the only other."""
     thread = threading.get_ident()

@@ -26,6 +26,7 @@ from ignite_trackers.handlers.monitors.system import SystemMonitor
 from ignite_trackers.handlers.monitors.throughput import ThroughputMonitor
 from ignite_trackers.handlers.monitors.time_budget import TimeMonitor
 from ignite_trackers.handlers.reducer import BY_SETUP, DistributedReducer
+from ignite_trackers.handlers.reducer_checks import check_writer_in_group
 from ignite_trackers.handlers.state import StepTransform, step_for
 from ignite_trackers.handlers.timing import add_time_handlers
 from ignite_trackers.handlers.visualization import VisualizationHandler, Visualizer
@@ -61,6 +62,7 @@ def setup_tracking(
     local_evaluators: str | Collection[str] = (),
     group: Any = None,
     timeout: float = 60.0,
+    backend: str | None = None,
     batch_size: Any = None,
     reductions: Mapping[str, str] | None = None,
     serve: bool = False,
@@ -91,7 +93,7 @@ def setup_tracking(
         visualizers: functions as for `VisualizationHandler`, by tag. An evaluator's is called when it has run, and
             the trainer's after each epoch.
         local_evaluators: the tags of evaluators that run on the writing rank alone.
-        group, timeout, batch_size, reductions: as for `DistributedReducer`.
+        group, timeout, backend, batch_size, reductions: as for `DistributedReducer`.
         serve: also start TensorBoard's server.
         trackers, config, name, rank, strict, on_existing, mask, unmask: as for `TrackerLogger`.
 
@@ -132,6 +134,7 @@ def setup_tracking(
             group=None if tag in local else group,
             local=tag in local,
             timeout=timeout,
+            backend=backend,
             batch_size=batch_size,
             reductions=reductions,
             output_transform=output_transform if training else None,
@@ -151,6 +154,7 @@ def setup_tracking(
         handlers[tag] = [handler]
         if tag in visualizers:
             handlers[tag].append(VisualizationHandler(tag, visualizers[tag], trainers_step))
+    check_writer_in_group(group, rank, ErrorReporter(strict))
     if rank == global_rank():
         writer_options.check_folder(trackers)
 
@@ -177,7 +181,7 @@ def setup_tracking(
     for monitor in monitors:
         attachments.keep(monitor.attach(trainer))
     for tag, evaluator in list(engines.items())[1:]:
-        _attach_evaluator(logger, trainer, evaluator, reducers[tag], handlers[tag])
+        _attach_evaluator(logger, evaluator, reducers[tag], handlers[tag])
         for monitor in monitors:
             if (watching := monitor.on_evaluator(trainer, tag, evaluator)) is not None:
                 attachments.keep(watching)
@@ -187,12 +191,11 @@ def setup_tracking(
 
 
 def _attach_evaluator(
-    logger: TrackerLogger, trainer: Engine, evaluator: Engine, reducer: DistributedReducer, handlers: list[Any]
+    logger: TrackerLogger, evaluator: Engine, reducer: DistributedReducer, handlers: list[Any]
 ) -> None:
     attachments = logger._attachments
     attachments.keep(add_time_handlers(evaluator))
     attachments.keep(reducer.attach(evaluator, Events.COMPLETED))
-    attachments.keep(new_attachment(trainer)).on(Events.EPOCH_STARTED, reducer.realign_runs, Order.REDUCE)
     extras = attachments.keep(new_attachment(evaluator))
     extras.on(Events.STARTED, lambda _: attachments.write_closed_windows())
     for handler in handlers:

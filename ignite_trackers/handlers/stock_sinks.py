@@ -1,6 +1,7 @@
 """Lets the handlers write to Ignite's own loggers as they do to ours."""
 
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,12 @@ from ignite_trackers.writer.summary_writer import SummaryWriterAdapter
 class _StockSink(Sink):
     """Writes through one of Ignite's loggers, on the caller's thread."""
 
+    is_thread_safe = False
+    has_trackers = True
+
     def __init__(self, logger: Any, log_dir: str) -> None:
         super().__init__(ErrorReporter(), Path(log_dir))
-        self._logger = weakref.proxy(logger)
+        self._logger: Any = weakref.proxy(logger)
 
     def is_active(self) -> bool:
         return True
@@ -30,7 +34,23 @@ class _StockSink(Sink):
         if pending:
             pending.seal()
             self._last_step = pending.record.step
-            self.errors.attempt("Ignite's logger", self._write, pending.finish())
+            record = pending.finish()
+            if not record.is_empty():
+                self.errors.attempt("Ignite's logger", self._write, record)
+
+    def before_close(self, action: Callable[[], object]) -> None:
+        """Ignite's loggers have no hook for it, so this one object gets a `close` of its own."""
+        logger = self._logger
+        if "close" not in vars(logger):
+            close = logger.close
+
+            def act_and_close() -> None:
+                try:
+                    action()
+                finally:
+                    close()
+
+            logger.close = act_and_close
 
     def _write(self, record: Record) -> None:
         raise NotImplementedError
@@ -44,6 +64,9 @@ class _StockTensorboard(_StockSink):
         """One event for the whole record. The public `add_scalar` makes one for each value, and may rewrite tags."""
         summary = {"value": record_values(record, self.log_dir, self.errors)}
         self._logger.writer._get_file_writer().add_summary(summary, record.step, record.time)
+
+    def flush(self) -> None:
+        self._logger.writer.flush()
 
 
 class _StockWandb(_StockSink):
@@ -59,6 +82,11 @@ class _StockWandb(_StockSink):
         if self._rows is None or self._rows.run is not run:
             self._rows = WandbRows(run, self.errors, shared=True, lead=True)
         self._rows.write(record)
+
+
+def is_writing(logger: Any) -> bool:
+    """False for our logger on a rank that doesn't write."""
+    return bool(getattr(getattr(logger, "__dict__", {}).get("_sink"), "has_trackers", True))
 
 
 def sink_of(logger: Any, context: EngineContext) -> Sink | None:

@@ -8,6 +8,7 @@ from ignite.engine import Engine
 from ignite.handlers.base_logger import BaseHandler
 
 from ignite_trackers.handlers.attachment import Event, attached_handlers, counts_iterations
+from ignite_trackers.handlers.late_windows import LateWindows
 from ignite_trackers.handlers.monitor_runner import WindowReport
 from ignite_trackers.metrics.outputs import OutputTransform
 from ignite_trackers.metrics.result import WindowResult
@@ -29,6 +30,7 @@ class Subscription:
     Attributes:
         unread, reports: the closed windows, and what the monitors make of them.
         in_flight: those that a handler has taken but not yet submitted. A signal may close the logger just then.
+        late: those that it has taken, and that have yet to come from other ranks.
         notes: what monitors have said apart from any window.
         on_iterations: whether the handler is attached to an iteration event, whatever else it is attached to.
         metrics_written, last_iteration: `state.metrics` and the iteration at its last write.
@@ -37,6 +39,7 @@ class Subscription:
     unread: list[WindowResult] = field(default_factory=list)
     reports: list[WindowReport] = field(default_factory=list)
     in_flight: list[WindowResult] = field(default_factory=list)
+    late: LateWindows = field(default_factory=LateWindows)
     notes: dict[str, Any] = field(default_factory=dict)
     on_iterations: bool = False
     metrics_written: dict[Any, Any] = field(default_factory=dict)
@@ -62,13 +65,14 @@ class Subscriptions:
     Attributes:
         by_iteration: whether the reducer closes its windows at an iteration event.
         views: the handlers' own output transforms by tag, which the reducer applies too if it `takes_views`.
-        latest: the last window.
+        latest, latest_with_values: the last window, and the last to which this rank added something.
     """
 
     def __init__(self, by_iteration: bool, takes_views: bool) -> None:
         self.by_iteration = by_iteration
         self.views: dict[str, OutputTransform] = {}
         self.latest: WindowResult | None = None
+        self.latest_with_values: WindowResult | None = None
         self._latest_report = WindowReport()
         self._takes_views = takes_views
         self._by_handler: weakref.WeakKeyDictionary[Subscriber, weakref.WeakKeyDictionary[Any, Subscription]]
@@ -76,10 +80,12 @@ class Subscriptions:
 
     def begin_run(self, engine: Engine) -> None:
         """Look for handlers on the engine, since a stock logger doesn't tell a handler that it has been attached."""
-        self.latest = None
+        self.latest = self.latest_with_values = None
         self.views = {}
         for by_logger in self._by_handler.values():
-            by_logger.update({logger: Subscription(notes=old.notes) for logger, old in by_logger.items()})
+            by_logger.update(
+                {logger: Subscription(late=old.late, notes=old.notes) for logger, old in by_logger.items()}
+            )
         for event, handler, args in attached_handlers(engine):
             if isinstance(handler, Subscriber) and args and hasattr(type(args[0]), "__weakref__"):
                 self.of(handler, args[0], event)
@@ -97,9 +103,14 @@ class Subscriptions:
     def view_of(self, handler: Subscriber) -> str:
         return handler.tag if handler.output_transform is not None and self._takes_views else ""
 
-    def publish(self, result: WindowResult, report: WindowReport) -> None:
+    def publish(self, result: WindowResult, report: WindowReport | None) -> None:
+        """There is no `report` on a rank where nothing reads the window."""
         self.latest = result
-        self._latest_report = report
+        self._latest_report = report or WindowReport()
+        if result.has_own_values:
+            self.latest_with_values = result
+        if report is None:
+            return
         for _, subscription in self.all():
             # A handler that writes rarely gets its windows merged early, which keeps the memory constant.
             if len(subscription.unread) >= _MOST_UNREAD and all(unread.ready() for unread in subscription.unread):
@@ -108,6 +119,9 @@ class Subscriptions:
                 subscription.reports[:done] = [WindowReport.of_several(subscription.reports[:done])]
             subscription.unread.append(result)
             subscription.reports.append(report)
+
+    def loggers(self) -> list[Any]:
+        return [logger for by_logger in self._by_handler.values() for logger in by_logger]
 
     def all(self) -> list[tuple[str, Subscription]]:
         """Each with its handler's tag."""

@@ -19,6 +19,7 @@ from ignite_trackers.core.gpu import peak_gpu_bytes
 from ignite_trackers.distributed.exchange import Exchange
 from ignite_trackers.distributed.ranks import global_rank, resolve_group
 from ignite_trackers.metrics.accumulator import Layout, MetricAccumulator
+from ignite_trackers.metrics.parts import RankPart
 from ignite_trackers.metrics.result import WindowResult
 from ignite_trackers.metrics.stats import COUNT, TOTAL, WEIGHT, MetricKey, MetricStats
 
@@ -152,15 +153,18 @@ def _combine(stats: Mapping[str, list[MetricStats]], timeout: float) -> WindowRe
     """One collective for all of the named meters."""
     window = MetricAccumulator()
     window.include(MetricStats((_KEY._replace(name=name),), part.array) for name in stats for part in stats[name])
+    part = RankPart(window.stats())
     group = resolve_group(None)
     if group is None:
-        return WindowResult.of_one_rank(window.stats(), [0], 0, 0)
+        return WindowResult.of_one_rank(part, [0], 0, 0)
     if not _exchanges or _exchanges[0].group() is not group:
         _exchanges[:] = [Exchange("synchronize", group, timeout, ErrorReporter())]
     exchange = _exchanges[0]
     exchange.timeout = timeout
     exchange.begin_run()
-    return exchange.finish(window, 0)
+    result = exchange.close(part, 0, is_last=True, is_wanted=True, waits=True).read()
+    exchange.rest()
+    return result
 
 
 def _synchronize(meters: Mapping[str, Any], timeout: float) -> None:

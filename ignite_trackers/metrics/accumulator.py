@@ -3,18 +3,20 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from ignite_trackers.core.device import to_device
-from ignite_trackers.metrics.stats import MetricKey, MetricStats, combine, stats_of_rows, to_device_of
+from ignite_trackers.core.device import to_device, widest_float
+from ignite_trackers.metrics.parts import MetricRows, Piece
+from ignite_trackers.metrics.stats import FIELDS, MetricKey, MetricStats, combine, stats_of_rows
 
 _ROWS_PER_FOLD = 128
 
 Weight = float | torch.Tensor
+_Row = tuple["Layout", Any, Weight, int]
 
 
 class Layout:
@@ -39,7 +41,7 @@ class MetricAccumulator:
     """
 
     def __init__(self) -> None:
-        self._rows: list[tuple[Layout, Any, Weight, int]] = []
+        self._rows: list[_Row] = []
         self._stats: list[MetricStats] = []
 
     def __bool__(self) -> bool:
@@ -62,12 +64,18 @@ class MetricAccumulator:
         """The statistics so far, apart for each device that holds some. Later rows don't change them."""
         if self._rows or len(self._stats) > 1:
             rows, before = self._rows[:], self._stats  # A signal handler may fold them too, in the middle of this.
-            by_layout = defaultdict(list)
-            for row in rows:
-                by_layout[row[0]].append(row)
-            folded = _by_device([*before, *map(_fold, by_layout.values())])
+            folded = _by_device([*before, *(_fold(_stack(alike)) for alike in _by_layout(rows))])
             self._stats, self._rows = folded, []  # In one statement, so that Ctrl-C leaves each row counted once.
         return self._stats
+
+    def pieces(self) -> list[Piece]:
+        """All that it holds, with as few operations on a device as can be. Later rows don't change them."""
+        if len(self._rows) > FIELDS * len(_by_layout(self._rows)):  # By now the statistics are the smaller.
+            return [*self.stats()]
+        return [*self._stats, *map(_stack, _by_layout(self._rows))]
+
+    def clear(self) -> None:
+        self._stats, self._rows = [], []
 
     def include(self, stats: Iterable[MetricStats]) -> None:
         self._stats = _by_device([*self._stats, *stats])
@@ -79,24 +87,53 @@ class MetricAccumulator:
         return stats
 
 
-def _fold(same_layout: list[tuple[Layout, Any, Weight, int]]) -> MetricStats:
+def _by_layout(rows: list[_Row]) -> list[list[_Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row[0]].append(row)
+    return list(groups.values())
+
+
+def _stack(same_layout: list[_Row]) -> MetricRows:
     layouts, numbers, weights, iterations = zip(*same_layout, strict=True)
     keys = layouts[0].keys
-    rows: Any
+    values: Any
     if isinstance(numbers[0], torch.Tensor):
-        rows = torch.stack(numbers)
+        values = _stack_tensors(numbers)
     else:
         shape = (len(numbers), len(keys))
-        rows = np.fromiter(itertools.chain.from_iterable(numbers), float, math.prod(shape)).reshape(shape)
-    if on_device := [weight for weight in weights if not isinstance(weight, (int, float))]:
-        # A weight that was counted on a device, such as a number of tokens, can't be read. The rows go to it.
-        if isinstance(rows, np.ndarray):
-            rows = to_device(rows, on_device[0].device)
-        each = [weight if isinstance(weight, torch.Tensor) else rows.new_full((), weight) for weight in weights]
-        all_weights = torch.stack([weight.to(rows.device) for weight in each])
-    else:
-        all_weights = to_device_of(rows, np.array(weights, float))
-    return stats_of_rows(keys, rows, all_weights, to_device_of(rows, np.array(iterations, float)))
+        values = np.fromiter(itertools.chain.from_iterable(numbers), float, math.prod(shape)).reshape(shape)
+    return MetricRows(keys, values, _stack_weights(weights), np.array(iterations, float))
+
+
+def _stack_weights(weights: Sequence[Weight]) -> Any:
+    """A weight that was counted on a device, such as a number of tokens, can't be read, so the others go to it."""
+    on_device = [weight for weight in weights if not isinstance(weight, (int, float))]
+    if not on_device:
+        return np.array(weights, float)
+    device = on_device[0].device
+    dtype = widest_float(device)
+    each = [
+        weight if isinstance(weight, torch.Tensor) else on_device[0].new_full((), weight, dtype=dtype)
+        for weight in weights
+    ]
+    return _stack_tensors([weight.to(device) for weight in each])
+
+
+def _stack_tensors(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    if len(tensors) == 1:
+        return tensors[0][None]
+    if len({tensor.dtype for tensor in tensors}) > 1:  # Promotion would round an int64 count to a bfloat16.
+        tensors = [tensor.to(widest_float(tensor.device)) for tensor in tensors]
+    return torch.stack(list(tensors))
+
+
+def _fold(rows: MetricRows) -> MetricStats:
+    """On the device of the values or of the weights, if either is on one."""
+    devices = [array.device for array in rows[1:] if isinstance(array, torch.Tensor)]
+    if not devices:
+        return stats_of_rows(*rows)
+    return stats_of_rows(rows.keys, *(to_device(array, devices[0]) for array in rows[1:]))
 
 
 def _by_device(parts: list[MetricStats]) -> list[MetricStats]:

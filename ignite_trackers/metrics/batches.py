@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
-from ignite_trackers.core.device import gather
 from ignite_trackers.core.errors import ErrorReporter, describe
 from ignite_trackers.core.flatten import as_scalar
 from ignite_trackers.core.shapes import named_values
@@ -21,13 +20,11 @@ _ADVICE = "It weighs the means and counts the samples. To settle it, pass batch_
 
 
 def weigh(batch: Any, batch_size: Callable[[Any], Any], errors: ErrorReporter) -> float | torch.Tensor:
-    """The user's count of the batch. One that is on a device stays there, as a copy."""
+    """The user's count of the batch. One that is on a device stays there, and is still the user's own."""
     try:
         size = batch_size(batch)
         weight = as_scalar(size)
-        if isinstance(weight, torch.Tensor):
-            return gather({0: weight})[0][1][0]
-        if weight is not None and 0 <= weight < math.inf:
+        if isinstance(weight, torch.Tensor) or (weight is not None and 0 <= weight < math.inf):
             return weight
         fault = f"returned {size!r:.80}, which is no number of samples"
     except Exception as error:

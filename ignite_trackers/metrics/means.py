@@ -15,8 +15,13 @@ class Means:
     """
 
     def __init__(self, result: WindowResult, view: str = "") -> None:
-        self.window = result.read()
+        self._result = result
         self._view = view
+
+    @property
+    def window(self) -> WindowResult:
+        """The statistics behind the numbers, for the package's own monitors."""
+        return self._result.read()
 
     def __repr__(self) -> str:
         return f"<Means at iteration {self.iteration}: losses={self.losses}, metrics={self.metrics}>"

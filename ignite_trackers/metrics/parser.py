@@ -41,10 +41,11 @@ class OutputParser:
 
     def feed(
         self, state: Any, times: dict[str, float], groups: list[Group], weight: Weight | None, errors: ErrorReporter
-    ) -> None:
+    ) -> Weight:
         """Give the accumulator the `times` of our timers and the numbers in `groups`, and empty `times`.
 
-        A step has a `weight`, which is counted too. Numbers on a device are copied there, as one vector.
+        A step has a `weight`, which is counted too. Numbers on a device are copied there, and so is the weight, which
+        is returned.
         """
         taken = times.copy()  # A signal handler may feed them too, in the middle of this.
         times.clear()
@@ -65,9 +66,10 @@ class OutputParser:
             layout = self._layout_of(tuple(names), errors)
             self._last = (names, layout)
         if on_device:
-            self._add_row(layout, on_host, on_device, weight, state.iteration)
-        elif on_host:
+            return self._add_row(layout, on_host, on_device, weight, state.iteration)
+        if on_host:
             self._accumulator.add(layout, on_host, weight, state.iteration)
+        return weight
 
     def feed_row(self, groups: Iterable[Group], weight: Weight, iteration: int, errors: ErrorReporter) -> None:
         """Numbers that count as a further observation at that iteration."""
@@ -110,13 +112,18 @@ class OutputParser:
 
     def _add_row(
         self, layout: Layout, on_host: list[float], on_device: dict[int, torch.Tensor], weight: Weight, iteration: int
-    ) -> None:
+    ) -> Weight:
         if on_device:
-            for positions, vector in gather(on_device):
+            vectors = gather(on_device)
+            for positions, vector in vectors:
+                if on_device[positions[-1]] is weight:  # A step's weight is the last of its numbers.
+                    weight = vector[-1]
+            for positions, vector in vectors:
                 self._accumulator.add(layout.part(positions, vector.device), vector, weight, iteration)
             layout = layout.part(tuple(at for at in range(len(layout.keys)) if at not in on_device), None)
         if on_host:
             self._accumulator.add(layout, on_host, weight, iteration)
+        return weight
 
     def report_mixed_types(self, iteration: int, errors: ErrorReporter) -> None:
         """Keys that were numbers at some of a window's iterations only. Of the last one, the handler tells."""

@@ -1,13 +1,15 @@
 """A closed window, with every rank's part in it."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ignite_trackers.core.device import Array, HostCopy
+from ignite_trackers.core.device import Array
+from ignite_trackers.metrics.parts import NO_STATS, RankPart
 from ignite_trackers.metrics.stats import (
     BAD_AT,
     COUNT,
@@ -16,23 +18,72 @@ from ignite_trackers.metrics.stats import (
     MIN,
     TOTAL,
     WEIGHT,
-    MetricKey,
     MetricStats,
     combine,
     empty_stats,
     merge,
 )
 
+_BYTES_MADE_PER_BYTE = 8  # For the names and floats that are made from the statistics.
 
-class RankStats(NamedTuple):
-    """Statistics of shape (members, FIELDS, keys), perhaps still on their way from a device.
 
-    `members` are positions in the group. A member whose part never came has a negative count.
+class Source(Protocol):
+    """Where a window's numbers come from. They pass two stages: arriving from other ranks, and coming off a device.
+
+    Attributes:
+        iteration: where the window closed. On arrival it becomes that of the rank with the most batches.
+        own: this rank's part.
+        arrived_at: when the last part came, by `time.monotonic`.
     """
 
-    keys: tuple[MetricKey, ...]
-    members: Sequence[int]
-    copy: HostCopy
+    iteration: int
+    own: RankPart
+    arrived_at: float
+
+    def has_arrived(self) -> bool: ...
+
+    def is_prompt(self) -> bool:
+        """Whether it has arrived, after a wait of about a second at most. If not, the ranks are out of step."""
+
+    def ready(self) -> bool:
+        """Whether `read` would return without waiting for a rank or a device."""
+
+    def want(self) -> None:
+        """Have it fetched, if the ranks are out of step."""
+
+    def settle(self) -> None:
+        """Wait for its arrival, as the logger closes."""
+
+    def read(self) -> Sequence[MetricStats | None]:
+        """The part of each rank of the group, or None for one that is missing."""
+
+
+class OwnPartOnly:
+    """The source of a window that no other rank adds to."""
+
+    def __init__(self, own: RankPart, member: int, size: int, iteration: int) -> None:
+        own.start_copy()
+        self.own = own
+        self.iteration = iteration
+        self.arrived_at = time.monotonic()
+        self._member = member
+        self._size = size
+
+    def has_arrived(self) -> bool:
+        return True
+
+    is_prompt = has_arrived
+
+    def ready(self) -> bool:
+        return self.own.ready()
+
+    def want(self) -> None:
+        pass
+
+    settle = want
+
+    def read(self) -> Sequence[MetricStats | None]:
+        return [self.own.read() if member == self._member else None for member in range(self._size)]
 
 
 class Occurrence(NamedTuple):
@@ -42,37 +93,37 @@ class Occurrence(NamedTuple):
 
 
 class WindowResult:
-    """The numbers of one window, combined over its iterations and ranks. Call `read` before anything but `ready`.
+    """The numbers of one window, combined over its iterations and ranks. Call `read` before using them.
 
     Attributes:
-        iteration: where the window closed.
         ranks, own_rank: the global ranks of the group, and this process's.
         keys, stats, rank_stats: its keys, with statistics as (FIELDS, keys) and as (FIELDS, ranks, keys).
-        missing_ranks: those whose parts it lacks.
+        missing_ranks, arrived_at: those whose parts it lacks, and when the last of the others came.
+        has_own_values: whether this rank has added anything. If not, the window may turn out to have no keys.
         totals: the running totals of samples and tokens at its end, once `RunningTotals` has got to it.
-        lost_in_flight: whether one of them took part in the collective, which then failed.
+        sources: those that it has yet to read.
     """
 
-    def __init__(
-        self, parts: Sequence["RankStats | WindowResult"], ranks: Sequence[int], own_rank: int, iteration: int
-    ) -> None:
+    def __init__(self, parts: Sequence["Source | WindowResult"], ranks: Sequence[int], own_rank: int) -> None:
         self.ranks = ranks
         self.own_rank = own_rank
-        self.iteration = iteration
-        self.lost_in_flight = False
         self.totals: dict[str, float] = {}
-        # Eight times the statistics, for the names and floats that are made from them.
-        self.nbytes: int = max(8 * part.copy.nbytes if isinstance(part, RankStats) else part.nbytes for part in parts)
+        self.sources: Sequence[Source] = [each for part in parts for each in getattr(part, "sources", [part])]
+        self.nbytes: int = max(
+            part.nbytes if isinstance(part, WindowResult) else _BYTES_MADE_PER_BYTE * len(ranks) * part.own.nbytes
+            for part in parts
+        )
+        self.has_own_values: bool = self.nbytes > 0
         self._unread = parts
+        self._iteration = 0
         self._columns: dict[tuple[str, str], int] = {}
 
     @classmethod
-    def of_one_rank(
-        cls, stats: Sequence[MetricStats], ranks: Sequence[int], own_rank: int, iteration: int
-    ) -> "WindowResult | None":
+    def of_one_rank(cls, own: RankPart, ranks: Sequence[int], own_rank: int, iteration: int) -> "WindowResult | None":
         """It is partial if the group has other ranks, and None if there are no numbers."""
-        parts = [RankStats(part.keys, [ranks.index(own_rank)], HostCopy(part.array[None])) for part in stats]
-        return cls(parts, ranks, own_rank, iteration) if parts else None
+        if not own.pieces:
+            return None
+        return cls([OwnPartOnly(own, ranks.index(own_rank), len(ranks), iteration)], ranks, own_rank)
 
     @classmethod
     def of_several(cls, results: Sequence["WindowResult"]) -> "WindowResult":
@@ -80,13 +131,32 @@ class WindowResult:
         last = results[-1]
         if len(results) == 1:
             return last
-        merged = cls(results, last.ranks, last.own_rank, last.iteration)
+        merged = cls(results, last.ranks, last.own_rank)
         merged.totals = last.totals
         return merged
 
+    @property
+    def iteration(self) -> int:
+        """Where the window closed."""
+        parts = self._unread
+        return parts[-1].iteration if parts else self._iteration
+
+    def has_arrived(self) -> bool:
+        return all(source.has_arrived() for source in self.sources)
+
+    def is_prompt(self) -> bool:
+        return all(source.is_prompt() for source in self.sources)
+
     def ready(self) -> bool:
-        """Whether `read` would return without waiting for a device."""
-        return all(part.copy.ready() if isinstance(part, RankStats) else part.ready() for part in self._unread)
+        return all(source.ready() for source in self.sources)
+
+    def want(self) -> None:
+        for source in self.sources:
+            source.want()
+
+    def settle(self) -> None:
+        for source in self.sources:
+            source.settle()
 
     def read(self) -> "WindowResult":
         """Wait for the numbers. It takes no lock: threads that call it at once work out the same values."""
@@ -98,24 +168,18 @@ class WindowResult:
         self.missing_ranks = sorted(missing)
         self.stats: Array = merge(self.rank_stats)
         self._sections = self._reduce_sections()
-        self._unread = ()
+        self._iteration = parts[-1].iteration
+        self.arrived_at: float = parts[-1].arrived_at
+        self._unread = self.sources = ()
         return self
 
-    def _read_part(self, part: "RankStats | WindowResult", missing: set[int]) -> MetricStats:
+    def _read_part(self, part: "Source | WindowResult", missing: set[int]) -> MetricStats:
         if isinstance(part, WindowResult):
-            missing.update(part.read().missing_ranks)
-            self.lost_in_flight |= part.lost_in_flight
+            missing.update(part.read().missing_ranks if part.read().keys else ())
             return MetricStats(part.keys, part.rank_stats)
-        stats = part.copy.read().transpose(1, 0, 2).astype(np.float64, copy=False)
-        arrived = stats[COUNT].min(1) >= 0
-        self.lost_in_flight |= not arrived.all()
-        if len(part.members) == len(self.ranks) and not self.lost_in_flight:
-            return MetricStats(part.keys, stats)
-        present = np.array(part.members)[arrived]
-        everyone = empty_stats(len(self.ranks), len(part.keys))
-        everyone[:, present] = stats[:, arrived]
-        missing.update(set(self.ranks) - {self.ranks[member] for member in present})
-        return MetricStats(part.keys, everyone)
+        by_member = part.read()
+        missing.update(rank for rank, stats in zip(self.ranks, by_member, strict=True) if stats is None)
+        return _side_by_side(by_member)
 
     def _reduce_sections(self) -> dict[tuple[str, str], dict[str, float]]:
         sections: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
@@ -175,6 +239,17 @@ class WindowResult:
                 rank = self.ranks[self.rank_stats[BAD_AT, :, column].argmin()]
                 found.append(Occurrence(self.keys[column].name, int(self.stats[BAD_AT, column]), rank))
         return sorted(found, key=lambda occurrence: occurrence.iteration)
+
+
+def _side_by_side(by_member: Sequence[MetricStats | None]) -> MetricStats:
+    """The ranks' statistics as (FIELDS, ranks, keys), matched by key."""
+    if len(by_member) == 1 and by_member[0]:
+        return MetricStats(by_member[0].keys, by_member[0].array[:, None])
+    parts = [stats or NO_STATS for stats in by_member]
+    # Ranks with equal keys nearly always share one tuple, so that the keys are gone through once.
+    layouts = list({id(part.keys): part.keys for part in parts}.values())
+    keys = layouts[0] if len(layouts) == 1 else tuple(dict.fromkeys(key for layout in layouts for key in layout))
+    return MetricStats(keys, np.stack([part.arranged(keys) for part in parts], 1))
 
 
 def _reduce(reduction: str, stats: list[float]) -> float:

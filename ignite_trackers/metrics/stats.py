@@ -53,7 +53,7 @@ class MetricStats(NamedTuple):
 
     def arranged(self, keys: tuple[MetricKey, ...]) -> Any:
         """The array in the order of `keys`, with empty statistics for those that it lacks."""
-        if self.keys == keys:
+        if self.keys is keys or self.keys == keys:
             return self.array
         columns = {key: column for column, key in enumerate(self.keys)}
         order = np.array([columns.get(key, len(columns)) for key in keys], dtype=np.int64)

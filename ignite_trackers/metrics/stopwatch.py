@@ -1,7 +1,7 @@
 """The one way time is measured: on the host's monotonic clock and, on a GPU, with events that nobody waits for."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from typing import Any
 
 import torch
@@ -11,12 +11,15 @@ from ignite_trackers.core.gpu import training_gpu
 # A host that runs further ahead of its GPU than this many laps forgets the oldest.
 _MAX_UNFINISHED_LAPS = 1024
 
+_spare_events: defaultdict[int, list[Any]] = defaultdict(list)  # By GPU.
+
 
 def _mark(gpu: int) -> Any:
     """An event at this point of the GPU's queue. None while a CUDA graph is captured, whose events can't be timed."""
     if torch.cuda.is_current_stream_capturing():
         return None
-    event = torch.cuda.Event(enable_timing=True)
+    spares = _spare_events[gpu]
+    event = spares.pop() if spares else torch.cuda.Event(enable_timing=True)
     event.record(torch.cuda.current_stream(gpu))
     return event
 
@@ -64,5 +67,7 @@ class Stopwatch:
             return seconds, None
         finished = []
         while self._unfinished and all(mark.query() for span in self._unfinished[0] for mark in span):
-            finished.append(sum(start.elapsed_time(end) for start, end in self._unfinished.popleft()) / 1000)
+            spans = self._unfinished.popleft()
+            finished.append(sum(start.elapsed_time(end) for start, end in spans) / 1000)
+            _spare_events[self._gpu] += [mark for span in spans for mark in span]
         return seconds, sum(finished) / len(finished) if finished else None

@@ -22,20 +22,33 @@ class RunningTotals:
         # It takes no lock, which a signal handler could wait for in vain. Only `add` replaces this one value.
         self._state: tuple[_Sums, tuple[WindowResult, ...]] = (None if seen is None else dict(seen), ())
 
-    def add(self, result: WindowResult) -> None:
+    def add(self, result: WindowResult | None) -> None:
+        """None stands for a window that this rank doesn't read, after which it no longer knows the totals."""
         seen, waiting = self._state
-        self._state = _advance(seen, (*waiting, result), wait=False)
+        self._state = _advance(seen, (*waiting, result), wait=False) if result else (None, ())
 
     def catch_up(self, wait: bool = False) -> _Sums:
-        """The sums over all windows, or without `wait`, over those whose numbers are there."""
-        return _advance(*self._state, wait)[0]
+        """The sums over the windows whose numbers are there, or with `wait`, over all.
+
+        It doesn't wait for ranks that are out of step. In those windows they are taken to count as much as this one.
+        """
+        seen, late = _advance(*self._state, wait)
+        if seen is None or not wait:
+            return seen
+        seen = dict(seen)
+        for result in late:
+            own = counts_in(source.own.read() for source in result.sources)
+            estimate = {unit: count * len(result.ranks) for unit, count in own.items()}
+            for unit, count in (_plus({}, result.read()) if result.has_arrived() else estimate).items():
+                seen[unit] = seen.get(unit, 0) + count
+        return seen
 
 
 def _advance(seen: _Sums, waiting: tuple[WindowResult, ...], wait: bool) -> tuple[_Sums, tuple[WindowResult, ...]]:
     if seen is None:
         return None, ()
     for done, result in enumerate(waiting):
-        if not (wait or result.ready()):
+        if not (result.is_prompt() if wait else result.ready()):
             return seen, waiting[done:]
         if not result.totals:
             result.totals.update(_plus(seen, result.read()))

@@ -211,7 +211,9 @@ class AsyncWriter:
 
     def _write(self, pending: PendingRecord | None) -> None:
         if pending is not None:  # Else `close` has given it up.
-            self.tracker.write(pending.finish())
+            record = pending.finish()
+            if not record.is_empty():  # It is if its window has turned out to be late.
+                self.tracker.write(record)
 
     def _is_record_error(self, error: BaseException) -> bool | None:
         return self._errors.attempt(f"{self.name}.is_record_error", self.tracker.is_record_error, error)

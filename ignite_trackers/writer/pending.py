@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ignite_trackers.core.device import HostCopy, gather
+from ignite_trackers.core.device import HostCopies, gather
 from ignite_trackers.core.errors import ErrorReporter, describe
 from ignite_trackers.core.flatten import DUPLICATE, FlatValues, read_plain
 from ignite_trackers.core.formatting import storable
@@ -23,6 +23,8 @@ from ignite_trackers.media.convert import to_loggable
 MAX_KEY_LENGTH = 1000
 _BYTES_PER_KEY = 120
 _BYTES_PER_RECORD = 1000
+
+Fill = Callable[["PendingRecord"], object]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -65,7 +67,7 @@ class PendingRecord:
         self._exclude = exclude
         self._class_names = class_names
         self._on_device: dict[str, torch.Tensor] = {}
-        self._deferred: list[Callable[[PendingRecord], object]] = []
+        self._deferred: list[Fill] = []
         self._finishing = threading.Lock()
 
     def __bool__(self) -> bool:
@@ -95,7 +97,7 @@ class PendingRecord:
     def excludes(self, prefix: str, key: str) -> bool:
         return bool(self._exclude) and not _full_key(prefix, key, self._exclude)
 
-    def defer(self, fill: Callable[["PendingRecord"], object], nbytes: int = 0) -> None:
+    def defer(self, fill: Fill, nbytes: int = 0) -> None:
         """Have `fill` add its values when the record is finished, where it may wait."""
         self._deferred.append(fill)
         self.nbytes += nbytes
@@ -180,13 +182,13 @@ class PendingRecord:
         else:
             self.add("", {name: value})
 
-    def _start_copies(self) -> list[Callable[["PendingRecord"], object]]:
-        """One copy for each device, and for each a fill that reads it."""
+    def _start_copies(self) -> list[Fill]:
+        """One copy for each device, and a fill that reads them."""
         if not self._on_device:
             return []
-        vectors = gather(self._on_device)
+        names, vectors = zip(*gather(self._on_device), strict=True)
         self._on_device.clear()
-        return [functools.partial(_read_copy, names, HostCopy(vector)) for names, vector in vectors]
+        return [functools.partial(_read_copies, names, HostCopies(vectors))]
 
     def _encode(self, key: str, media: Media) -> bool:
         """Do the work that can fail here, so that a bad value is left out of every destination alike."""
@@ -204,5 +206,6 @@ class PendingRecord:
         return True
 
 
-def _read_copy(names: tuple[str, ...], numbers: HostCopy, pending: PendingRecord) -> None:
-    pending.record.scalars.update(zip(names, numbers.read().tolist(), strict=True))
+def _read_copies(names: Sequence[tuple[str, ...]], copies: HostCopies, pending: PendingRecord) -> None:
+    for its_names, numbers in zip(names, copies.read(), strict=True):
+        pending.record.scalars.update(zip(its_names, numbers.tolist(), strict=True))

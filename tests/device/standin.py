@@ -4,7 +4,6 @@ Its tensors hold their numbers on the CPU. Like a real device's, a copy to the h
 until its event has been waited for. Registering it changes torch for good, so it needs a process of its own.
 """
 
-import contextlib
 import threading
 import types
 
@@ -21,8 +20,10 @@ if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
 
 # These read a number or a shape back from a real device.
 _WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "bincount", "histc", "_unique2", "equal", "is_nonzero"}
-_in_flight = []
-stats = types.SimpleNamespace(kernels=0, copies=0, waits=[], seconds=0.0, idle=False)
+_in_flight, _finishing = [], threading.Lock()
+stats = types.SimpleNamespace(
+    kernels=0, copies=0, buffers=0, events=0, collectives=0, aborts=0, waits=[], seconds=0.0, idle=False
+)
 
 
 def _wait(how):
@@ -49,12 +50,12 @@ class Standin(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), func.__name__.split(".")[0]
-        if name == "record_stream":
-            return None
         if name in _WAITING or (name == "index" and any(i is not None and i.dtype == torch.bool for i in args[1])):
             _wait(name)
         if name == "_to_copy" and kwargs.get("device") == torch.device("cpu"):
             return _to_host(args[0].numbers, kwargs.get("non_blocking"))
+        if name == "copy_" and not isinstance(args[0], cls):
+            return _to_host(args[1].numbers, args[2:] == (True,), args[0])
         if name == "copy_" and not (isinstance(args[1], cls) or args[2:] == (True,) or args[1].ndim == 0):
             _wait("a blocking copy to the device")
         elif name != "copy_":
@@ -72,23 +73,25 @@ def _check_device(func, tensor):
     assert isinstance(tensor, Standin) or tensor.ndim == 0, f"{func} mixes devices"
 
 
-def _to_host(inner, non_blocking):
+def _to_host(inner, non_blocking, buffer=None):
     stats.copies += 1
     if not non_blocking:
         _wait("a blocking copy to the host")
-        return inner.clone()
-    garbage = torch.full_like(inner, 77)
+        return inner.clone() if buffer is None else buffer.copy_(inner)
+    stats.buffers += buffer is None
+    garbage = torch.full_like(inner, 77) if buffer is None else buffer.fill_(77)
     _in_flight.append((garbage, inner.clone()))
     return garbage
 
 
 class Event:
-    def __init__(self, **options):
+    def __init__(self, enable_timing=False):  # Like an Intel GPU's, it has no `blocking`.
+        stats.events += 1
         self._copies, self._done = [], False
 
     def record(self, stream=None):
         self._copies, _in_flight[:] = _in_flight[:], []
-        self._seconds = stats.seconds
+        self._seconds, self._done = stats.seconds, False
 
     def query(self):
         if stats.idle:
@@ -100,9 +103,11 @@ class Event:
         self._finish()
 
     def _finish(self):
-        for target, numbers in self._copies:
-            target.copy_(numbers)
-        self._done = True
+        with _finishing:
+            while self._copies:
+                target, numbers = self._copies.pop()
+                target.copy_(numbers)
+            self._done = True
 
     def elapsed_time(self, end):
         assert self._done
@@ -118,17 +123,24 @@ class Module(backend_registration._DummyBackendModule):
 
     current_stream = Stream
 
-    def stream(self, stream):
-        return contextlib.nullcontext()
-
 
 class Backend:
     """Gloo, with the stand-in's tensors, as NCCL has CUDA's."""
 
     def __init__(self, store, position, size, device, timeout):
         self._gloo = torch.distributed.ProcessGroupGloo(store, position, size, timeout)
+        self._store = store
+
+    def abort(self):
+        """With the signal that NCCL's watchdog sends after a failure."""
+        root = self._store
+        while isinstance(root, torch.distributed.PrefixStore):
+            root = root.underlying_store
+        root.set("exception_dump", "1")
+        stats.aborts += 1
 
     def _allgather_base(self, everyone, mine, options):
+        stats.collectives += 1
         return self._gloo._allgather_base(everyone.numbers, mine.numbers, options)
 
 
@@ -147,9 +159,9 @@ def install():
     library.impl(
         "empty.memory_format", lambda size, dtype=None, **_: Standin(torch.empty(size, dtype=dtype)), "PrivateUse1"
     )
-    Standin.record_stream = lambda self, stream: None
     flatten.PLAIN_TENSORS.add(Standin)
-    exchange.buffer_device, side_group._connect = lambda group: torch.device("standin:0"), Backend
+    exchange.buffer_device, on_host = lambda group: torch.device("standin:0"), side_group._connect
+    side_group._connect = lambda *args: (on_host if side_group.HOST in args else Backend)(*args)
     for name, value in {"is_initialized": True, "is_current_stream_capturing": False, "current_device": 0}.items():
         setattr(torch.cuda, name, lambda value=value: value)
     for name in ("max_memory_allocated", "memory_allocated", "memory_reserved"):

@@ -1,10 +1,12 @@
 """The GPU path, as far as it can be checked without a GPU."""
 
 import math
+import os
 
 import ignite.handlers
 import pytest
 import torch
+import torch.distributed as dist
 from ignite.engine import Engine, Events
 
 from ignite_trackers import (
@@ -18,10 +20,11 @@ from ignite_trackers import (
     setup_tracking,
     timed,
 )
+from ignite_trackers.core.threads import wait_until
 from tests.device import standin
 from tests.device.scenarios import EveryPath
 from tests.device.standin import stats
-from tests.support.engines import echo, our_warnings
+from tests.support.engines import echo, our_warnings, reduced
 from tests.support.events import EventFiles
 from tests.support.processes import run_ranks
 
@@ -158,3 +161,63 @@ def layouts_made(rank):
 
 def test_the_cached_layout_serves_values_on_a_device():
     assert on_standin(layouts_made) == [(2, {"a": 50, "b": 1})]  # The steps' layout, and that of the window's end.
+
+
+def operations(rank, folder, tokens):
+    put, stats.idle, marks = standin.install(), True, []
+    trainer, losses, count = echo(), {f"loss {n}": put(rank + 1.0) for n in range(20)}, put(7)
+    weigh = (lambda _: count) if tokens else None
+    with setup_tracking(folder, trainer, None, None, 1, trackers="jsonl", batch_size=weigh) as logger:
+        trainer.add_event_handler(Events.ITERATION_STARTED, logger.flush)
+        note = lambda: marks.append([stats.kernels + stats.copies + stats.collectives, stats.events, stats.buffers])  # noqa: E731
+        trainer.add_event_handler(Events.ITERATION_STARTED(once=[20, 120]), note)
+        trainer.run([{"loss_dict": losses}] * 120)
+    return [(after - before) / 100 for before, after in zip(*marks, strict=True)]
+
+
+@pytest.mark.parametrize(("world", "tokens", "most"), [(1, False, 2), (1, True, 4), (2, False, 6), (2, True, 7)])
+def test_the_operations_of_an_iteration_that_is_written(tmp_path, world, tokens, most):
+    for queued, new_events, new_buffers in on_standin(operations, tmp_path, tokens, world=world):
+        assert queued <= most
+        assert max(new_events, new_buffers) < 0.1
+    assert read_run(tmp_path).scalars("loss-train/loss 7") == [(n, (world + 1) / 2) for n in range(1, 121)]
+
+
+def collectives_on_the_device(rank, folder, scenario):
+    put, trainer, environment = standin.install(), echo(), dict(os.environ)
+    stats.idle = True
+    if scenario == "another order":  # Rank 0 launches one of the job's collectives before ours, and rank 1 after.
+        trainer.add_event_handler(Events.ITERATION_STARTED(once=1 + rank), lambda: dist.barrier(async_op=True))
+    if scenario == "uneven":
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: dist.barrier())
+    backend = "gloo" if scenario == "gloo" else None
+    with setup_tracking(
+        folder, trainer, None, None, 2 if scenario == "uneven" else 1, trackers="jsonl", backend=backend
+    ):
+        trainer.run([put(rank + 1.0)] * (2 - rank * (scenario == "uneven")), max_epochs=2)
+    return stats.collectives, dict(os.environ) == environment
+
+
+@pytest.mark.parametrize(("scenario", "most"), [("in step", 4), ("gloo", 0), ("another order", 3), ("uneven", 0)])
+def test_the_device_gets_a_collective_only_where_that_is_safe(tmp_path, scenario, most):
+    for collectives, is_environment_untouched in on_standin(collectives_on_the_device, tmp_path, scenario, world=2):
+        assert (most if scenario == "in step" else 0) <= collectives <= most
+        assert is_environment_untouched
+    expected = [(2, 1.5), (4, 1)] if scenario == "uneven" else [(n, 1.5) for n in range(1, 5)]
+    assert read_run(tmp_path).scalars("loss-train/loss") == expected
+
+
+def stuck_collective(rank):
+    put, engine = standin.install(), echo()
+    standin.Event.synchronize = lambda event: (wait_until(lambda: stats.aborts), event._finish())
+    windows = reduced(engine, Events.ITERATION_COMPLETED, reads=True, timeout=1)
+    engine.add_event_handler(Events.ITERATION_STARTED(once=2), lambda: (dist.barrier(), setattr(stats, "idle", True)))
+    engine.run([put(rank + 1.0)] * 2)
+    has_leaked = dist.distributed_c10d._get_default_store().check(["exception_dump"])
+    return [(window.losses["loss"], window.partial) for window in windows], stats.aborts, has_leaked
+
+
+def test_a_collective_that_never_ends_is_aborted_and_leaves_the_job_alone():
+    for rank, (outcome, (warning,)) in enumerate(run_ranks(stuck_collective, 2)):
+        assert outcome == ([(rank + 1, True), (1.5, False)], 1, False)
+        assert "in the middle of combining a window" in warning

@@ -1,4 +1,3 @@
-import contextlib
 import json
 import os
 import signal
@@ -16,6 +15,7 @@ from ignite_trackers import (
     read_run,
     setup_tracking,
 )
+from ignite_trackers.core.threads import Worker, wait_until
 from ignite_trackers.distributed import side_group
 from tests.distributed.training import ddp_engine, summary
 from tests.support.engines import echo, reduced
@@ -63,7 +63,7 @@ def test_an_evaluator_on_rank_0_leaves_the_trainer_exact():
 
 def killed(rank, victim, in_collective):
     engine = echo()
-    windows = reduced(engine, ITERATION, timeout=TIMEOUT)
+    windows = reduced(engine, ITERATION, reads=True, timeout=TIMEOUT)
     dist.barrier()
     if rank == victim and in_collective:
         engine.add_event_handler(ITERATION(once=2), lambda: setattr(side_group, "_all_gather", lambda *_: die()))
@@ -96,7 +96,7 @@ def stalled(rank, every_secs):
 
     def step_then_stall(engine, batch, step=engine._process_function):
         step(engine, batch)
-        time.sleep(TIMEOUT + 1 if (rank, engine.state.iteration) == (1, 2) else 0.01)
+        time.sleep(TIMEOUT + 2 if (rank, engine.state.iteration) == (1, 2) else 0.01)
         return batch
 
     engine._process_function = step_then_stall
@@ -115,11 +115,11 @@ def test_a_rank_that_stalls_is_named_and_takes_part_again(every_secs):
 
 def falls_behind(rank):
     engine = echo()
-    windows = reduced(engine, ITERATION, timeout=TIMEOUT)
+    windows = reduced(engine, ITERATION, reads=True, timeout=TIMEOUT)
     dist.barrier()
     engine.add_event_handler(ITERATION, lambda: time.sleep(0.02))
     if rank == 1:
-        engine.add_event_handler(Events.ITERATION_STARTED(once=2), lambda: time.sleep(TIMEOUT))
+        engine.add_event_handler(Events.ITERATION_STARTED(once=2), lambda: time.sleep(TIMEOUT + 0.5))
     engine.run([1000 * rank + iteration for iteration in range(1, 101)])
     return summary(windows)
 
@@ -137,21 +137,21 @@ def frozen_host(rank):
     pids = [None, None]
     dist.all_gather_object(pids, os.getpid())
     engine, host = echo(), psutil.Process(pids[0])
-    windows = reduced(engine, ITERATION, timeout=TIMEOUT)
+    windows = reduced(engine, ITERATION, reads=True, timeout=TIMEOUT)
     engine.add_event_handler(ITERATION, lambda: time.sleep(0.02))
     if rank == 1:
         engine.add_event_handler(Events.ITERATION_STARTED(once=2), host.suspend)
         engine.add_event_handler(ITERATION(once=5), host.resume)
     engine.run([1000 * rank + iteration for iteration in range(1, 41)])
-    return summary(windows), threading.active_count()
+    return summary(windows), wait_until(lambda: threading.active_count() == 1, 5)
 
 
 def test_a_frozen_host_of_the_store_hangs_nobody():
     outcomes = run_ranks(frozen_host, 2)
     assert "is frozen" in outcomes[1].warnings[0]
-    for rank, ((windows, threads), _) in enumerate(outcomes):
+    for rank, ((windows, threads_end), _) in enumerate(outcomes):
         assert windows[-1] == (40, {"loss": 540}, [])
-        assert threads == 1
+        assert threads_end
         for iteration, losses, missing in windows:
             assert losses == {"loss": iteration + (1000 * rank if missing else 500)}
 
@@ -171,10 +171,23 @@ def one_evaluation_too_many(rank, folder):
     return [window.losses["loss"] for window in windows]
 
 
-def test_an_extra_run_on_one_rank_never_mixes_runs_and_costs_few_timeouts(tmp_path):
-    assert run_ranks(one_evaluation_too_many, 2, tmp_path)[0].value == list(range(41))
-    # The other rank is waited for again once it has shown itself, which it does in the first epoch.
-    assert read_run(tmp_path).scalars("loss-val/loss")[2:] == [(step, 0.5) for step in range(2, 41)]
+def test_an_extra_run_on_one_rank_offsets_no_later_one(tmp_path):
+    assert run_ranks(one_evaluation_too_many, 2, tmp_path)[0].value == [0, *range(501, 541)]
+    assert read_run(tmp_path).scalars("loss-val/loss") == [(0, 0), *((step, 0.5) for step in range(1, 41))]
+
+
+def one_run_too_many_outside_a_trainer(rank):
+    engine = echo()
+    windows = reduced(engine, Events.COMPLETED, reads=True, timeout=1)
+    for epoch in range(rank, 40):
+        dist.barrier() if epoch else None
+        engine.run([1000 * rank + epoch])
+    return [(window.losses["loss"], window.partial) for window in windows]
+
+
+def test_a_rank_that_stays_a_run_behind_never_mixes_runs_and_costs_few_timeouts():
+    for rank, (means, _) in enumerate(run_ranks(one_run_too_many_outside_a_trainer, 2, deadline=25)):
+        assert means == [(1000 * rank + epoch, True) for epoch in range(rank, 40)]
 
 
 def uneven(rank, folder):
@@ -219,18 +232,16 @@ def test_a_record_that_lacks_a_rank_is_marked(tmp_path):
 
 
 def interrupted_at_the_end(rank):
-    def interrupted(thread, *_):
-        threading.Thread.join = join
-        join(thread)
+    def interrupted(*_):
+        Worker.finish = finish
         raise KeyboardInterrupt
 
-    engine, join = echo(), threading.Thread.join
+    engine, finish = echo(), Worker.finish
     windows = reduced(engine, ITERATION, timeout=TIMEOUT)
     dist.barrier()
-    threading.Thread.join = interrupted
-    with contextlib.suppress(KeyboardInterrupt):
+    Worker.finish = interrupted
+    with pytest.raises(KeyboardInterrupt):
         engine.run([rank])
-    threading.Thread.join = join
     for _ in range(2):
         dist.barrier()
         engine.state.max_epochs = None

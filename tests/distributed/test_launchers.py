@@ -3,6 +3,10 @@
 import subprocess
 import sys
 
+import pytest
+
+from ignite_trackers import setup_tracking
+from tests.support.engines import echo, our_warnings
 from tests.support.processes import free_port
 
 SCRIPT = """
@@ -30,3 +34,37 @@ def test_ignites_parallel(tmp_path):
     command = [sys.executable, tmp_path / "train.py", str(free_port())]
     done = subprocess.run(command, capture_output=True, text=True, timeout=90)
     assert (done.returncode, done.stdout.count("mean 0.5")) == (0, 2), done.stderr
+
+
+LAUNCHERS = [
+    ("HOROVOD_RANK", "HOROVOD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+]
+
+
+def train_without_a_group(folder, **options):
+    trainer = echo()
+    with our_warnings() as warned, setup_tracking(folder, trainer, trackers="jsonl", **options):
+        trainer.run([1])
+    return folder.exists(), " ".join(warned)
+
+
+@pytest.mark.parametrize(("rank", "size"), LAUNCHERS)
+def test_a_launcher_that_sets_no_rank_has_one_writer(tmp_path, monkeypatch, rank, size):
+    monkeypatch.setenv("SLURM_STEP_ID", "0")
+    monkeypatch.setenv(size, "2")
+    monkeypatch.setenv(rank, "0")
+    writes, warned = train_without_a_group(tmp_path / "first")
+    assert (writes, "cover this process alone" in warned) == (True, True)
+    monkeypatch.setenv(rank, "1")
+    writes, warned = train_without_a_group(tmp_path / "second")
+    assert (writes, f'rank=int(os.environ["{rank}"])' in warned) == (False, rank != "HOROVOD_RANK")
+    assert train_without_a_group(tmp_path / "own", rank=1) == (True, "")
+
+
+def test_a_batch_script_is_one_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    monkeypatch.setenv("SLURM_NTASKS", "8")
+    assert train_without_a_group(tmp_path / "run") == (True, "")

@@ -108,9 +108,11 @@ def beside_ddp(rank, folder):
     logger = TensorboardLogger(folder) if rank == 0 else None
     if logger:
         logger.attach(engine, MetricLoggingHandler("train"), every | Events.COMPLETED)
-    reduced(engine, every)
+    windows = reduced(engine, every)
     key_counts = []
-    engine.add_event_handler(ITERATION(once=[5, 39]), lambda: key_counts.append(store.num_keys()))
+    engine.add_event_handler(
+        ITERATION(once=[5, 39]), lambda: windows[-1].losses and key_counts.append(store.num_keys())
+    )
     engine.run([{"loss_dict": {f"l{n}": rank + step for n in range(100)}} for step in range(1, 42)])
     if logger:
         logger.close()
@@ -121,7 +123,7 @@ def beside_ddp(rank, folder):
 def test_beside_ddp_with_a_handler_on_rank_0(tmp_path, world):
     for (collectives, new_keys), warned in run_ranks(beside_ddp, world, str(tmp_path)):
         assert (collectives, warned) == (21, [])
-        assert new_keys <= 2  # Another rank may have begun the next round.
+        assert new_keys <= 6  # Of 17 rounds, one may be open and one not yet deleted.
     offset = (world - 1) / 2
     expected = [(step, step - 0.5 + offset) for step in range(2, 41, 2)] + [(41, 41 + offset)]
     assert EventFiles(tmp_path).scalars("loss-train/l99") == expected

@@ -22,8 +22,8 @@ def our_warnings():
     messages += [str(warning.message) for warning in caught if warning.category is TrackerWarning]
 
 
-def reduced(engine, event, every_secs=None, **options):
-    """Attach a reducer, and give a list that fills with its windows."""
+def reduced(engine, event, every_secs=None, reads=False, **options):
+    """Attach a reducer, and give a list that fills with its windows. If it `reads` them, training waits for each."""
     reducer, windows = DistributedReducer(**options), []
     reducer.attach(engine, event, every_secs=every_secs)
 
@@ -31,6 +31,7 @@ def reduced(engine, event, every_secs=None, **options):
     def collect():
         if reducer.result is not None and reducer.result not in windows:
             windows.append(reducer.result)
+            reads and repr(reducer.result)
 
     return windows
 

@@ -9,7 +9,7 @@ from ignite.engine import Engine, Events, State
 from ignite_trackers.core.checks import check_function
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.keys import sounds_like_evaluation
-from ignite_trackers.handlers import running
+from ignite_trackers.handlers import late_windows, running
 from ignite_trackers.handlers.attachment import (
     RUN_ENDS,
     AnyEvents,
@@ -173,6 +173,7 @@ class LoggerAttachments:
             if reducer := context_of(repeating.engine).reducer:
                 reducer.close_alone()
                 self._write_unread(repeating)
+        late_windows.write_all(self._writer)
 
     def contexts(self) -> list[EngineContext]:
         engines = dict.fromkeys(attachment.engine() for attachment in list(self._attachments))

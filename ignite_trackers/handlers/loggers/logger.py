@@ -14,13 +14,14 @@ import ignite.handlers
 import torch
 from ignite.engine import Engine, Events
 
+from ignite_trackers.core import at_exit
 from ignite_trackers.core.checks import as_step, check_name
 from ignite_trackers.core.config import as_mapping
 from ignite_trackers.core.errors import ErrorReporter, TrackerError, TrackerWarning
 from ignite_trackers.core.keys import Patterns
 from ignite_trackers.core.secrets import SecretMasker
 from ignite_trackers.core.threads import BackgroundThread
-from ignite_trackers.distributed.ranks import global_rank
+from ignite_trackers.distributed.ranks import global_rank, is_distributed, launch
 from ignite_trackers.handlers.attachment import AnyEvents, Attachment, Order
 from ignite_trackers.handlers.loggers.attachments import LoggerAttachments
 from ignite_trackers.handlers.monitor_runner import PATIENCE_SECONDS
@@ -28,7 +29,6 @@ from ignite_trackers.media.files import File, read_bounded
 from ignite_trackers.metrics.spans import Spans
 from ignite_trackers.trackers.registry import Trackers, make_trackers
 from ignite_trackers.trackers.tensorboard.server import Server, is_disabled
-from ignite_trackers.writer import at_exit
 from ignite_trackers.writer.pending import PendingRecord
 from ignite_trackers.writer.run_writer import RunWriter, WriterOptions
 from ignite_trackers.writer.summary_writer import SummaryWriterAdapter
@@ -88,6 +88,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         self._spans = Spans()
         self._closing = threading.RLock()
         self._sink = RunWriter(made if rank == global_rank() else [], options, self._errors)
+        _check_writer(rank, self._errors)
         self._attachments = LoggerAttachments(self, self._sink)
         self._follower = self._attachments.follower
         self._sink.progress = self._follower.progress
@@ -267,6 +268,17 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, as in a spawned `DataLoader` worker, writes nothing."""
         return TrackerLogger, (self.log_dir, ())
+
+
+def _check_writer(rank: int, errors: ErrorReporter) -> None:
+    """Slurm and MPI also start processes that have nothing to do with each other, and each of those needs a log."""
+    job = launch()
+    if not is_distributed() and job.rank != rank and job.source.startswith(("SLURM", "OMPI", "MV2", "PMI")):
+        errors.report(
+            "writer",
+            f"By {job.source} this process is rank {job.rank} of a job, so it writes nothing and leaves that to rank "
+            f'{rank}. If it is a run of its own, pass rank=int(os.environ["{job.source}"]).',
+        )
 
 
 def _status_after(error: BaseException | None) -> str:

@@ -150,6 +150,9 @@ class Monitor:
             if not quiet:
                 announce(finding_line(finding))
 
+    def _reads_on_every_rank(self) -> bool:
+        return not self.is_default and type(self).on_window is not Monitor.on_window
+
     def _forget_at_a_fresh_start(self, engine: Engine) -> None:
         if not engine.state.iteration:
             self._reported.clear()

@@ -60,6 +60,7 @@ class HealthMonitor(SingleMonitor):
 
 class _EvaluatorHealth(Monitor):
     def __init__(self, health: HealthMonitor, tag: str, trainer: Engine) -> None:
+        self.is_default = health.is_default
         self._health = health
         self._tag = tag
         self._trainer = trainer

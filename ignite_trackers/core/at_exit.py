@@ -10,10 +10,17 @@ from collections.abc import Callable
 from typing import Any
 
 _open: dict[object, tuple[int, Callable[[], object]]] = {}
+_last_steps: list[Callable[[], object]] = []
 
 
 def close_at_exit(owner: object, close: Callable[[], object]) -> None:
     _open[owner] = (os.getpid(), close)
+
+
+def after_the_loggers(step: Callable[[], object]) -> Callable[[], object]:
+    """A decorator. Such steps are made in reverse order, so that a module's comes before those of what it imports."""
+    _last_steps.insert(0, step)
+    return step
 
 
 def forget(owner: object) -> None:
@@ -25,9 +32,9 @@ def open_owners() -> list[Any]:
 
 
 def _close_all() -> None:
-    for owner in open_owners():
+    for step in [*(_open.pop(owner)[1] for owner in open_owners()), *_last_steps]:
         try:
-            _open.pop(owner)[1]()
+            step()
         except Exception:
             traceback.print_exc()
 

@@ -1,0 +1,127 @@
+"""Whether a rank whose part of a window hasn't come is still worth waiting for.
+
+Each rank keeps two keys up to date for the others to judge by:
+
+    attached/{reducer}/{rank}     how many reducers of that name it has attached, and how many of them still are
+    {exchange}/status/{rank}      while it is out of step: its run, and a pulse that changes as its training moves
+"""
+
+import json
+import math
+import time
+from collections import Counter
+from collections.abc import Collection
+from enum import Enum
+
+from ignite_trackers.distributed.store import Connection
+from ignite_trackers.distributed.window import IN_STEP_SECONDS, SharedWindow
+
+# Without a collective of the job's, nothing shows whether a rank is only slow to start. Closing gives it this long.
+_SECONDS_TO_ATTACH = 4.0
+_MOST_STRIKES = 2
+
+
+class Absence(Enum):
+    """Why a rank's part isn't coming, as the warning says it."""
+
+    NOT_ATTACHED = (
+        "No answer from {who}. Most likely the reducer is not attached there: call setup_tracking, or attach the "
+        "reducer, on every rank and not under `if rank == 0`, or pass local=True. If the ranks' step functions have "
+        "different names, pass the same name=."
+    )
+    NOT_RUNNING = (
+        "No answer from {who} within the reducer's {timeout:g} s. Most likely this engine doesn't run there, or not as "
+        "often: run it on every rank, or pass local=True or local_evaluators=."
+    )
+    SKIPPED = (
+        "This engine's run has no counterpart on {who}. Run it as often on every rank, or pass local=True or "
+        "local_evaluators=."
+    )
+    LEFT = (
+        "The reducer on {who} was closed before this window, as after an error, or because the engine never ran there."
+    )
+    SILENT = (
+        "No answer from {who} within the reducer's {timeout:g} s. Most likely it has died or is stalled, as by a slow "
+        "disk or data loader."
+    )
+
+
+class Attendance:
+    """What one rank knows about the others of one exchange.
+
+    Args:
+        ordinal: how many reducers of this name this rank had attached, this one included.
+
+    Attributes:
+        has_met: whether all ranks have been in step before.
+        is_closing: whether the user is waiting for the last windows, to close the logger or to exit.
+    """
+
+    def __init__(self, exchange: str, reducer: str, ordinal: int) -> None:
+        self.has_met = self.is_closing = False
+        self._exchange = exchange
+        self._reducer = reducer
+        self._ordinal = ordinal
+        self._began = time.monotonic()
+        self._statuses: dict[int, bytes | None] = {}
+        self._moved_at: dict[int, float] = {}
+        self._absent: dict[int, Absence] = {}
+        self._strikes: Counter[int] = Counter()
+
+    def tell(self, connection: Connection, member: int, run: str, pulse: object) -> None:
+        connection.store.set(f"{self._exchange}/status/{member}", json.dumps([run, pulse]))
+
+    def has_answered(self, member: int) -> None:
+        self._absent.pop(member, None)
+        self._strikes.pop(member, None)
+
+    def likely_cause(self, member: int) -> Absence:
+        """For a member that another reader has given up on."""
+        has_run = self.has_met or self._statuses.get(member)
+        return self._absent.get(member, Absence.SILENT if has_run else Absence.NOT_RUNNING)
+
+    def give_up(self, member: int, absence: Absence) -> None:
+        """Later windows wait for it only briefly, until it shows itself again."""
+        if absence is not Absence.SKIPPED and member not in self._absent:
+            self._absent[member] = absence
+            self._strikes[member] += 1
+
+    def judge(
+        self, connection: Connection, member: int, window: SharedWindow, later_runs: Collection[str], timeout: float
+    ) -> Absence | None:
+        """None while the member's part may still come."""
+        run = self._read_status(connection, member, window)
+        waited = time.monotonic() - window.began
+        if run in later_runs:
+            return Absence.SKIPPED
+        if member in self._absent:
+            # It may be back, and only a moment behind. Waiting for that is free unless the user is waiting too.
+            is_hurried = window.is_urgent or self.is_closing
+            return self._absent[member] if is_hurried or waited > min(2 * IN_STEP_SECONDS, timeout) else None
+        attached, still_attached = json.loads(connection.peek(attached_key(self._reducer, member)) or "[0, 0]")
+        if attached >= self._ordinal and not still_attached:
+            return Absence.LEFT
+        # A rank that is behind but moving, as with uneven shards, is waited for however far behind it is.
+        is_overdue = min(waited, time.monotonic() - self._moved_at.get(member, -math.inf)) > timeout
+        if not attached:
+            had_its_chance = window.has_synced and waited > IN_STEP_SECONDS
+            is_last_chance = self.is_closing and time.monotonic() > self._began + _SECONDS_TO_ATTACH
+            return Absence.NOT_ATTACHED if is_overdue or had_its_chance or is_last_chance else None
+        return self.likely_cause(member) if is_overdue else None
+
+    def _read_status(self, connection: Connection, member: int, window: SharedWindow) -> str | None:
+        """Gives the member's run."""
+        status = connection.peek(f"{self._exchange}/status/{member}")
+        run: str | None = json.loads(status)[0] if status else None
+        if status != self._statuses.get(member):
+            self._statuses[member] = status
+            if run == window.round.run:
+                self._moved_at[member] = time.monotonic()
+            # A rank that is in another run every time counts its runs differently, and is not worth waiting for.
+            if run == window.round.run or self._strikes[member] < _MOST_STRIKES:
+                self._absent.pop(member, None)
+        return run
+
+
+def attached_key(reducer: str, member: int) -> str:
+    return f"attached/{reducer}/{member}"
