@@ -2,10 +2,13 @@
 
 import os
 import socket
+import statistics
+import time
 from functools import partial
 
 import torch
 import torch.distributed as dist
+from ignite.engine import Engine
 
 from benchmarks.harness import added_seconds, medians, show
 from benchmarks.scalars import EVERY
@@ -47,7 +50,33 @@ def compare(rank):
     return medians({"our reducer": partial(cost, ours, 500), "an all-reduce per meter": partial(cost, per_meter, 4)}, 5)
 
 
+def held(rank):
+    """The median time in the handlers of an iteration that ends a window, beyond that of a bare engine."""
+    torch.set_num_threads(1)
+    losses = {f"loss_{index}": float(rank) for index in range(100)}
+    seconds = []
+    for is_reduced in (False, True):
+        marks = []
+
+        def step(engine, batch, marks=marks):
+            dist.barrier()
+            time.sleep(0.05 * (rank == 3))
+            marks.append(time.perf_counter())
+            return {"loss_dict": losses}
+
+        engine, reducer = Engine(step), DistributedReducer()
+        if is_reduced:
+            reducer.attach(engine, EVERY)
+        engine.add_event_handler(EVERY, lambda marks=marks: marks.append(time.perf_counter() - marks.pop()))
+        engine.run(range(60))
+        seconds.append(statistics.median(marks))
+    assert reducer.result.losses == dict.fromkeys(losses, 1.5)
+    return seconds[1] - seconds[0]
+
+
 def main():
     os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    longest = max(outcome.value for outcome in run_ranks(held, 4))
+    print(f"\nWith one of 4 ranks 50 ms late, a window holds training for {longest * 1e3:.2f} ms.")
     for world in (2, 4, 8):
         show(f"{__doc__} {world} ranks:", run_ranks(compare, world, deadline=300)[0].value, "our reducer")

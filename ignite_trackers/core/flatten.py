@@ -1,7 +1,6 @@
 """Finds the single numbers in a user's mapping, without reading any from a device."""
 
 import numbers
-import operator
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
@@ -16,7 +15,7 @@ PLAIN_TENSORS = {torch.Tensor, torch.nn.Parameter}
 DUPLICATE = "it is a second value for that key in one write, and the first was kept"
 
 _MANY_VALUES = 8
-_is_cpu = operator.attrgetter("is_cpu")
+_device_index = torch.Tensor.get_device  # The quickest test: it is -1 on the host.
 
 
 def read_plain(values: Mapping[Any, Any], on_host: list[float], on_device: dict[int, torch.Tensor]) -> bool:
@@ -30,7 +29,11 @@ def read_plain(values: Mapping[Any, Any], on_host: list[float], on_device: dict[
     host_before = len(on_host)
     device_before = len(on_device)
     try:
-        if len(items) > _MANY_VALUES and PLAIN_TENSORS.issuperset(map(type, items)) and all(map(_is_cpu, items)):
+        if (
+            len(items) > _MANY_VALUES
+            and PLAIN_TENSORS.issuperset(map(type, items))
+            and max(map(_device_index, items)) < 0
+        ):
             on_host += map(float, map(torch.Tensor.item, items))
             return True
         for value in items:

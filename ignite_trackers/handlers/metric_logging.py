@@ -91,7 +91,7 @@ class MetricLoggingHandler(Subscriber):
         sink = sink_of(logger, context)
         if sink is None:
             return
-        if context.reducer is None and engine.last_event_name != Events.COMPLETED:
+        if context.reducer is None and engine.last_event_name is not Events.COMPLETED:
             running.ensure_run(engine)  # A stock logger doesn't tell its handlers when a run begins.
         if subscriptions := _windows_of(context):
             self._write_windows(engine, sink, subscriptions, subscriptions.of(self, logger, event_name), event_name)
@@ -224,12 +224,15 @@ class MetricLoggingHandler(Subscriber):
                         "and calls no function.",
                     )
         if self.log_metrics:
-            pending.add(f"metrics-{tag}/", state_metrics(engine, engine.state.metrics))
-            pending.add(f"metrics-{tag}/", groups.get(METRICS, {}), skip_scalars=is_reduced)
+            if engine.state.metrics:
+                pending.add(f"metrics-{tag}/", state_metrics(engine, engine.state.metrics))
+            if METRICS in groups:
+                pending.add(f"metrics-{tag}/", groups[METRICS], skip_scalars=is_reduced)
         if self.log_timings:
-            pending.add(f"timing-{tag}/", state_times(engine, only_epoch=is_reduced))
-            pending.add(f"timing-{tag}/", groups.get(TIMING, {}), skip_scalars=is_reduced)
-            pending.add(f"timing-{tag}/", context.span_times, skip_scalars=is_reduced)
+            if own_times := state_times(engine, only_epoch=is_reduced):
+                pending.add(f"timing-{tag}/", own_times)
+            for times in filter(None, (groups.get(TIMING), context.span_times)):
+                pending.add(f"timing-{tag}/", times, skip_scalars=is_reduced)
         if self.optimizer is not None:
             pending.add(f"lr-{tag}/", self._rates.values())
 

@@ -21,8 +21,10 @@ def begin_run(engine: Engine) -> None:
 
 
 def ensure_run(engine: Engine) -> None:
-    if not any(reference() is engine for _, reference in runs[:]):
-        begin_run(engine)
+    for _, reference in runs[:]:
+        if reference() is engine:
+            return
+    begin_run(engine)
 
 
 def end_run(engine: Engine | None) -> None:

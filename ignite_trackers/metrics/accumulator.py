@@ -1,7 +1,7 @@
 """The numbers of one process since the window was opened."""
 
 import itertools
-import math
+import struct
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -70,9 +70,9 @@ class MetricAccumulator:
 
     def pieces(self) -> list[Piece]:
         """All that it holds, with as few operations on a device as can be. Later rows don't change them."""
-        if len(self._rows) > FIELDS * len(_by_layout(self._rows)):  # By now the statistics are the smaller.
-            return [*self.stats()]
-        return [*self._stats, *map(_stack, _by_layout(self._rows))]
+        # From that many rows on, their statistics are smaller than they are.
+        stacked = [_stack(alike) for alike in _by_layout(self._rows)]
+        return [*self._stats, *(_fold(rows) if len(rows.iterations) > FIELDS else rows for rows in stacked)]
 
     def clear(self) -> None:
         self._stats, self._rows = [], []
@@ -101,8 +101,9 @@ def _stack(same_layout: list[_Row]) -> MetricRows:
     if isinstance(numbers[0], torch.Tensor):
         values = _stack_tensors(numbers)
     else:
-        shape = (len(numbers), len(keys))
-        values = np.fromiter(itertools.chain.from_iterable(numbers), float, math.prod(shape)).reshape(shape)
+        # Packing takes a third of the time that NumPy needs to read the lists.
+        packed = b"".join(itertools.starmap(struct.Struct(f"{len(keys)}d").pack, numbers))
+        values = np.frombuffer(packed).reshape(len(numbers), len(keys))
     return MetricRows(keys, values, _stack_weights(weights), np.array(iterations, float))
 
 

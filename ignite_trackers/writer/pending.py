@@ -105,9 +105,11 @@ class PendingRecord:
     def seal(self) -> None:
         """Start to copy the numbers that are on a device. After this, the caller may change its data."""
         self._deferred[:0] = self._start_copies()
-        self.media = self.record.media
-        self.record.media = {}
-        self.nbytes += _BYTES_PER_KEY * len(self.record.scalars) + sum(media.nbytes for media in self.media.values())
+        self.nbytes += _BYTES_PER_KEY * len(self.record.scalars)
+        if self.record.media:
+            self.media = self.record.media
+            self.record.media = {}
+            self.nbytes += sum(media.nbytes for media in self.media.values())
 
     def without_media(self) -> "PendingRecord":
         smaller = copy.copy(self)

@@ -130,7 +130,7 @@ class RunWriter(Sink):
             self._last_step = pending.record.step
             pending.seal()
             with self._lock:
-                if self.is_active():  # Another thread may have closed it by now.
+                if self._writers or self.is_active():  # Another thread may have closed it by now.
                     self._call_router(self._router.route, pending, has_step, self.trainer)
         self.errors.raise_held()
 

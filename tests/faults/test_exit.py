@@ -74,7 +74,7 @@ def test_a_device_that_has_failed_for_good_does_not_replace_the_users_error(tmp_
 
     def step(engine, loss):
         if loss == 4:
-            monkeypatch.setattr(accumulator, "stats_of_rows", broken)
+            monkeypatch.setattr(accumulator, "_stack", broken)
             raise KeyError("mine")
         return loss
 

@@ -60,7 +60,10 @@ class Group:
 
 @contextlib.contextmanager
 def simulated_ranks(size, traffic):
-    """Gives an exchange for each rank. One interpreter is slower than many, so the ranks get minutes to be in step."""
+    """Gives an exchange for each rank. Use it in a process of its own.
+
+    One interpreter is slower than many, so the ranks get minutes to be in step.
+    """
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     listener = socket.create_server(("127.0.0.1", 0), backlog=size)
@@ -87,8 +90,7 @@ def simulated_ranks(size, traffic):
             each.begin_run()
         wait_until(lambda: len(traffic.calls) == size, 120)
         yield exchanges
-        for each in exchanges:
-            each.leave()
+        channel._open.clear()  # Taking leave of each in turn, at exit, would take minutes.
 
 
 def close_window(exchanges, traffic, meters, in_step):

@@ -5,12 +5,15 @@ import re
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import google_crc32c
+import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
 
 from ignite_trackers.storage.disk import safe_name
 from ignite_trackers.storage.layout import EVENT_MARK
@@ -43,11 +46,29 @@ def _checksum(data: bytes) -> bytes:
     return _CHECKSUM.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
+class ScalarEvents:
+    """Serializes events that have the same keys. Putting the numbers into kept bytes is many times quicker."""
+
+    def __init__(self, keys: tuple[str, ...]) -> None:
+        values = [{"tag": key, "simple_value": 0} for key in keys]
+        summary = Event(summary={"value": values}).SerializeToString()
+        # A number is the last four bytes of its value.
+        sizes = np.array([Summary(value=[value]).ByteSize() for value in values])
+        ends = len(summary) - sizes.sum() + sizes.cumsum()
+        self._places = (ends[:, None] + np.arange(-4, 0)).ravel()
+        self._summary = np.frombuffer(summary, np.uint8).copy()
+
+    def serialize(self, wall_time: float, step: int, numbers: Iterable[float]) -> bytes:
+        self._summary[self._places] = np.frombuffer(array("f", list(numbers)), np.uint8)
+        head: bytes = Event(wall_time=wall_time, step=step).SerializeToString()
+        return head + self._summary.tobytes()
+
+
 def frame(event: Any) -> bytes:
-    return _framed(event.SerializeToString())
+    return framed(event.SerializeToString())
 
 
-def _framed(data: bytes) -> bytes:
+def framed(data: bytes) -> bytes:
     length = _LENGTH.pack(len(data))
     return b"".join((length, _checksum(length), data, _checksum(data)))
 
@@ -59,7 +80,7 @@ def padded_frame(event: Any, size: int) -> bytes:
     padding = size - _HEAD - len(data) - _PADDING_LENGTH_BYTES - _CHECKSUM.size
     length = [padding >> 7 * place & 0x7F | 0x80 for place in range(_PADDING_LENGTH_BYTES)]  # A varint of fixed size.
     length[-1] &= 0x7F
-    return _framed(data + bytes(length) + bytes(padding))
+    return framed(data + bytes(length) + bytes(padding))
 
 
 def new_file_name(run_id: str, suffix: str) -> str:
@@ -91,15 +112,15 @@ def events_backward(path: Path, is_wanted: Callable[[bytes], bool] = lambda _: T
     for chunk_offset, chunk in _chunks_backward(path):
         if found is None and not is_wanted(chunk):
             continue
-        for offset, framed in reversed(list(_frames(chunk, chunk_offset))):
+        for offset, raw in reversed(list(_frames(chunk, chunk_offset))):
             # The frame before a wanted event is looked at in any case, since it may be that event's marker.
-            event = _parse(framed) if found or is_wanted(framed) else None
+            event = _parse(raw) if found or is_wanted(raw) else None
             if found and event is not None and event.session_log.msg.startswith(_POSITION):
                 found = found._replace(start=offset, position=float(event.session_log.msg.removeprefix(_POSITION)))
             if found:
                 yield found
             has_data = event is not None and event.WhichOneof("what") in ("summary", "graph_def")
-            found = StoredEvent(offset, offset, framed, event.step, event) if event and has_data else None
+            found = StoredEvent(offset, offset, raw, event.step, event) if event and has_data else None
     if found:
         yield found
 
@@ -135,7 +156,7 @@ def _frames(chunk: bytes, chunk_offset: int) -> Iterator[tuple[int, bytes]]:
         at = end
 
 
-def _parse(framed: bytes) -> Any:
+def _parse(raw: bytes) -> Any:
     """None for a frame that is torn or damaged."""
-    data = framed[_HEAD : -_CHECKSUM.size]
-    return Event.FromString(data) if framed[-_CHECKSUM.size :] == _checksum(data) else None
+    data = raw[_HEAD : -_CHECKSUM.size]
+    return Event.FromString(data) if raw[-_CHECKSUM.size :] == _checksum(data) else None

@@ -62,7 +62,7 @@ class TensorboardTracker(FileTracker):
 
         run = self._run
         self._format: Any = event_file
-        self._template = functools.lru_cache(maxsize=32)(self._make_template)
+        self._template = functools.lru_cache(maxsize=32)(event_file.ScalarEvents)
         self._by_phase: dict[str, AppendFile] = {}
         self._editors = {}
         self._stored = replacing.StoredEvents(self._folder, run, self._announce_replacement)
@@ -98,29 +98,23 @@ class TensorboardTracker(FileTracker):
         if events and self._edits_curves and _has_points(record):
             if phase not in self._editors:
                 self._editors[phase] = self._stored.editor(self._sub_run(phase), super().flush)
-            events[0], moved = self._editors[phase].make_room(events[0])
+            event, moved = self._editors[phase].make_room(self._format.Event.FromString(events[0]))
+            events[0] = event.SerializeToString()
         if events:
             marker = self._format.position_marker(record.position, record.step, record.time)
-            self._file_of(phase).append(b"".join([moved, *(marker + self._format.frame(event) for event in events)]))
+            self._file_of(phase).append(b"".join([moved, *(marker + self._format.framed(event) for event in events)]))
 
-    def _events(self, record: Record) -> list[Any]:
+    def _events(self, record: Record) -> list[bytes]:
         if not record.media and record.config is None and (not record.notes or record.notes.keys() == {"seconds"}):
-            # Setting the numbers of a message that is kept is many times quicker than making one.
-            event, values = self._template(tuple(record.scalars))
-            event.wall_time = record.time
-            event.step = record.step
-            for value, number in zip(values, record.scalars.values(), strict=True):
-                value.simple_value = number
-            return [event] if values else []
+            if not record.scalars:
+                return []
+            return [self._template(tuple(record.scalars)).serialize(record.time, record.step, record.scalars.values())]
         contents: list[dict[str, Any]] = []
         if values := record_values(record, self._folder, self._run.errors):
             contents.append({"summary": {"value": values}})
         contents += [{"graph_def": media.data} for media in record.media.values() if media.kind == "graph"]
-        return [self._format.Event(wall_time=record.time, step=record.step, **content) for content in contents]
-
-    def _make_template(self, keys: tuple[str, ...]) -> tuple[Any, list[Any]]:
-        event = self._format.Event(summary={"value": [{"tag": key} for key in keys]})
-        return event, list(event.summary.value)
+        events = [self._format.Event(wall_time=record.time, step=record.step, **content) for content in contents]
+        return [event.SerializeToString() for event in events]
 
 
 def _without_phase(record: Record, phase: str) -> Record:
