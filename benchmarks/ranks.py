@@ -67,7 +67,7 @@ def held(rank):
         engine, reducer = Engine(step), DistributedReducer()
         if is_reduced:
             reducer.attach(engine, EVERY)
-        engine.add_event_handler(EVERY, lambda marks=marks: marks.append(time.perf_counter() - marks.pop()))
+        engine.add_event_handler(EVERY, lambda _, marks=marks: marks.append(time.perf_counter() - marks.pop()))
         engine.run(range(60))
         seconds.append(statistics.median(marks))
     assert reducer.result.losses == dict.fromkeys(losses, 1.5)

@@ -1,8 +1,8 @@
 from .core.errors import TrackerError as TrackerError
 from .core.errors import TrackerWarning as TrackerWarning
+from .core.finding import Finding as Finding
 from .core.media import Media as Media
 from .core.record import Record as Record
-from .diagnosis.finding import Finding as Finding
 from .handlers.loggers.logger import TrackerLogger as TrackerLogger
 from .handlers.loggers.tensorboard_logger import TensorboardLogger as TensorboardLogger
 from .handlers.loop_engine import LoopEngine as LoopEngine
@@ -11,6 +11,7 @@ from .handlers.monitors.base import Monitor as Monitor
 from .handlers.monitors.environment import EnvironmentMonitor as EnvironmentMonitor
 from .handlers.monitors.gradients import GradientMonitor as GradientMonitor
 from .handlers.monitors.health import HealthMonitor as HealthMonitor
+from .handlers.monitors.stall import StallMonitor as StallMonitor
 from .handlers.monitors.system import SystemMonitor as SystemMonitor
 from .handlers.monitors.throughput import ThroughputMonitor as ThroughputMonitor
 from .handlers.monitors.time_budget import TimeMonitor as TimeMonitor
@@ -33,6 +34,7 @@ from .meters.smoothing import MetricLogger as MetricLogger
 from .meters.smoothing import SmoothedValue as SmoothedValue
 from .runs.live import NotebookTracker as NotebookTracker
 from .runs.run import read_run as read_run
+from .trackers.alerts import AlertTracker as AlertTracker
 from .trackers.base import BaseTracker as BaseTracker
 from .trackers.base import RunInfo as RunInfo
 from .trackers.base import Tracker as Tracker

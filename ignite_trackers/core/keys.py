@@ -1,15 +1,20 @@
 """The names of values: their text, their limits, and glob patterns that choose among them."""
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from enum import Enum
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
+T = TypeVar("T")
 Patterns = str | Iterable[str]
 
 MAX_DEPTH = 32
 MAX_KEYS = 100_000
 
+_WORD = re.compile(r"mAP|m?IoU|[A-Z]+\d*(?![a-z])|[A-Z]?[a-z]+\d*")
+_DIAGNOSTIC = re.compile(r"(range|timing|throughput|grad|health)-|(system|timing)/")
 _EVALUATION = re.compile(r"(?<![a-z])(val|valid|validation|test|testing|eval|evaluation|evaluator|dev)(?![a-z])", re.I)
 
 
@@ -34,6 +39,16 @@ def matches(key: str, patterns: Iterable[str]) -> bool:
     return any(key == pattern or fnmatchcase(key, pattern) for pattern in patterns)
 
 
+def words_of(key: str) -> str:
+    """Its words in lower case with spaces between them: "train grad norm" for "train/gradNorm"."""
+    return " ".join(_WORD.findall(key)).lower()
+
+
+def is_diagnostic(key: str) -> bool:
+    """Whether it is a timer's or a monitor's."""
+    return _DIAGNOSTIC.match(key) is not None
+
+
 def sounds_like_evaluation(name: str) -> bool:
     """Whether a key or a tag has a word such as "val" or "test" in it."""
     return _EVALUATION.search(name) is not None
@@ -41,3 +56,14 @@ def sounds_like_evaluation(name: str) -> bool:
 
 def sounds_like_training_loss(name: str) -> bool:
     return "loss" in name.lower() and not sounds_like_evaluation(name)
+
+
+def by_class_name(things: Iterable[T], class_of: Callable[[T], type]) -> dict[str, T]:
+    """Each under the name of its class, with a number for the second of a class and later ones."""
+    named = {}
+    seen: Counter[str] = Counter()
+    for thing in things:
+        kind = class_of(thing).__name__
+        seen[kind] += 1
+        named[kind if seen[kind] == 1 else f"{kind} {seen[kind]}"] = thing
+    return named

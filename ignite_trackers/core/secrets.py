@@ -114,6 +114,10 @@ class SecretMasker:
             self._masked.setdefault(path, False)
         return masked
 
+    def remember(self, secrets: Sequence[str]) -> None:
+        """Mask these wherever they turn up."""
+        self._values.update(secrets)
+
     def announce(self) -> None:
         """Name what has been masked since the last notice."""
         if names := [name for name, was_announced in list(self._masked.items()) if not was_announced]:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ignite_trackers.core.finding import Finding
 from ignite_trackers.core.formatting import number
-from ignite_trackers.diagnosis.finding import Finding, on_rank
 from ignite_trackers.metrics.result import WindowResult
 
 _WATCHED = {"gpu_memory_gib": "GPU memory", "process_memory_gib": "The process's memory"}
@@ -56,8 +56,9 @@ def _describe(result: WindowResult, key: str, points: list[tuple[int, float]]) -
     (last, high) = points[-1]
     by_rank = result.by_rank("system", key)
     rank = max(by_rank, key=by_rank.__getitem__, default=result.ranks[0])
+    on_rank = f" on rank {rank}" if len(result.ranks) > 1 else ""
     message = (
-        f"{_WATCHED[key]}{on_rank(result, rank)} has grown steadily from {low:.2f} to {high:.2f} GiB since iteration "
+        f"{_WATCHED[key]}{on_rank} has grown steadily from {low:.2f} to {high:.2f} GiB since iteration "
         f"{first}, by {number((high - low) * 1024 * 1000 / max(last - first, 1))} MiB every 1,000 iterations. Unless a "
         "cache is filling, look for tensors that are kept in a list or summed without detach()."
     )

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ignite_trackers.core.finding import Finding
 from ignite_trackers.core.formatting import short_time
-from ignite_trackers.diagnosis.finding import Finding
 from ignite_trackers.metrics.result import WindowResult
 from ignite_trackers.metrics.spans import Spans
 from ignite_trackers.metrics.time_budget import budget_by_rank, iterations_by_rank, timer_by_rank

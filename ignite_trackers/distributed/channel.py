@@ -83,7 +83,8 @@ class Channel:
     @classmethod
     def of(cls, group: Any) -> "Channel":
         if group not in _channels:
-            channel = _channels[group] = cls(store_of(group), dist.get_process_group_ranks(group), dist.get_rank(group))
+            made = cls(store_of(group), dist.get_process_group_ranks(group), dist.get_rank(group))
+            channel = _channels.setdefault(group, made)  # Another thread may have been quicker.
             weakref.finalize(group, channel._orphan).atexit = False
             _open.add(channel)
         return _channels[group]
@@ -130,6 +131,9 @@ class Channel:
     def stuck_seconds(self) -> float:
         """How long one of the threads has been in one call."""
         return time.monotonic() - min(self._sender.busy_since, self._collector.busy_since)
+
+    def is_usable(self) -> bool:
+        return self.failure is None and self.stuck_seconds() < SECONDS_FOR_THE_STORE
 
     def patience(self) -> float:
         """How long training may wait for a roll call. What has been waited in vain comes back only slowly."""

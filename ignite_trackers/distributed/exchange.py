@@ -68,7 +68,7 @@ class Exchange:
         self.run = ""
         self._channel = Channel.of(group)
         self.ranks = self._channel.ranks
-        self._reducer_name = name
+        self.reducer_name = name
         self._backend = backend
         self._ordinal = self._channel.count_reducer(name, is_attached=True)
         self._collectives_before = collectives_so_far(group)
@@ -141,16 +141,16 @@ class Exchange:
     def leave(self) -> None:
         """Tell the others that no more windows will come."""
         self._is_running = False
-        self._channel.count_reducer(self._reducer_name, is_attached=False)
+        self._channel.count_reducer(self.reducer_name, is_attached=False)
         self._channel.rest()
 
     def _open(self) -> None:
         channel = self._channel
-        use = (channel.prefix, channel.member, self._reducer_name)
+        use = (channel.prefix, channel.member, self.reducer_name)
         _uses[use] += 1
-        self._name = f"{self._reducer_name}/{_uses[use]}"
+        self._name = f"{self.reducer_name}/{_uses[use]}"
         self._collective = Collective(channel, HOST if self._backend == "gloo" else buffer_device(self.group()))
-        self._attendance = Attendance(self._name, self._reducer_name, self._ordinal)
+        self._attendance = Attendance(self._name, self.reducer_name, self._ordinal)
         self._mailbox = Mailbox(channel.member, len(self.ranks), channel.names, self._attendance, self._report_missing)
         channel.clients.add(self)
 
@@ -206,8 +206,7 @@ class Exchange:
     def _await(self, call: _Call) -> Verdict:
         began = time.monotonic()
         channel = self._channel
-        is_frozen = channel.failure is not None or channel.stuck_seconds() > SECONDS_FOR_THE_STORE
-        deadline = began + (0 if is_frozen else call.patience + SECONDS_FOR_THE_STORE)
+        deadline = began + (call.patience + SECONDS_FOR_THE_STORE if channel.is_usable() else 0)
         while not call.answered.wait(min(0.1, deadline - time.monotonic())):
             if time.monotonic() > deadline or channel.failure is not None:
                 call.is_abandoned = True

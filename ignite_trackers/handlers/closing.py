@@ -84,7 +84,8 @@ class WindowCloser:
         """Whether anything on this rank needs the windows' numbers. If not, it merges nothing."""
         if self.exchange is None or self._errors.strict or global_rank() == self.exchange.ranks[0]:
             return True
-        return any(map(is_writing, self._subscriptions.loggers())) or self._context.monitors.has_reader()
+        is_written = any(is_writing(logger) for logger, _ in self._subscriptions.by_logger())
+        return is_written or self._context.monitors.has_reader()
 
     def close(self, iteration: int) -> None:
         # Ranks that follow one clock have to know at once whether they are still in step.
@@ -163,7 +164,7 @@ class WindowCloser:
 def _place_of_enclosing_run(engine: Engine) -> str:
     """Where the trainer stands that runs this engine, in terms that hold on all ranks, however uneven the shards."""
     for outer in running.enclosing_engines(engine):
-        if run := context_of(outer).shared_run():
+        if exchange := context_of(outer).exchange():
             event = outer.last_event_name
-            return f"{run}/{outer.state.epoch}/{event.name if event in _BETWEEN_EPOCHS else 'within'}"
+            return f"{exchange.run}/{outer.state.epoch}/{event.name if event in _BETWEEN_EPOCHS else 'within'}"
     return ""

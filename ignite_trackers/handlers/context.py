@@ -20,6 +20,7 @@ from typing import Any, Protocol
 from ignite.engine import Engine
 
 from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.distributed.exchange import Exchange
 from ignite_trackers.handlers.attachment import Attachment
 from ignite_trackers.handlers.monitor_runner import MonitorRunner
 from ignite_trackers.handlers.state import EPOCH_TIME, RUN_TIME
@@ -31,6 +32,7 @@ from ignite_trackers.metrics.parser import OutputParser
 from ignite_trackers.metrics.reductions import Reductions
 from ignite_trackers.metrics.spans import Spans
 from ignite_trackers.metrics.stats import MetricKey
+from ignite_trackers.metrics.tap import RowTap
 from ignite_trackers.metrics.totals import RunningTotals
 
 
@@ -50,6 +52,7 @@ class AttachedLogger(Protocol):
     errors: ErrorReporter
 
     def make_way(self, errors: ErrorReporter) -> None: ...
+    def log_notes(self, notes: dict[str, Any], step: int | None) -> None: ...
 
 
 class EngineContext:
@@ -66,6 +69,7 @@ class EngineContext:
             counts once, however long it stays in `state.times`.
         observations, recorded: what the running step has recorded, and the section and name of all that any step has.
         totals: the running totals of the reducer's windows.
+        tap: gets each iteration's numbers, if a monitor wants them.
         fed_early: an iteration that the reducer has taken before its end, for a checkpoint.
         cost: one number, the seconds that our handlers have taken.
         lock: held while one of our handlers runs, so that another thread can save or close between them.
@@ -90,6 +94,7 @@ class EngineContext:
         self.observations: Observations | None = None
         self.recorded: set[tuple[str, str]] = set()
         self.totals = RunningTotals({})
+        self.tap: RowTap | None = None
         self.fed_early = -1
         self._own_errors = ErrorReporter()
 
@@ -111,9 +116,12 @@ class EngineContext:
         self.measurements = []
         return [list(row.items()) for row in rows]
 
-    def shared_run(self) -> str:
-        """The name that the engine's run has on all ranks, or "" if it is this process's alone."""
-        return self.closer.exchange.run if self.closer and self.closer.exchange else ""
+    def exchange(self) -> Exchange | None:
+        """None unless the engine's windows are combined over ranks."""
+        return self.closer.exchange if self.closer else None
+
+    def drop_tap(self) -> None:
+        self.tap = None
 
     def step_timer(self) -> Any:
         """The stopwatch of `add_time_handlers`, if those are attached."""

@@ -8,9 +8,10 @@ from typing import Any, Protocol
 from ignite.engine import Engine
 
 from ignite_trackers.core.errors import ErrorReporter, announce
+from ignite_trackers.core.finding import Finding
 from ignite_trackers.core.formatting import printable
+from ignite_trackers.core.keys import by_class_name
 from ignite_trackers.core.threads import Worker, wait_until
-from ignite_trackers.diagnosis.finding import Finding
 from ignite_trackers.handlers import late_windows
 from ignite_trackers.metrics.means import Means
 from ignite_trackers.metrics.result import WindowResult
@@ -27,6 +28,9 @@ class MonitorHooks(Protocol):
     def _reads_on_every_rank(self) -> bool: ...
     def before_close(self, engine: Engine) -> None: ...
     def before_save(self, engine: Engine) -> None: ...
+    def on_abort(self, engine: Engine) -> None: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
     def on_window(self, means: Means) -> Mapping[str, Any] | None: ...
     def current_values(self, tag: str) -> Mapping[str, Any] | None: ...
     def summarize(self, means: Means, tag: str, notes: dict[str, Any]) -> Mapping[str, Any] | None: ...
@@ -98,9 +102,26 @@ class MonitorRunner:
             self._worker.submit(job)
         return report
 
+    def run_last(self, job: Callable[[], object], errors: ErrorReporter) -> None:
+        """Have the thread do it after the run's windows, and then end."""
+        self._worker.submit(lambda: errors.attempt("A monitor", job))
+        self._worker.finish(_LEAST_WAIT_SECONDS)
+
     def has_reader(self) -> bool:
         """Whether the user has attached a monitor that looks at windows. The defaults matter only where they write."""
         return any(monitor._reads_on_every_rank() for monitor in self.monitors)
+
+    def states(self, errors: ErrorReporter) -> dict[str, Any]:
+        states = {name: errors.attempt(name, monitor.state_dict) for name, monitor in self._by_name().items()}
+        return {name: state for name, state in states.items() if state}
+
+    def load_states(self, states: Mapping[str, Any], errors: ErrorReporter) -> None:
+        for name, monitor in self._by_name().items():
+            if name in states:
+                errors.attempt(name, monitor.load_state_dict, states[name])
+
+    def _by_name(self) -> dict[str, MonitorHooks]:
+        return by_class_name(self.monitors, type)
 
     def add_current(self, pending: PendingRecord) -> None:
         _add_values(pending, self.call("current_values", pending.errors, pending.record.phase))

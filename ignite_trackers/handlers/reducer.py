@@ -199,6 +199,8 @@ class DistributedReducer:
     def close_alone(self) -> None:
         """End a run that an error has cut short. Other ranks may be anywhere, so its window is this rank's only."""
         if self._running:
+            if self._attachment is not None and (engine := self._attachment.engine()) is not None:
+                self._context.monitors.call("on_abort", self._errors, engine)
             self._add_last_measurements("before_save")
             self._running = False
             self._last_window = RankPart(self._window.pieces())
@@ -242,6 +244,7 @@ class DistributedReducer:
         if state.dataloader is not self._loader:
             self._loader = state.dataloader
             self._sizes = BatchSizes(state.dataloader, self._errors)
+        tap = self._window.tap = context.tap
         groups = self._parser.find_groups(state, self._transform, self._errors)
         if self._subscriptions.views or context.measurements or not context.timer_keys.issuperset(state.times):
             groups = self._other_groups(state) + groups
@@ -251,6 +254,8 @@ class DistributedReducer:
             context.observations = None
             self._parser.feed_observations(observations, weight, state.iteration, self._errors)
         self._last_iteration = state.iteration
+        if tap is not None and tap.on_device:
+            tap.copy_if_due()
         if late_windows.waiting:
             late_windows.write_arrived()
         for passes in self._closing_filters:

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from ignite.engine import Engine
 
 from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.diagnosis.losses import is_gradient_norm
 from ignite_trackers.distributed.ranks import is_distributed, launch
 from ignite_trackers.metrics.batches import padding_sampler
 from ignite_trackers.metrics.result import WindowResult
@@ -39,6 +40,8 @@ def check_writer_in_group(group: Any, writer: int, errors: ErrorReporter) -> Non
 def check_numbers(result: WindowResult, name: str | None, errors: ErrorReporter) -> None:
     of = "" if name in (None, "train") else f" of {name!r}"
     for key, iteration, rank in result.nonfinite():
+        if is_gradient_norm(key):
+            continue
         errors.report(
             ("nonfinite", name, key), f"{key!r} was NaN or infinite at iteration {iteration}{of} on rank {rank}."
         )

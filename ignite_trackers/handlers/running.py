@@ -11,6 +11,8 @@ from ignite_trackers.handlers.context import context_of
 # Engines may fire events of their own within the step, as MONAI's do.
 _OUTSIDE_THE_STEP = {event.name for event in Events} - {Events.ITERATION_STARTED.name}
 
+LOADING = "loading a batch"
+
 # The thread and the engine of each run, the innermost last.
 runs: list[tuple[int, "weakref.ref[Engine]"]] = []
 
@@ -33,10 +35,32 @@ def end_run(engine: Engine | None) -> None:
             runs.remove(entry)
 
 
+def engines_in(thread: int) -> list[Engine]:
+    """Those that are in a run in that thread, the innermost first."""
+    engines = [reference() for owner, reference in reversed(runs[:]) if owner == thread]
+    return [engine for engine in engines if engine is not None and _is_alive(engine)]
+
+
 def enclosing_engines(engine: Engine) -> list[Engine]:
-    """The others that are in a run in this thread, the innermost first."""
-    engines = [reference() for owner, reference in reversed(runs[:]) if owner == threading.get_ident()]
-    return [other for other in engines if other is not None and other is not engine and _is_alive(other)]
+    return [other for other in engines_in(threading.get_ident()) if other is not engine]
+
+
+def phase_of(engine: Any) -> tuple[str, bool]:
+    """What it is doing, and whether that is the user's own business between the steps, which can take any time."""
+    if is_in_step(engine):
+        return "in the step", False
+    # After a pass of a LoopEngine, the last event is still that of the batch that didn't come.
+    if engine.last_event_name == Events.GET_BATCH_STARTED and getattr(engine, "_epoch_is_open", True):
+        return LOADING, False
+    return "between the steps", True
+
+
+def status_of(engine: Any) -> str | None:
+    """How its run stands if it hasn't come to its end: "failed" after an error, and else "interrupted"."""
+    if not any(reference() is engine for _, reference in runs[:]):
+        return None
+    generator = getattr(engine, "_internal_run_generator", None)
+    return "failed" if generator is not None and generator.gi_frame is None else "interrupted"
 
 
 def pulse() -> list[int]:

@@ -22,9 +22,11 @@ from ignite_trackers.handlers.monitors.base import Monitor
 from ignite_trackers.handlers.monitors.environment import EnvironmentMonitor
 from ignite_trackers.handlers.monitors.gradients import GradientMonitor
 from ignite_trackers.handlers.monitors.health import HealthMonitor
+from ignite_trackers.handlers.monitors.stall import StallMonitor
 from ignite_trackers.handlers.monitors.system import SystemMonitor
 from ignite_trackers.handlers.monitors.throughput import ThroughputMonitor
 from ignite_trackers.handlers.monitors.time_budget import TimeMonitor
+from ignite_trackers.handlers.optimizers import as_optimizers
 from ignite_trackers.handlers.reducer import BY_SETUP, DistributedReducer
 from ignite_trackers.handlers.reducer_checks import check_writer_in_group
 from ignite_trackers.handlers.state import StepTransform, step_for
@@ -204,7 +206,8 @@ def _attach_evaluator(
 
 
 def _choose_monitors(given: Iterable[Monitor], model: Any, optimizers: Any, errors: ErrorReporter) -> list[Monitor]:
-    chosen: list[Monitor] = [TimeMonitor(), ThroughputMonitor(), SystemMonitor(), EnvironmentMonitor(), HealthMonitor()]
+    chosen: list[Monitor] = [TimeMonitor(), ThroughputMonitor(), SystemMonitor(), EnvironmentMonitor()]
+    chosen += [HealthMonitor(), StallMonitor()]
     if model is not None:
         chosen.append(GradientMonitor(model, optimizers))
     for default in chosen:
@@ -217,6 +220,9 @@ def _choose_monitors(given: Iterable[Monitor], model: Any, optimizers: Any, erro
             kind = type(monitor).__name__
             errors.report(kind, f"Two {kind}s would log the same keys, so only the later one is attached.")
         chosen = [earlier for earlier in chosen if not any(earlier is other for other in replaced)] + [monitor]
+    for monitor in chosen:
+        if isinstance(monitor, HealthMonitor) and not monitor.optimizers:
+            monitor.optimizers = as_optimizers(optimizers)
     return chosen
 
 

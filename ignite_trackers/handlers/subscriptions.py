@@ -120,8 +120,8 @@ class Subscriptions:
             subscription.unread.append(result)
             subscription.reports.append(report)
 
-    def loggers(self) -> list[Any]:
-        return [logger for by_logger in self._by_handler.values() for logger in by_logger]
+    def by_logger(self) -> list[tuple[Any, Subscription]]:
+        return [item for by_logger in list(self._by_handler.values()) for item in list(by_logger.items())]
 
     def all(self) -> list[tuple[str, Subscription]]:
         """Each with its handler's tag."""

@@ -12,6 +12,7 @@ import torch
 from ignite_trackers.core.device import to_device, widest_float
 from ignite_trackers.metrics.parts import MetricRows, Piece
 from ignite_trackers.metrics.stats import FIELDS, MetricKey, MetricStats, combine, stats_of_rows
+from ignite_trackers.metrics.tap import RowTap
 
 _ROWS_PER_FOLD = 128
 
@@ -38,7 +39,12 @@ class MetricAccumulator:
     """Adds up each iteration's numbers, in constant memory for each key and without reading any from a device.
 
     An iteration only appends a row. Many rows are folded into the statistics at once, which is what makes it cheap.
+
+    Attributes:
+        tap: if set, it gets each row too.
     """
+
+    tap: RowTap | None = None
 
     def __init__(self) -> None:
         self._rows: list[_Row] = []
@@ -49,7 +55,10 @@ class MetricAccumulator:
 
     def add(self, layout: Layout, numbers: list[float] | torch.Tensor, weight: Weight, iteration: int) -> None:
         """Nothing is copied, so a tensor must not change afterwards."""
-        self._rows.append((layout, numbers, weight, iteration))
+        row = (layout, numbers, weight, iteration)
+        self._rows.append(row)
+        if self.tap is not None:
+            (self.tap.on_host if type(numbers) is list else self.tap.on_device).append(row)
         if len(self._rows) >= _ROWS_PER_FOLD:
             self.stats()
 

@@ -39,6 +39,10 @@ class Stopwatch:
     def running(self) -> bool:
         return self._started is not None
 
+    def seconds_so_far(self) -> float:
+        """Of the span that is running, on the host."""
+        return 0.0 if self._started is None else time.perf_counter() - self._started
+
     def start(self, _: object = None) -> None:
         if torch.cuda.is_initialized() and (gpu := training_gpu()) is not None:
             self._gpu = gpu

@@ -1,11 +1,15 @@
 """The curves, media and notes of a stored run, as they are after every resume."""
 
-import bisect
+import functools
 from array import array
 from pathlib import Path
 from typing import Any
 
+from ignite_trackers.core.failures import failure_message
+from ignite_trackers.core.finding import Finding
+from ignite_trackers.runs.findings import CURVE_KINDS, findings_in_curves, stored_findings, training_losses
 from ignite_trackers.runs.history import History
+from ignite_trackers.storage.status import read_launches, status_of
 
 
 class RunData:
@@ -45,24 +49,61 @@ class RunData:
     def _noted(self, name: str) -> list[Any]:
         return list(self._notes[name].values) if name in self._notes else []
 
+    @functools.cached_property
+    def launches(self) -> list[dict[str, Any]]:
+        """Each with its `status`, `error`, `host`, `slurm_job`, `time`, and the last `step` and time it was `seen`."""
+        launches = read_launches(self.folder, self.run_id)
+        return [{**launch, "status": status_of(launch)} for launch in launches]
+
+    @property
+    def last_launch(self) -> dict[str, Any]:
+        """The last that trained, or an empty dict. A job that only added scores doesn't say how training ended."""
+        return dict(*[launch for launch in self.launches if not launch["only_adds"]][-1:])
+
+    @property
+    def status(self) -> str:
+        """One of "running", "finished", "failed", "interrupted" and "killed", or "unknown" if the run doesn't say."""
+        return str(self.last_launch.get("status", "unknown"))
+
+    @property
+    def error(self) -> dict[str, Any] | None:
+        """The `type`, `message`, `traceback`, `rank` and `step` of the error that ended it, and perhaps `memory`."""
+        return self.last_launch.get("error")
+
     @property
     def findings(self) -> list[dict[str, Any]]:
-        """Each with its `kind`, `message`, `step`, `key` and `rank`. What a resumed run found again is left out."""
-        findings: list[dict[str, Any]] = []
-        first_found_in: dict[str, int] = {}
-        series = self._notes.get("findings")
-        if series is None:
-            return findings
-        for line, noted in zip(series.lines, series.values, strict=True):
-            start = bisect.bisect(self._history.starts, line)
-            for entry in noted:
-                finding = {name: entry.get(name) for name in ("kind", "message", "step", "key", "rank")}
-                # A spike or a NaN is an incident at one step. The other kinds are conditions that last.
-                step = finding["step"] if finding["kind"] in ("spike", "nonfinite") else None
-                identity = repr([finding["kind"], finding["key"], step])
-                if first_found_in.setdefault(identity, start) == start and finding not in findings:
-                    findings.append(finding)
+        """Each with its `kind`, `message`, `step`, `key` and `rank`: the stored ones, and those in the curves."""
+        return [finding._asdict() for finding in self._findings]
+
+    @functools.cached_property
+    def _findings(self) -> list[Finding]:
+        findings = stored_findings(self._history)
+        findings += findings_in_curves(self._scalars, findings, was_watched=bool(self._noted("checked")))
+        if self.status == "failed":
+            error = self.error or {}
+            findings.append(Finding("failed", failure_message(error), error.get("step"), None, error.get("rank")))
         return findings
+
+    @property
+    def stacks(self) -> list[dict[str, Any]]:
+        """Each rank's `rank`, `phase`, `iteration`, `line` and `stack` at the last stall."""
+        return list(*self._noted("stacks")[-1:])
+
+    @property
+    def checked(self) -> list[str]:
+        """The kinds of finding that were looked for."""
+        in_curves = CURVE_KINDS if training_losses(self.keys()) else CURVE_KINDS[: bool(self._scalars)]
+        return list(dict.fromkeys([*in_curves, *(kind for kinds in self._noted("checked") for kind in kinds)]))
+
+    @property
+    def resumes(self) -> list[int]:
+        """The steps after which training was resumed."""
+        return list(self._history.resumes)
+
+    @property
+    def damage(self) -> list[str]:
+        """What couldn't be read."""
+        return list(self._history.damage)
 
     @property
     def environment(self) -> dict[str, Any]:

@@ -87,6 +87,8 @@ _NOTES: dict[str, Check] = {
     "environment": _object({}, {"command": _text}),
     "seconds": lambda value: {part: checked(part, _finite, seconds) for part, seconds in _mapping(value).items()},
     "findings": _list_of(_FINDING),
+    "checked": _list_of(_text),
+    "stacks": _list_of(_object({"rank": whole_number, "phase": _text, "line": _text, "stack": _text}, {})),
 }
 START = _object({"run_id": _text}, {"name": _text, "resume_after": _finite, "replaces": _text})
 _OPTIONAL: dict[str, Check] = {

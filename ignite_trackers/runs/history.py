@@ -12,7 +12,7 @@ from typing import Any
 from ignite_trackers.runs.lines import numbered_lines, parse, read_lines
 from ignite_trackers.runs.series import Series
 from ignite_trackers.storage.layout import METRICS, metrics_path, part_paths
-from ignite_trackers.storage.run_format import NOTHING, POINTS, UNSTEPPED_KINDS
+from ignite_trackers.storage.run_format import NOTHING, POINTS, TAILS, UNSTEPPED_KINDS
 
 Line = dict[str, Any]
 
@@ -25,6 +25,7 @@ class History:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.damage: list[str] = []
         self._origins = array("q")  # For each line, its number in the main file, or 0 if it is of a part.
         self._lines_of_parts: dict[int, Line] = {}
         self._forget()
@@ -43,8 +44,10 @@ class History:
 
     def _read(self, parts: list[Path]) -> None:
         # A part comes after the launch that was running when it began.
-        waiting = sorted(filter(None, ([line for _, line in read_lines(path)] for path in parts)), key=_start_time)
-        for origin, line in read_lines(self.path):
+        waiting = sorted(
+            filter(None, ([line for _, line in read_lines(path, self.damage)] for path in parts)), key=_start_time
+        )
+        for origin, line in read_lines(self.path, self.damage):
             while "start" in line and self.starts and waiting and _start_time(waiting[0]) < line.get("time", 0):
                 self._take_part(waiting.pop(0))
             self.take(line, origin)
@@ -63,6 +66,8 @@ class History:
         self.media: dict[str, Series] = {}
         self.notes: dict[str, Series] = {}
         self.starts: list[int] = []
+        self.resumes: list[int] = []  # The steps after which training went on.
+        self._resume_is_open = False
         self._trainers_starts: list[int] = []
         self._attached: dict[str, list[Line]] = {}
         self._replaces: str | None = None
@@ -75,6 +80,9 @@ class History:
             self._start(number, line["start"], is_part=not origin)
             return
         step: int = line["step"]
+        if self._resume_is_open and line.get("scalars"):  # Without a trainer, its first point shows where it goes on.
+            self._resume_is_open = False
+            self.resumes.append(step - 1)
         self.lines.append(number)
         self._positions.append(line.get("position", step))
         if "config" in line:
@@ -125,6 +133,9 @@ class History:
         self._replaces = start.get("replaces")
         self._only_adds = is_part or self._replaces == POINTS
         self.name = (self.name or start.get("name")) if self._only_adds else (start.get("name") or self.name)
+        if start.get("resume_after") is not None and self.starts:
+            self.resumes.append(int(start["resume_after"]))
+        self._resume_is_open = self._replaces == TAILS and start.get("resume_after") is None
         self.starts.append(number)
         if self._replaces is None:
             self._trainers_starts.append(number)

@@ -20,8 +20,8 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
         yield from enumerate(file, 1)
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each usable line with its number. What is damaged is left out, with one warning at the end."""
+def read_lines(path: Path, damage: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each usable line with its number. What is damaged is left out, with a warning that is added to `damage`."""
     damaged: dict[int, str] = {}
     torn = None
     usable = 0
@@ -51,11 +51,13 @@ def read_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     if damaged and not usable:
         raise ValueError(f"No line of {path} is a record. {_cause(damaged)}")
     if damaged:
-        warnings.warn(f"{path} is damaged at {_describe(damaged)}", TrackerWarning, stacklevel=5)
+        damage.append(f"{path} is damaged at {_describe(damaged)}")
+        warnings.warn(damage[-1], TrackerWarning, stacklevel=5)
     if torn:
         message = (
             f"The last line of {path}, line {torn}, is incomplete and was skipped: its run was killed or is writing."
         )
+        damage.append(message)
         warnings.warn(message, TrackerWarning, stacklevel=5)
 
 

@@ -12,6 +12,7 @@ from ignite_trackers.core.formatting import number, short_time
 from ignite_trackers.core.libraries import import_extra
 from ignite_trackers.runs import report
 from ignite_trackers.runs.data import RunData
+from ignite_trackers.runs.outcome import outcome_rows
 from ignite_trackers.runs.plots import MOST_CHARTS, charts, draw, new_figure
 
 _MOST_OF_A_KIND = 24
@@ -31,6 +32,9 @@ def render(runs: Sequence[RunData], whole_page: bool) -> str:
     return environment.get_template("report.html.jinja").render(
         whole_page=whole_page,
         names=names,
+        outcome_rows=outcome_rows,
+        traces=report.traces,
+        no_findings=report.no_findings,
         values={run: report.values_of(run) for run in runs},
         budgets={run: report.time_budget(run) for run in runs},
         images={run: list(_latest_images(run)) for run in runs},

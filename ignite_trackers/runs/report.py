@@ -11,6 +11,7 @@ from ignite_trackers.core.config import config_rows
 from ignite_trackers.core.formatting import encode_float, number, printable, short_time
 from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.keys import chosen_keys
+from ignite_trackers.runs.outcome import outcome_rows
 
 _LOWER_IS_BETTER = re.compile(
     r"loss|err|entropy|perplexity|dist|(?<![a-z])(r?mse|ma[ep]e?|nll|ppl|[wc]er|fid|ce)(?![a-z])", re.I
@@ -88,12 +89,35 @@ def config_table(runs: Sequence[RunData]) -> dict[str, list[str]]:
     return {key: list(map(str, row)) for key, row in rows.items() if len(runs) == 1 or len(set(map(repr, row))) > 1}
 
 
+def no_findings(run: RunData) -> str:
+    """Only a run that finished, or is still going, gets an all-clear."""
+    return "No findings." if run.status in ("finished", "running") else "Nothing was found in what the run stored."
+
+
+def traces(run: RunData) -> dict[str, str]:
+    """The error's traceback and the stacks of the last stall, by title. Of ranks at the same line, one is shown."""
+    found = {"Traceback": str(run.error.get("traceback", ""))} if run.error else {}
+    by_line: dict[str, list[dict[str, Any]]] = {}
+    for place in run.stacks:
+        by_line.setdefault(place["line"], []).append(place)
+    for places in by_line.values():
+        ranks = ", ".join(str(place["rank"]) for place in places)
+        found[f"At the last stall, rank {ranks} was {places[0]['phase']}"] = places[0]["stack"]
+    return found
+
+
 def as_json(runs: Sequence[RunData]) -> str:
     """`findings` holds those of all runs, and `runs` each run's own."""
     described = [
         {
             "name": name,
             "folder": str(run.folder),
+            "status": run.status,
+            "error": run.error,
+            "launches": run.launches,
+            "checked": run.checked,
+            "resumes": run.resumes,
+            "damage": run.damage,
             "findings": run.findings,
             "values": [{**value._asdict(), "last": encode_float(value.last)} for value in values_of(run)],
             "seconds": run.seconds,
@@ -109,8 +133,11 @@ def as_text(runs: Sequence[RunData]) -> str:
     names = run_names(runs)
     lines = []
     for run in runs:
-        lines += [f"Run {names[run]}", "", "Findings" if run.findings else "No findings."]
+        lines += [f"Run {names[run]}", *(f"{label}: {text}" for label, text in outcome_rows(run).items())]
+        lines += ["", "Findings" if run.findings else no_findings(run)]
         lines += [f"  {finding['kind']}: {finding['message']}" for finding in run.findings]
+        for title, text in traces(run).items():
+            lines += ["", title, *(f"  {line}" for line in text.splitlines())]
         rows = [
             [value.key, number(value.last), f"at {value.last_step}"]
             + ([] if value.best is None else [f"{value.best_is} {number(value.best)}", f"at {value.best_step}"])

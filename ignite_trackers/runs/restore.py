@@ -14,6 +14,7 @@ from ignite_trackers.storage.folder import lock_folder
 from ignite_trackers.storage.manifest import read_manifest, write_manifest
 from ignite_trackers.storage.moves import finish_moves, free_earlier_folder, move_run
 from ignite_trackers.storage.ownership import own_event_files, stored_paths
+from ignite_trackers.storage.status import read_launches, write_launches
 from ignite_trackers.storage.tail import parse_or_none
 from ignite_trackers.storage.undo import journal_entries, undo_since
 
@@ -43,6 +44,8 @@ def restore_before(folder: Path, time: float) -> Path:
         if copied := read_manifest(copy):  # So that a checkpoint with this id finds the real run.
             write_manifest(copy, copied, is_copy=True)
         undo_since(folder, run_id, time)
+        if launches := read_launches(folder, run_id):
+            write_launches(folder, run_id, [launch for launch in launches if (launch["time"] or 0) < time])
         for path in own_event_files(folder, run_id):
             if layout.event_time(path) >= time:
                 path.unlink()

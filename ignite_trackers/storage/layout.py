@@ -10,6 +10,7 @@ OTHER_METRICS = "metrics.ignite_trackers.jsonl"
 # Not config.json or run.json, which other libraries write into the same folder.
 CONFIG = "config.run.json"
 MANIFEST = ".ignite_trackers.json"
+STATUS = ".ignite_trackers.status"
 LEDGER = ".ignite_trackers.files"
 UNDO = ".ignite_trackers.undo"
 LOCK = ".ignite_trackers.lock"

@@ -38,7 +38,7 @@ def stored_paths(folder: Path, run_id: str) -> list[Path]:
     paths += filter(_is_named_by_content, (folder / layout.MEDIA).glob("*"))
     if layout.holds_our_lines(metrics := layout.metrics_path(folder)):
         paths += [folder / layout.CONFIG, metrics]
-    paths += [folder / layout.UNDO, folder / layout.LEDGER, folder / layout.MANIFEST]
+    paths += [folder / name for name in (layout.UNDO, layout.LEDGER, layout.STATUS, layout.MANIFEST)]
     return [path for path in paths if path.is_file()]
 
 

@@ -1,6 +1,7 @@
 """What a destination has to do, and what else it may ask to be told."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -88,6 +89,8 @@ class BaseTracker:
         flush_secs: the least time between flushes that nobody asked for.
         close_secs: how long `close` may take, if that is more than the logger's `tracker_timeout`.
         stores_run: whether it writes into the run's folder. A checkpoint waits for such a tracker.
+        secrets: its own, such as a URL with a token. The logger masks them wherever they turn up.
+        run_name: the logger's `name`, or else its folder's. The logger sets it.
 
     Example:
         >>> class Printer(BaseTracker):
@@ -104,6 +107,8 @@ class BaseTracker:
     flush_secs: float = 5
     close_secs: float = 0
     stores_run = False
+    secrets: Sequence[str] = ()
+    run_name = ""
 
     def open_run(self, run: RunInfo) -> None:
         """Called before the first record, and again whenever training goes back. If it raises, it is tried again."""
@@ -114,6 +119,10 @@ class BaseTracker:
 
     def flush(self) -> None:
         """Pass on all that is buffered."""
+
+    def has_backlog(self) -> bool:
+        """Whether to call `flush` again in a second or after `flush_secs`, even if no record comes."""
+        return False
 
     def set_outcome(self, status: str, error: BaseException | None) -> None:
         """Called just before `close`, with "finished", "failed", "interrupted" or "unknown"."""

@@ -194,10 +194,13 @@ class AsyncWriter:
         """Hand the item to the tracker. Gives the error if it stays in the queue."""
         if not item.claim.acquire(blocking=False):
             return None  # It has been removed, or is being dropped.
-        error = self._call(item.call or (lambda: self._write(item.pending)))
+        pending = item.pending
+        error = self._call(item.call or (lambda: self._write(pending)))
         if error is None:
             self.queue.remove(item, delivered=True)
             self._has_unflushed = True
+            if pending is not None and "findings" in (pending.record.notes or ()):  # Someone may be waiting for it.
+                self._next_flush = -math.inf
             self._failures = 0
             return None
         verdict = False if item.call else self._is_record_error(error)
@@ -222,8 +225,8 @@ class AsyncWriter:
         if self._has_unflushed and (forced or time.monotonic() >= self._next_flush):
             if self._call(self.tracker.flush):
                 return False
-            self._has_unflushed = False
-            self._next_flush = time.monotonic() + self.tracker.flush_secs
+            self._has_unflushed = bool(self._errors.attempt(self.name, self.tracker.has_backlog))
+            self._next_flush = time.monotonic() + max(self.tracker.flush_secs, self._has_unflushed)
         return True
 
     def _call(self, action: Callable[[], object], patience: float = 0) -> BaseException | None:

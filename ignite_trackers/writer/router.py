@@ -19,6 +19,7 @@ from ignite_trackers.writer.async_writer import AsyncWriter
 from ignite_trackers.writer.curves import CurveCounter
 from ignite_trackers.writer.pending import PendingRecord
 from ignite_trackers.writer.resume import Evidence, Launch, Seen, Sign, Start
+from ignite_trackers.writer.status import LaunchStatus
 
 _MOST_HELD = 1000
 
@@ -58,6 +59,10 @@ class RecordRouter:
         self._only_adds = folder.stored is not None
         self._run_folder = folder.path
         self._is_starting = False
+        in_folder = sorted((writer for writer in writers if writer.needs_run), key=lambda w: not w.tracker.stores_run)
+        self._folder_writer = in_folder[0] if in_folder else None
+        launch = self.launch
+        self.status = LaunchStatus(self._folder_writer, lambda: launch.position)
 
     def is_settled(self) -> bool:
         return self.launch.placed and not self._beginning and not self._is_starting
@@ -81,6 +86,11 @@ class RecordRouter:
         self._held.append(_Held(pending, has_step))
         if has_step:
             self._weigh(pending, trainer)
+
+    def route_notes(self, pending: PendingRecord, trainer: Trainer | None) -> None:
+        """A finding is worth starting for, once the trainer has finished an iteration."""
+        self.confirm_beginning(trainer)
+        self.route(pending, False, trainer)
 
     def begin_iteration(self, iteration: int, window_restored: bool) -> None:
         """In a used folder, what the iteration shows counts only once the launch has a step to show for it."""
@@ -219,6 +229,7 @@ class RecordRouter:
                     f"Nothing showed that this launch trains, so its records are added to the run in "
                     f'{self._folder.stored_in}. For a new run, pass on_existing="new".'
                 )
+            self.status.leave(start.run.run_id)
             self._open([writer for writer in self._writers if writer.needs_run], start)
             self._take_place(start)
             self._moved_id = earlier.run_id if earlier and start.is_new and launch.mode == "auto" else None
@@ -270,6 +281,8 @@ class RecordRouter:
                 for held in self._held:
                     writer.put(held.pending)
                 self._receiving = [*self._receiving, writer]
+        if start:
+            self.status.begin(info)
 
     def _describe(self, start: Start) -> RunInfo:
         folder = self._folder
@@ -303,11 +316,10 @@ class RecordRouter:
             self._update_manifest()
 
     def _update_manifest(self) -> None:
-        writers = sorted((w for w in self._writers if w.needs_run), key=lambda w: not w.tracker.stores_run)
-        if writers and self._counter:
+        if self._folder_writer and self._counter:
             counter = self._counter
             folder = self._run_folder
-            writers[0].put_call(lambda: self._folder.update_manifest(counter.run(), folder))
+            self._folder_writer.put_call(lambda: self._folder.update_manifest(counter.run(), folder))
 
 
 def _phase_of(key: str) -> str:

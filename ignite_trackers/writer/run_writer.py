@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,9 +12,11 @@ from typing import Any
 
 from ignite_trackers.core.checks import as_step, check_name, check_seconds
 from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.keys import by_class_name
 from ignite_trackers.core.record import Progress
 from ignite_trackers.core.secrets import SecretMasker
 from ignite_trackers.storage.folder import RunFolder
+from ignite_trackers.storage.status import SECONDS_BETWEEN_HEARTBEATS
 from ignite_trackers.trackers.base import BaseTracker, RunInfo, class_of, overrides
 from ignite_trackers.writer import resume
 from ignite_trackers.writer.async_writer import AsyncWriter
@@ -74,6 +76,7 @@ class RunWriter(Sink):
         self.folder_users = {class_of(tracker) for tracker in trackers if overrides(tracker, "open_run")}
         self.launch = resume.Launch(None)
         self.missed: dict[str, int] = {}
+        self.last_step: int | None = None
         self.trainer: Trainer | None = None
         self.is_muted: Callable[[], bool] | None = None
         self.on_existing = options.on_existing
@@ -81,7 +84,10 @@ class RunWriter(Sink):
         self.on_resume: Callable[[], object] = lambda: None
         self.reopen: Callable[[], object] | None = None
         self.has_trackers = bool(trackers)
-        self._trackers = _by_name(trackers)
+        self._trackers = by_class_name(trackers, class_of)
+        for tracker in trackers:
+            tracker.run_name = options.name or self.log_dir.name
+        self._next_heartbeat = 0.0
         self._options = options
         self._writers: dict[str, AsyncWriter] = {}
         self._closing: dict[str, AsyncWriter] = {}
@@ -128,11 +134,29 @@ class RunWriter(Sink):
             if pending.record.phase and self._shows_progress:
                 pending.record.progress = self.progress()
             self._last_step = pending.record.step
+            self.last_step = pending.record.step if has_step else self.last_step
             pending.seal()
             with self._lock:
                 if self._writers or self.is_active():  # Another thread may have closed it by now.
                     self._call_router(self._router.route, pending, has_step, self.trainer)
         self.errors.raise_held()
+
+    def log_notes(self, notes: dict[str, Any], step: int | None) -> None:
+        """Write them at once, from any thread. It is for this to mask them, since they may quote the user's code."""
+        if self.is_open():
+            pending = PendingRecord(self.last_step or 0 if step is None else step, self.errors)
+            pending.record.notes = self.masker.config(notes)
+            with self._lock:
+                if self._writers:
+                    self._call_router(self._router.route_notes, pending, self.trainer)
+
+    def show_life(self) -> None:
+        if time.monotonic() >= self._next_heartbeat and self._writers:
+            self._next_heartbeat = time.monotonic() + SECONDS_BETWEEN_HEARTBEATS
+            self._router.status.beat()
+
+    def store_status(self, status: str, error: dict[str, Any] | None) -> None:
+        self._router.status.end(status, error)
 
     def begin_iteration(self, iteration: int, window_restored: bool) -> None:
         with self._lock:
@@ -227,17 +251,6 @@ class RunWriter(Sink):
         losses = [_describe_loss(name, self.missed[name], writer.queue.trimmed) for name, writer in writers.items()]
         if any(losses):
             self.errors.report(("missed", *losses), " ".join(filter(None, losses)))
-
-
-def _by_name(trackers: list[BaseTracker]) -> dict[str, BaseTracker]:
-    """Each under the name of its class, with a number for the second of a class and later ones."""
-    named = {}
-    seen: Counter[str] = Counter()
-    for tracker in trackers:
-        kind = class_of(tracker).__name__
-        seen[kind] += 1
-        named[kind if seen[kind] == 1 else f"{kind} {seen[kind]}"] = tracker
-    return named
 
 
 def _describe_loss(name: str, missed: int, trimmed: int) -> str:

@@ -58,9 +58,9 @@ def test_each_finding_is_said_once_stored_and_summed_up(tmp_path, clock, caplog)
 @pytest.mark.parametrize("blow_up", [[20, 25, 9], [2 * 1.5**n for n in range(20)]], ids=["short", "gradual"])
 def test_a_spike_that_takes_several_iterations_is_one_finding(blow_up, every):
     losses = [2, 2.1] * 170 + blow_up + [blow_up[-1] if len(blow_up) > 3 else 2] * 200
-    ((kind, step),) = trials.findings_of(echo(), losses, every)
-    assert kind == "spike"
-    assert 340 < step <= 340 + len(blow_up)
+    found = trials.findings_of(echo(), losses, every)
+    assert sorted(kind for kind, _ in found) == ["diverged"] * (len(blow_up) > 3) + ["spike"]
+    assert 340 < dict(found)["spike"] <= 340 + len(blow_up)
 
 
 def test_nan_in_an_evaluation_is_found_and_does_not_hide_one_in_the_loss(tmp_path):

@@ -139,3 +139,12 @@ def test_a_reducer_through_ignites_wandb_logger(tmp_path):
         engine.run([1, 3, 5])
     (run,) = offline_runs(tmp_path)
     assert (run.curve("loss-t/loss"), run.curve("v/损失 (%)")) == ([(2, 2), (3, 5)], [(2, 1)])
+
+
+def test_findings_become_alerts_and_a_failure_the_exit_code(tmp_path):
+    trainer = Engine(lambda engine, n: 1 / n)
+    with pytest.raises(ZeroDivisionError), setup_tracking(tmp_path, trainer, trackers=["wandb"]):
+        trainer.run([1, 0])
+    (run,) = offline_runs(tmp_path)
+    assert [(alert["title"], alert["level"]) for alert in run.of("alert")] == [("failed", "ERROR")]
+    assert run.of("exit")[0]["exit_code"] == 1

@@ -51,6 +51,7 @@ class LoggerAttachments:
         self._repeating: list[_RepeatingHandler] = []
         self._detached: dict[str, Reducer] = {}
         self._saved_windows: dict[str, Any] = {}
+        self._saved_monitors: dict[str, Any] = {}
 
     def attach(
         self,
@@ -106,7 +107,11 @@ class LoggerAttachments:
                 message = f"This logger replaces another for {self._writer.log_dir}, whose handlers were removed."
                 errors.report("replaced", message)
 
+    def log_notes(self, notes: dict[str, Any], step: int | None) -> None:
+        self._writer.log_notes(notes, step)
+
     def detach(self) -> None:
+        self._saved_monitors = self.monitor_states()
         self._detached = self._reducers()
         while self._attachments:
             self._attachments.pop().remove()
@@ -123,12 +128,18 @@ class LoggerAttachments:
         """The reducers' states by their handlers' tags."""
         return {**{tag: reducer.state_dict() for tag, reducer in self._reducers().items()}, **self._saved_windows}
 
+    def monitor_states(self) -> dict[str, Any]:
+        """The monitors' states by their handlers' tags."""
+        runners = {handler.tag: context_of(engine).monitors for engine, handler, _ in list(self._repeating)}
+        return {**{tag: runner.states(self.errors) for tag, runner in runners.items()}, **self._saved_monitors}
+
     def _reducers(self) -> dict[str, Reducer]:
         attached = {handler.tag: context_of(engine).reducer for engine, handler, _ in list(self._repeating)}
         return {**self._detached, **{tag: reducer for tag, reducer in attached.items() if reducer}}
 
-    def load_windows(self, states: dict[str, Any]) -> None:
-        self._saved_windows = dict(states)
+    def load(self, windows: dict[str, Any], monitors: dict[str, Any]) -> None:
+        self._saved_windows = dict(windows)
+        self._saved_monitors = dict(monitors)
         self._hand_windows_over()
 
     def write_closed_windows(self) -> None:
@@ -191,11 +202,18 @@ class LoggerAttachments:
     def _write_unread(self, repeating: _RepeatingHandler) -> None:
         repeating.handler.write_unread(repeating.engine, self._logger, self._writer, repeating.event)
 
-    def _hand_windows_over(self, _: object = None) -> None:
+    def _hand_windows_over(self, running_engine: Engine | None = None) -> None:
         """Tried again at each epoch's start, since handlers and reducers may be attached after the state is loaded."""
         for engine, handler, _ in self._repeating:
             if handler.tag in self._saved_windows and (reducer := context_of(engine).reducer):
                 reducer.load_state_dict(self._saved_windows.pop(handler.tag))
+            # A run that starts over makes its monitors forget, so theirs wait for the first epoch.
+            if (
+                engine is running_engine
+                and (states := self._saved_monitors.pop(handler.tag, None))
+                and engine.state.iteration
+            ):
+                context_of(engine).monitors.load_states(states, self.errors)
 
 
 def _stop_recording(engine: Engine | None) -> None:

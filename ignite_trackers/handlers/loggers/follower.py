@@ -10,6 +10,7 @@ from ignite.handlers import FastaiLRFinder
 
 from ignite_trackers.core.errors import announce
 from ignite_trackers.core.record import Progress
+from ignite_trackers.handlers import running
 from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order, attached_handlers
 from ignite_trackers.handlers.context import context_of, new_attachment
 from ignite_trackers.trackers.tensorboard.server import Server
@@ -52,6 +53,7 @@ class TrainerFollower:
         self._confidence = Confidence.NONE
         self._attachments: list[Attachment] = []
         self._iteration = -1
+        self._has_run = False
         self._leads = False  # Whether the engine's iteration is the run's position.
         self._next_update = 0.0
         self._pace_origin: tuple[float, int] | None = None  # The time and the iteration from which the rate counts.
@@ -72,6 +74,15 @@ class TrainerFollower:
             self._attachments.pop().remove()
         self._engine = self._pace_origin = None
         self._confidence = Confidence.NONE
+
+    def iteration(self) -> int | None:
+        engine = self._engine
+        return None if engine is None or not self._leads else engine.state.iteration
+
+    def status(self) -> str | None:
+        """How the trainer's last run ended, or None if no run of a trainer has been seen."""
+        engine = self._engine
+        return (running.status_of(engine) or "finished") if engine is not None and self._has_run else None
 
     def progress(self, running_step: bool = False) -> Progress | None:
         """The rate counts all that has run since this process began to train, evaluation and data loading included."""
@@ -106,6 +117,7 @@ class TrainerFollower:
         self._attachments.append(attachment)
 
     def _begin_run(self, engine: Engine) -> None:
+        self._has_run = True
         self._pace_origin = None
         self._next_update = 0.0
         is_trial = _searches_learning_rate(engine)

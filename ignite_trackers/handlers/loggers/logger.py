@@ -24,6 +24,7 @@ from ignite_trackers.core.threads import BackgroundThread
 from ignite_trackers.distributed.ranks import global_rank, is_distributed, launch
 from ignite_trackers.handlers.attachment import AnyEvents, Attachment, Order
 from ignite_trackers.handlers.loggers.attachments import LoggerAttachments
+from ignite_trackers.handlers.loggers.ending import Ending, status_after
 from ignite_trackers.handlers.monitor_runner import PATIENCE_SECONDS
 from ignite_trackers.media.files import File, read_bounded
 from ignite_trackers.metrics.spans import Spans
@@ -93,10 +94,14 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         self._follower = self._attachments.follower
         self._sink.progress = self._follower.progress
         self._sink.on_resume = self._restart_server
+        self._ending = Ending(self._sink, self._follower.iteration)
+        options.masker.remember([secret for tracker in made for secret in tracker.secrets])
         self.writer: Any = SummaryWriterAdapter(self._sink)
         if self._sink.has_trackers:
             self._displace_earlier_loggers()
             self._open()
+        elif made:  # On another rank it has only to pass on an error.
+            at_exit.close_at_exit(self, self._close_at_exit)
         if config is not None:
             self.log_config(config)
 
@@ -178,18 +183,20 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         with self._attachments.pausing_handlers(), self._attachments.counting_the_running_step():
             self._attachments.write_closed_windows()
             windows = self._attachments.window_states()
-            return {"format": STATE_FORMAT, **self._sink.state_dict(), "windows": windows}
+            monitors = self._attachments.monitor_states()
+            return {"format": STATE_FORMAT, **self._sink.state_dict(), "windows": windows, "monitors": monitors}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue the saved run. What it logged after the checkpoint is hidden once training goes on."""
         if state.get("format") != STATE_FORMAT:
             raise ValueError(f"This release reads a logger's state of format {STATE_FORMAT}, not {state.get('format')}")
-        self._attachments.load_windows(state["windows"])
+        self._attachments.load(state["windows"], state.get("monitors", {}))
         self._sink.load_state_dict(state)
 
     def _open(self) -> None:
         self._sink.reopen = None
         self._sink.open()
+        self._ending.begin()
         at_exit.close_at_exit(self, self._close_at_exit)
 
     def _displace_earlier_loggers(self) -> None:
@@ -213,7 +220,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
     def _close(self, error: BaseException | None) -> None:
         self._sink.reopen = None
         contexts = self._attachments.contexts()
-        self._close_writer(_status_after(error), error, detach=True)
+        self._close_writer(status_after(error, self._follower.status()), error, detach=True)
         for context in contexts:
             context.monitors.finish(PATIENCE_SECONDS)
             context.monitors.sum_up()
@@ -224,7 +231,9 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
     def _close_at_exit(self) -> None:
         # Python keeps the error that ended a script, but not the code of `sys.exit`. A prompt's last error is old.
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        self._close_writer(_status_after(error) if error else "unknown", error)
+        trainer_status = self._follower.status()
+        status = status_after(error or SystemExit(), trainer_status) if error or trainer_status else "unknown"
+        self._close_writer(status, error)
         self._errors.raise_held()
 
     def _close_writer(self, status: str, error: BaseException | None, detach: bool = False) -> None:
@@ -236,6 +245,8 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
                 with self._attachments.pausing_handlers():
                     if self._sink.is_open():
                         self._errors.attempt("Writing the last window", self._attachments.write_open_windows)
+                    concluded = self._errors.attempt("Storing the status", self._ending.conclude, status, error)
+                    status, error = concluded or (status, error)
                     if detach:  # Before the trackers close, so that a run which goes on logs nothing more.
                         self._attachments.detach()
             finally:
@@ -279,9 +290,3 @@ def _check_writer(rank: int, errors: ErrorReporter) -> None:
             f"By {job.source} this process is rank {job.rank} of a job, so it writes nothing and leaves that to rank "
             f'{rank}. If it is a run of its own, pass rank=int(os.environ["{job.source}"]).',
         )
-
-
-def _status_after(error: BaseException | None) -> str:
-    if error is None or (isinstance(error, SystemExit) and not error.code):
-        return "finished"
-    return "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"

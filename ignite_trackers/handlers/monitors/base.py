@@ -7,8 +7,9 @@ from ignite.engine import Engine, Events
 
 from ignite_trackers.core.checks import check_name
 from ignite_trackers.core.errors import announce
+from ignite_trackers.core.finding import Finding
 from ignite_trackers.core.formatting import storable
-from ignite_trackers.diagnosis.finding import Finding
+from ignite_trackers.distributed.board import Board, Listener
 from ignite_trackers.distributed.ranks import global_rank
 from ignite_trackers.handlers.attachment import Attachment, check_engine
 from ignite_trackers.handlers.context import EngineContext, context_of, new_attachment
@@ -42,6 +43,7 @@ class Monitor:
     findings: list[Finding]
     _reported: set[Any]
     _context: EngineContext | None = None
+    _listening: Board | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Sets up the state here, so that a subclass need not call `super().__init__()`."""
@@ -87,6 +89,16 @@ class Monitor:
 
     def before_save(self, engine: Engine) -> None:
         """Like `before_close`, for an open window that is checkpointed, or cut short by an error."""
+
+    def on_abort(self, engine: Engine) -> None:
+        """Called when the logger closes in the middle of a run, as after an error, before `before_save`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values that travel in the logger's checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back the result of `state_dict`."""
 
     def on_window(self, means: Means) -> Mapping[str, Any] | None:
         """Called once for each window, in order, on every rank and off the training thread. The result is logged."""
@@ -138,11 +150,24 @@ class Monitor:
         result = running.result
         step = result.iteration if step is None and result else step
         finding = Finding(storable(kind), storable(message), step and int(step), key and str(key), rank and int(rank))
+        self._publish(finding, quiet)
+
+    def _say_again(
+        self, kind: str, message: str, step: int | None, rank: int | None = None, notes: dict[str, Any] | None = None
+    ) -> None:
+        """Like `report`, for a finding that may repeat, and with further `notes` for its record."""
+        self._publish(Finding(kind, storable(message), step, None, rank), False, notes)
+
+    def _publish(self, finding: Finding, quiet: bool, more_notes: dict[str, Any] | None = None) -> None:
+        """One that belongs to no window is written at once, since no window may follow. Stock loggers have to wait."""
+        result = running.result
         self.findings.append(finding)
         if result:
             running.report.findings.append(finding)
-        else:
-            for notes in self._pending_notes():
+        elif self._context:
+            for logger in set(self._context.loggers):
+                logger.log_notes({"findings": [finding._asdict()], **(more_notes or {})}, finding.step)
+            for notes in self._pending_notes(only_stock=True):
                 notes.setdefault("findings", []).append(finding._asdict())
         if result.is_reporting_rank if result else global_rank() == 0:
             if self._context:
@@ -157,9 +182,34 @@ class Monitor:
         if not engine.state.iteration:
             self._reported.clear()
 
-    def _pending_notes(self) -> list[dict[str, Any]]:
+    def _pending_notes(self, only_stock: bool = False) -> list[dict[str, Any]]:
         subscriptions = self._context.subscriptions if self._context else None
-        return [subscription.notes for _, subscription in subscriptions.all()] if subscriptions else []
+        by_logger = subscriptions.by_logger() if subscriptions else []
+        return [each.notes for logger, each in by_logger if not (only_stock and "_attachments" in vars(logger))]
+
+    def _is_reader(self) -> bool:
+        """Whether this rank reads the windows. One that doesn't leaves it to those that do to store what it finds."""
+        return self._context is None or self._context.closer is None or bool(self._context.closer.is_read())
+
+    def _board(self) -> tuple[Board, str] | None:
+        """The way to the other ranks' monitors of this engine, and the engine's name there."""
+        exchange = self._context.exchange() if self._context else None
+        group = exchange and exchange.group()
+        return (Board.of(group), exchange.reducer_name) if exchange and group else None
+
+    def _post(self, topic: str, content: Any) -> None:
+        if found := self._board():
+            found[0].post(f"{found[1]} {topic}", content)
+
+    def _listen(self, topic: str, listener: Listener) -> None:
+        if self._context and self._is_reader() and (found := self._board()):
+            found[0].listen(f"{found[1]} {topic}", listener, self._context.errors)
+            self._listening = found[0]
+
+    def _stop_listening(self, listener: Listener) -> None:
+        if self._listening:
+            self._listening.leave(listener)
+            self._listening = None
 
 
 class SingleMonitor(Monitor):

@@ -12,6 +12,7 @@ import torch
 from ignite.engine import Engine, Events
 
 from ignite_trackers.core.gpu import used_gpus
+from ignite_trackers.core.system import host_memory
 from ignite_trackers.core.threads import BackgroundThread
 from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order
 from ignite_trackers.handlers.monitors.base import SingleMonitor
@@ -26,7 +27,8 @@ class SystemMonitor(SingleMonitor):
     """Samples in a thread of its own, every five seconds and more often in a run's first minutes.
 
     Keys, as the highest over the ranks: `system/process_memory_gib` (without mapped files and loader workers),
-    `system/host_memory_percent`, `system/gpu_memory_gib` and `system/gpu_reserved_gib`. As their mean:
+    `system/host_memory_percent` (of the cgroup's limit, if that is nearer), `system/gpu_memory_gib` and
+    `system/gpu_reserved_gib`. As their mean:
     `system/cpu_percent` (of the process; 100 is one core) and, if torch finds NVML, `system/gpu_load_percent`.
 
     Example:
@@ -100,7 +102,7 @@ class _Probe:
         then, busy_then = self._clocks
         now, busy = self._clocks = (time.monotonic(), time.process_time())
         if now >= self._host_read_at + _LONGEST_GAP:  # It costs more than all the rest.
-            self._host_percent = psutil.virtual_memory().percent
+            self._host_percent = round(host_memory().percent, 1)
             self._host_read_at = now
         memory = self._process.memory_info()
         own = memory.rss - getattr(memory, "shared", 0)  # A mapped data set would look like a leak.

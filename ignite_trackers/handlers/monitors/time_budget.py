@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 
 from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order, check_engine
 from ignite_trackers.handlers.context import context_of
@@ -49,11 +49,25 @@ class TimeMonitor(SingleMonitor):
         rest["handlers"] = max(0.0, rest["wall"] - rest["evaluation"] - rest["logging"])
         self.note("seconds", rest)
 
+    def on_abort(self, engine: Engine) -> None:
+        """The step or the fetch that never ended has given its timer nothing, and would count as a handler."""
+        for part, name in (("step", "iter"), ("data", "get_batch")):
+            timer = context_of(engine).timers.get((name, name == "iter", True))
+            if (
+                timer
+                and timer.running
+                and part == ("data" if engine.last_event_name == Events.GET_BATCH_STARTED else "step")
+            ):
+                seconds = self._clock.leave_out(timer.seconds_so_far())
+                self.note("seconds", {"wall": seconds, part: seconds})
+
     def summarize(self, means: Means, tag: str, notes: dict[str, Any]) -> Mapping[str, Any] | None:
         seconds = mean_budget(means.window, self._spans.names)
         if not seconds:
             return None
         rest = notes.get("seconds", {})
         notes["seconds"] = {part: round(value + rest.get(part, 0.0), 7) for part, value in seconds.items()}
+        if "step" in rest or "data" in rest:
+            seconds = notes["seconds"]
         shares = {part: value / seconds["wall"] for part, value in seconds.items() if part != "wall"}
         return {f"health-{tag}/time_share": shares}

@@ -73,6 +73,12 @@ class WallClock(SingleMonitor):
         self._evaluation = self._evaluation_in_step = 0.0
         return seconds
 
+    def leave_out(self, seconds: float) -> float:
+        """Take the latest seconds off the current lap, and give how many it had."""
+        seconds = min(seconds, time.perf_counter() - self._since) if self._since else 0.0
+        self._since = self._since and self._since + seconds
+        return seconds
+
     def before_close(self, engine: Engine) -> None:
         self.measure(CLOCK.section, self.lap(), CLOCK.reduction)
 

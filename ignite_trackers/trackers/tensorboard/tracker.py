@@ -105,7 +105,11 @@ class TensorboardTracker(FileTracker):
             self._file_of(phase).append(b"".join([moved, *(marker + self._format.framed(event) for event in events)]))
 
     def _events(self, record: Record) -> list[bytes]:
-        if not record.media and record.config is None and (not record.notes or record.notes.keys() == {"seconds"}):
+        if (
+            not record.media
+            and record.config is None
+            and (not record.notes or record.notes.keys() <= {"seconds", "checked"})
+        ):
             if not record.scalars:
                 return []
             return [self._template(tuple(record.scalars)).serialize(record.time, record.step, record.scalars.values())]

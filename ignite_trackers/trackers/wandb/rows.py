@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,9 @@ from ignite_trackers.storage.layout import FILES, MEDIA
 
 _AXIS = "global_step"
 _LONGEST_MEDIA_KEY_BYTES = 180
+_LONGEST_TITLE = 64
+_LONGEST_ALERT = 4096
+_SECONDS_OF_NEWS = 600
 
 
 class WandbRows:
@@ -32,6 +36,7 @@ class WandbRows:
         self._errors = errors
         self._shared = shared
         self._lead = lead
+        self._began = time.time()
         self._axes: dict[str, str] = {}
         self._open_row: tuple[int, set[str]] = (-1, set())
 
@@ -40,6 +45,9 @@ class WandbRows:
             self.run.config.update(record.config, allow_val_change=True)
         for finding in (record.notes or {}).get("findings", ()):
             self.run.summary[f"findings/{finding['kind']}"] = finding["message"]
+            if record.time > self._began - _SECONDS_OF_NEWS:  # A replay brings old news.
+                level = "ERROR" if finding["kind"] in ("failed", "nonfinite", "stall") else "WARN"
+                self.run.alert(finding["kind"][:_LONGEST_TITLE], finding["message"][:_LONGEST_ALERT], level)
         if not record.media:
             self._log(dict(record.scalars), record)
             return

@@ -1,9 +1,6 @@
 """What a detector gives."""
 
-from collections.abc import Iterator
-from typing import NamedTuple, Protocol
-
-from ignite_trackers.metrics.result import WindowResult
+from typing import NamedTuple
 
 
 class Finding(NamedTuple):
@@ -25,11 +22,3 @@ class Finding(NamedTuple):
     step: int | None = None
     key: str | None = None
     rank: int | None = None
-
-
-class Detector(Protocol):
-    def see(self, result: WindowResult) -> Iterator[Finding]: ...
-
-
-def on_rank(result: WindowResult, rank: int) -> str:
-    return f" on rank {rank}" if len(result.ranks) > 1 else ""

@@ -1,0 +1,73 @@
+"""An optimizer that no longer steps, as when AMP finds an overflow in every gradient."""
+
+import gc
+import math
+from collections import deque
+from typing import Any
+
+import torch
+
+from ignite_trackers.core.device import HostCopy
+from ignite_trackers.core.finding import Finding
+
+_FEWEST_SKIPPED = 50  # A new scaler takes up to 16 to find its scale.
+_STEPS_PER_SAMPLE = 8
+
+
+class SkippedSteps:
+    """Told of each optimizer step by the training thread, and of each iteration with a loss by another."""
+
+    def __init__(self) -> None:
+        self._steps: deque[tuple[int, HostCopy | None]] = deque(maxlen=2**16)
+        self._fused_calls = 0
+        self._taken = 0
+        self._idle = self._longest_idle = 0  # Iterations without a step.
+        self._idle_from = self._last_iteration = 0
+        self._is_overflowing = self._found = False
+
+    def on_step(self, iteration: int, optimizer: Any) -> None:
+        """A fused optimizer is called even after an overflow, and told of it by a flag. Some of the flags are read."""
+        overflowed = optimizer.__dict__.get("found_inf")
+        if overflowed is None:
+            self._steps.append((iteration, None))
+            return
+        if self._fused_calls % _STEPS_PER_SAMPLE == 0:
+            self._steps.append((iteration, HostCopy(overflowed)))
+        self._fused_calls += 1
+
+    def see(self, iteration: int) -> Finding | None:
+        if iteration == self._last_iteration or self._found:
+            return None
+        self._last_iteration = iteration
+        has_stepped = False
+        while self._steps and self._steps[0][0] <= iteration:
+            overflowed = self._steps.popleft()[1]
+            has_stepped |= overflowed is None or not overflowed.read().any()
+            self._is_overflowing = not has_stepped
+        if has_stepped:
+            # Gradients may be accumulated over any number of iterations, so the gaps so far set the limit.
+            self._longest_idle = max(self._longest_idle, self._idle if self._taken else 0)
+            self._taken += 1
+            self._idle = 0
+            return None
+        self._idle_from = self._idle_from if self._idle else iteration
+        self._idle += 1
+        if self._idle < max(_FEWEST_SKIPPED, 10 * self._longest_idle):
+            return None
+        is_due = self._idle % _FEWEST_SKIPPED == 0 and (self._idle // _FEWEST_SKIPPED).bit_count() == 1
+        if not (self._taken > 1 or (is_due and _has_collapsed_scaler())):
+            return None
+        self._found = True
+        message = (
+            f"The optimizer has taken no step for {self._idle} iterations, since iteration {self._idle_from}, so the "
+            "model isn't learning. Under AMP that means that every gradient overflows: look for the NaN with "
+            "torch.autograd.detect_anomaly(), or try bfloat16."
+        )
+        return Finding("skipped_steps", message, self._idle_from)
+
+
+def _has_collapsed_scaler() -> bool:
+    """Before the first step, only the user's scaler can tell skipping from accumulating. Each skip halves its scale."""
+    kinds = [torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__()]
+    scalers = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+    return any(each.is_enabled() and not each.get_scale() > math.ldexp(each._init_scale, -30) for each in scalers)

@@ -1,0 +1,98 @@
+"""The small file that says who has written to a run, and how each of those launches ended."""
+
+import contextlib
+import json
+import os
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ignite_trackers.storage.disk import write_whole
+from ignite_trackers.storage.layout import STATUS
+
+SECONDS_BETWEEN_HEARTBEATS = 10.0
+_SILENT_SECONDS = 180.0  # With room for clocks that differ and for a network mount's cache.
+_ENDINGS = ("finished", "failed", "interrupted", "unknown")
+_TYPES: dict[str, Any] = {
+    "time": (int, float),
+    "seen": (int, float),
+    "host": str,
+    "pid": int,
+    "process": str,
+    "slurm_job": str,
+    "step": int,
+    "resumed_after": (int, float),
+    "only_adds": bool,
+    "status": str,
+    "error": dict,
+}
+
+Launch = dict[str, Any]
+
+
+def this_launch(start_time: float, resumed_after: float | None, only_adds: bool) -> Launch:
+    return {
+        "time": start_time,
+        "host": socket.gethostname(),
+        "slurm_job": os.environ.get("SLURM_JOB_ID"),
+        "pid": os.getpid(),
+        "process": _identity(os.getpid()),
+        "resumed_after": resumed_after,
+        "only_adds": only_adds,
+    }
+
+
+def read_launches(folder: Path, run_id: str | None) -> list[Launch]:
+    """The oldest first, each with all fields. One that is missing or of a wrong type is None."""
+    try:
+        stored = json.loads((folder / STATUS).read_text(encoding="utf-8-sig"))
+        launches = stored["launches"] if run_id in (None, stored["run_id"]) else []
+        return [{name: _typed(launch.get(name), kind) for name, kind in _TYPES.items()} for launch in launches]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return []
+
+
+def write_launches(folder: Path, run_id: str, launches: list[Launch]) -> None:
+    content = {"format": 1, "run_id": run_id, "launches": launches}
+    write_whole(folder / STATUS, json.dumps(content, indent=1).encode() + b"\n")
+
+
+def store_launch(folder: Path, run_id: str, launch: Launch) -> None:
+    """Add it, or bring it up to date."""
+    others = [other for other in read_launches(folder, run_id) if other["time"] != launch["time"]]
+    write_launches(folder, run_id, [*others, {**launch, "seen": time.time()}])
+
+
+def status_of(launch: Launch) -> str:
+    if launch["status"] in _ENDINGS:
+        return str(launch["status"])
+    # Containers can share a host's name and not its processes, so the first part of the identity has to match too.
+    space = _identity(os.getpid()).partition(" ")[0]
+    if launch["host"] == socket.gethostname() and launch["pid"] and (launch["process"] or "").startswith(f"{space} "):
+        return "running" if _identity(launch["pid"]) == launch["process"] else "killed"
+    if launch["seen"] is None:
+        return "unknown"
+    return "running" if time.time() - launch["seen"] < _SILENT_SECONDS else "killed"
+
+
+def _identity(pid: int) -> str:
+    """The namespace of process ids and when the process began, since an id is used again. Empty if it has ended."""
+    space = "-"
+    with contextlib.suppress(OSError):
+        space = os.readlink("/proc/self/ns/pid")
+    try:
+        process = psutil.Process(pid)
+        # On Linux the time of its start moves when the clock is set, and so does that of the boot.
+        began = process.create_time() - (psutil.boot_time() if psutil.LINUX else 0)
+        return "" if process.status() == psutil.STATUS_ZOMBIE else f"{space} {began:.2f}"
+    except (psutil.Error, ValueError, OverflowError):
+        return ""
+
+
+def _typed(value: Any, kind: Any) -> Any:
+    if kind is int and isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value if isinstance(value, kind) else None
