@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median
@@ -67,7 +67,8 @@ class LossCurve:
     def __post_init__(self) -> None:
         self.is_drift_over |= _MAY_DRIFT.search(words_of(self.key)) is not None
 
-    def see(self, steps: Sequence[int], values: Sequence[float]) -> Iterator[Finding]:
+    def see(self, steps: Sequence[int], values: Sequence[float], short: Container[int] = ()) -> Iterator[Finding]:
+        """The steps in `short` had far fewer samples than usual, as an epoch's last batch has, and so more noise."""
         recent = self.recent
         for step, value in zip(steps, values, strict=True):
             if not math.isfinite(value):
@@ -75,7 +76,11 @@ class LossCurve:
             if not self.count:
                 self.first = value
             self.count += 1
-            if self.count > _FEWEST_BEFORE and self._may_be_spike(value) and (finding := self._spike(step, value)):
+            if (
+                self.count > _FEWEST_BEFORE
+                and self._may_be_spike(value)
+                and (finding := self._spike(step, value, step in short))
+            ):
                 yield finding
             recent.append(value)
             if len(recent) > _RECENT + _CLIMB:
@@ -89,14 +94,14 @@ class LossCurve:
         recent = self.recent
         return len(recent) < _RECENT + _CLIMB or value > max(recent[_CLIMB], recent[-_CLIMB - 1])
 
-    def _spike(self, step: int, value: float) -> Finding | None:
+    def _spike(self, step: int, value: float, is_short: bool) -> Finding | None:
         before = self.recent[-_RECENT:]
         before_the_climb = self.recent[:-_CLIMB] if self.count > _RECENT + _CLIMB else before
         if value <= max(before_the_climb) and value <= max(before):
             return None
         for earlier in (before, before_the_climb):
             level = median(earlier)
-            if self._stands_out(value, earlier, level):
+            if self._stands_out(value, earlier, level, is_short):
                 is_news = value - level > 2 * self.highest_spike
                 self.highest_spike = max(self.highest_spike, value - level)
                 message = (
@@ -107,10 +112,10 @@ class LossCurve:
                 return Finding("spike", message, step, self.key) if is_news else None
         return None
 
-    def _stands_out(self, value: float, earlier: list[float], level: float) -> bool:
+    def _stands_out(self, value: float, earlier: list[float], level: float, is_short: bool) -> bool:
         """Whether it is over twice the median, and beyond both the recent extremes and what their noise could give."""
         highest = max(earlier)
-        caution = 1 if len(earlier) >= _RECENT else 10
+        caution = 10 if is_short or len(earlier) < _RECENT else 1
         if not level or value - level <= caution * max(abs(level), 3 * (highest - level)):
             return False
         if min(earlier) <= 0:
@@ -119,7 +124,8 @@ class LossCurve:
         scatter = _noise([math.log(each) for each in earlier])
         if scatter > 0.5 and self.levels and value < self.levels[0] / 4:
             return False
-        return math.log(value / level) > 5 * scatter or value > 10 * highest
+        is_clear = value > 3 * highest
+        return math.log(value / level) > (5 if is_clear else 8) * scatter or value > 10 * highest
 
     def _drift(self, step: int, value: float) -> Finding | None:
         if value:

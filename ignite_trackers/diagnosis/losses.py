@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from ignite_trackers.core.finding import Finding
@@ -47,12 +47,17 @@ class LossWatch:
         self._nonfinite = dict(state["nonfinite"])
 
     def see(
-        self, key: str, steps: Sequence[int], values: Sequence[float], rank: int | None = None
+        self,
+        key: str,
+        steps: Sequence[int],
+        values: Sequence[float],
+        rank: int | None = None,
+        short: Container[int] = (),
     ) -> Iterator[Finding]:
         """What the next values of a loss show. `rank` is None in a process that is on its own."""
         if key not in self._curves and len(self._curves) < _MOST_CURVES:
             self._curves[key] = LossCurve(key)
-        for finding in self._curves[key].see(steps, values) if key in self._curves else ():
+        for finding in self._curves[key].see(steps, values, short) if key in self._curves else ():
             where = self._where(finding.step, rank if finding.kind == "spike" else None)
             message = where.join(finding.message.rsplit("{where}", 1))
             yield finding._replace(message=message, rank=rank)

@@ -48,10 +48,16 @@ def made_up(seed, fault=None):
     def step(engine, iteration):
         trend = floor + start * math.exp(-iteration / pace) + (floor * (1 - iteration % cycle / cycle) if cycle else 0)
         planted = {"spike": 300 * trend, "smaller spike": 30 * trend, "nonfinite": rng.choice([math.nan, math.inf])}
+        if fault in ("diverged", "collapsed"):
+            factor = 1 + min(iteration - 900, 200) / 40 if fault == "diverged" else 0
+            return abs(trend * noise(rng)) * (factor if iteration > 900 else 1)
         return planted[fault] if fault and iteration == at else trend * noise(rng)
 
     every = rng.choice([1, 10, 50, 100])
-    return findings_of(Engine(step), range(1, 1501), every), [(fault.split()[-1], at)] if fault else []
+    found = findings_of(Engine(step), range(1, 1501), every)
+    if fault in ("diverged", "collapsed"):
+        return [kind for kind, _ in found], [fault]
+    return found, [(fault.split()[-1], at)] if fault else []
 
 
 @functools.cache
@@ -130,7 +136,7 @@ def main():
     plan = [(made_up, None, 100), (digits, None, 100), (ranks, None, 8), (ranks, "straggler", 8)]
     plan += [(trial, fault, 25) for trial in (made_up, digits) for fault in ("spike", "nonfinite")]
     plan += [(digits, fault, 8) for fault in ("data_bound", "memory_growth")]
-    for trial, fault, count in [*plan, (made_up, "smaller spike", 25)]:
+    for trial, fault, count in [*plan, *((made_up, fault, 25) for fault in ("smaller spike", "diverged", "collapsed"))]:
         outcomes = Counter()
         for seed in range(count):
             found, expected = trial(seed, fault)

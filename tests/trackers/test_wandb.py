@@ -6,7 +6,7 @@ import ignite.handlers
 import pytest
 import torch
 import wandb
-from ignite.engine import Events
+from ignite.engine import Engine, Events
 
 from ignite_trackers import (
     DistributedReducer,
@@ -16,6 +16,7 @@ from ignite_trackers import (
     VisualizationHandler,
     WandbTracker,
     read_run,
+    setup_tracking,
 )
 from tests.support.engines import echo, our_warnings
 from tests.support.events import decode

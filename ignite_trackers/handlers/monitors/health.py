@@ -61,6 +61,7 @@ class HealthMonitor(SingleMonitor):
         self._skipped = SkippedSteps()
         self._of_windows: list[Any] = []
         self._tap = RowTap()
+        self._last_weight = 0.0
         self._own_rank: int | None = None  # None in a process that is on its own.
         self._ticks: deque[float] = deque(maxlen=_TICKS_LEFT_TO_THE_WINDOW)
         self._lock = threading.RLock()
@@ -166,10 +167,15 @@ class HealthMonitor(SingleMonitor):
         """Each rank looks at its own values, and one that doesn't read the windows passes on what it finds."""
         found: list[Finding | None] = []
         curves: defaultdict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
-        for layout, numbers, _, iteration in rows:
+        short = set()
+        for layout, numbers, weight, iteration in rows:
             if not math.isfinite(sum(numbers)):
                 found += self._nonfinite_in(layout, numbers, iteration)
             if losses := _losses_in(layout):
+                if not isinstance(weight, torch.Tensor):
+                    if 3 * weight < self._last_weight:
+                        short.add(iteration)
+                    self._last_weight = weight
                 for column, name in losses:
                     steps, values = curves[name]
                     steps.append(iteration)
@@ -177,7 +183,7 @@ class HealthMonitor(SingleMonitor):
                 if self.optimizers and (finding := self._skipped.see(iteration)):
                     found.append(finding)
         for name, (steps, values) in curves.items():
-            found += self._losses.see(name, steps, values, self._own_rank)
+            found += self._losses.see(name, steps, values, self._own_rank, short)
         in_order = sorted(filter(None, found), key=lambda finding: finding.step or 0)
         return [finding for finding in in_order if finding.kind == "nonfinite" or self._losses.is_news(finding)]
 
