@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints-dev.txt
 demo: .venv/examples.installed
 	$(BIN)/python examples/digits.py
 
-test: lint
+test: lint .venv/oldest-wandb
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-gpu: .venv/dev.installed
@@ -28,6 +28,10 @@ format: .venv/dev.installed
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+# The lower bound in setup.cfg, apart from the rest, since it needs an older protobuf.
+.venv/oldest-wandb: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target $@ wandb==0.19.10
 
 # One marker for each extra, so that the demo does not wait for the test tools.
 .venv/%.installed: setup.cfg constraints-dev.txt | $(BIN)/python

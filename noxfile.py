@@ -12,7 +12,8 @@ def lowest_allowed():
     setup = configparser.ConfigParser()
     setup.read("setup.cfg")
     bounds = setup["options"]["install_requires"] + setup["options.extras_require"]["all"]
-    return [bound.replace(">=", "==") for bound in bounds.split()]
+    # The tests read W&B's runs with a newer client, and one of them runs the oldest.
+    return [bound.replace(">=", "==") for bound in bounds.split() if not bound.startswith("wandb")]
 
 
 @nox.session(python="3.13")

@@ -28,6 +28,8 @@ from .media.histogram import Histogram as Histogram
 from .media.image import Figure as Figure
 from .media.image import Image as Image
 from .media.point_cloud import PointCloud as PointCloud
+from .media.table import Curve as Curve
+from .media.table import Table as Table
 from .media.text import Text as Text
 from .media.video import Video as Video
 from .meters.smoothing import MetricLogger as MetricLogger
@@ -38,8 +40,10 @@ from .trackers.alerts import AlertTracker as AlertTracker
 from .trackers.base import BaseTracker as BaseTracker
 from .trackers.base import RunInfo as RunInfo
 from .trackers.base import Tracker as Tracker
+from .trackers.clearml import ClearMLTracker as ClearMLTracker
 from .trackers.console import ConsoleTracker as ConsoleTracker
 from .trackers.jsonl import JsonlTracker as JsonlTracker
 from .trackers.memory import MemoryTracker as MemoryTracker
+from .trackers.mlflow.tracker import MLflowTracker as MLflowTracker
 from .trackers.tensorboard.tracker import TensorboardTracker as TensorboardTracker
 from .trackers.wandb.tracker import WandbTracker as WandbTracker

@@ -12,7 +12,7 @@ from tests.support.events import EventFiles
 
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 
-# Set before anything imports W&B, and inherited by every process that a test starts: nothing leaves this machine.
+# Set before anything imports a client, and inherited by every process that a test starts: nothing leaves this machine.
 os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
@@ -20,6 +20,10 @@ os.environ.update(
     WANDB_X_DISABLE_META="true",
     WANDB_X_DISABLE_MACHINE_INFO="true",
     WANDB_SILENT="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    DO_NOT_TRACK="true",
+    CLEARML_OFFLINE_MODE="1",
+    AWS_EC2_METADATA_DISABLED="true",
     MPLBACKEND="agg",
     OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME=LOOPBACK,

@@ -17,6 +17,7 @@ T = TypeVar("T")
 MAX_WARNINGS_OF_A_KIND = 1000
 
 _log = logging.getLogger("ignite_trackers")
+_shown_paths: dict[str, str] = {}
 
 
 class TrackerWarning(UserWarning):
@@ -58,6 +59,7 @@ class ErrorReporter:
 
     def report(self, subject: Hashable, message: str, cause: BaseException | None = None) -> None:
         """Warn once for each `subject`. The first item of a tuple is its kind, and each kind has a cap of its own."""
+        message = as_shown(message)
         fault = TrackerError(message) if self.strict else TrackerWarning(message)
         fault.__cause__ = cause
         must_hold = self._must_hold()
@@ -135,7 +137,18 @@ def announce(message: str) -> None:
     """Tell the user something that is no fault of logging. Without a logging set-up, it goes to standard error."""
     tqdm = if_imported("tqdm", "tqdm")
     with tqdm.external_write_mode(sys.stderr) if tqdm else nullcontext():  # Above a progress bar, not in it.
-        _log.warning(message)
+        _log.warning(as_shown(message))
+
+
+def show_path_as(local_copy: object, url: str) -> None:
+    """Messages name the URL that the user gave, and not the temporary folder that stands for it."""
+    _shown_paths[str(local_copy)] = url
+
+
+def as_shown(text: str) -> str:
+    for path, url in list(_shown_paths.items()):
+        text = text.replace(path, url)
+    return text
 
 
 def describe(error: BaseException) -> str:

@@ -3,7 +3,7 @@
 Each rank keeps two keys up to date for the others to judge by:
 
     attached/{reducer}/{rank}     how many reducers of that name it has attached, and how many of them still are
-    {exchange}/status/{rank}      while it is out of step: its run, and a pulse that changes as its training moves
+    {exchange}/status/{rank}      its run, and a pulse that changes as its training moves
 """
 
 import json
@@ -27,7 +27,7 @@ class Absence(Enum):
     NOT_ATTACHED = (
         "No answer from {who}. Most likely the reducer is not attached there: call setup_tracking, or attach the "
         "reducer, on every rank and not under `if rank == 0`, or pass local=True. If the ranks' step functions have "
-        "different names, pass the same name=."
+        "different names, pass the same name=. If it is only slow to start, put a barrier before the run."
     )
     NOT_RUNNING = (
         "No answer from {who} within the reducer's {timeout:g} s. Most likely this engine doesn't run there, or not as "
@@ -59,7 +59,7 @@ class Attendance:
 
     def __init__(self, exchange: str, reducer: str, ordinal: int) -> None:
         self.has_met = self.is_closing = False
-        self._exchange = exchange
+        self.exchange = exchange
         self._reducer = reducer
         self._ordinal = ordinal
         self._began = time.monotonic()
@@ -69,7 +69,7 @@ class Attendance:
         self._strikes: Counter[int] = Counter()
 
     def tell(self, connection: Connection, member: int, run: str, pulse: object) -> None:
-        connection.store.set(f"{self._exchange}/status/{member}", json.dumps([run, pulse]))
+        connection.store.set(f"{self.exchange}/status/{member}", json.dumps([run, pulse]))
 
     def has_answered(self, member: int) -> None:
         self._absent.pop(member, None)
@@ -111,7 +111,7 @@ class Attendance:
 
     def _read_status(self, connection: Connection, member: int, window: SharedWindow) -> str | None:
         """Gives the member's run."""
-        status = connection.peek(f"{self._exchange}/status/{member}")
+        status = connection.peek(f"{self.exchange}/status/{member}")
         run: str | None = json.loads(status)[0] if status else None
         if status != self._statuses.get(member):
             self._statuses[member] = status

@@ -33,6 +33,7 @@ class Client(Protocol):
 
     def tend(self) -> bool: ...
     def is_busy(self) -> bool: ...
+    def is_running(self) -> bool: ...
     def on_failure(self, error: Exception) -> None: ...
     def settle(self) -> None: ...
 
@@ -74,6 +75,7 @@ class Channel:
         self._collector = _Line("collector")
         self._wakeup = Wakeup()
         self._watch_until = 0.0
+        self._closing_deadline = -math.inf
         self._busy: list[Client] = []  # They outlive their reducers until their windows are dealt with.
         self._roll_call: tuple[str, float] | None = None
         self._patience = (IN_STEP_SECONDS, time.monotonic())
@@ -135,6 +137,14 @@ class Channel:
     def is_usable(self) -> bool:
         return self.failure is None and self.stuck_seconds() < SECONDS_FOR_THE_STORE
 
+    def closing_deadline(self) -> float:
+        """If a run was cut short, the other ranks may be anywhere. All exchanges then share a short wait."""
+        if not any(client.is_running() for client in list(self.clients)):
+            return math.inf
+        if time.monotonic() > self._closing_deadline + IN_STEP_SECONDS:
+            self._closing_deadline = time.monotonic() + 2 * IN_STEP_SECONDS
+        return self._closing_deadline
+
     def patience(self) -> float:
         """How long training may wait for a roll call. What has been waited in vain comes back only slowly."""
         seconds, since = self._patience
@@ -144,13 +154,16 @@ class Channel:
         """Wait until this rank's parts have left it, so that it may exit, and end the threads that have no work."""
         if self._pid != os.getpid():
             return
-        deadline = time.monotonic() + seconds
-        wait_until(lambda: not self._sender.worker.jobs or self.stuck_seconds() > seconds, seconds)
+        jobs = self._sender.worker.jobs
+        waiting = math.inf
+        while 0 < len(jobs) < waiting:  # For as long as the sender gets on.
+            waiting = len(jobs)
+            wait_until(lambda: not jobs or self.stuck_seconds() > seconds, seconds)
         self._watch_until = 0
         self._wakeup.set()
         is_idle = not self._sender.worker.jobs and not any(client.is_busy() for client in list(self.clients))
         for line in (self._sender, self._collector):
-            line.worker.finish(min(deadline - time.monotonic(), _LONGEST_PAUSE * 2) if is_idle else 0)
+            line.worker.finish(2 * _LONGEST_PAUSE if is_idle else 0)
 
     def _attempt(self, line: _Line, job: Callable[[Connection], object], first: Callable[[], object] = tuple) -> None:
         try:

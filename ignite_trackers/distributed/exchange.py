@@ -1,7 +1,6 @@
 """Combines a reducer's windows over the ranks: in one collective if they are in step, and else through the store."""
 
 import functools
-import math
 import time
 import weakref
 import zlib
@@ -11,14 +10,15 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ignite_trackers.core import ticker
 from ignite_trackers.core.errors import ErrorReporter, describe
+from ignite_trackers.core.ranks import collectives_so_far
 from ignite_trackers.core.threads import Latch
 from ignite_trackers.distributed import wire
 from ignite_trackers.distributed.attendance import Absence, Attendance
 from ignite_trackers.distributed.channel import SECONDS_FOR_THE_STORE, Channel
 from ignite_trackers.distributed.collective import Collective
 from ignite_trackers.distributed.mailbox import Mailbox
-from ignite_trackers.distributed.ranks import collectives_so_far
 from ignite_trackers.distributed.rendezvous import OUT_OF_STEP, Request, Verdict
 from ignite_trackers.distributed.side_group import HOST, buffer_device
 from ignite_trackers.distributed.store import Connection
@@ -30,6 +30,7 @@ _MOST_RANKS_NAMED = 8
 _LEAST_PATIENCE = 0.02
 _MOST_DOUBLINGS = 7
 _SECONDS_BETWEEN_PULSES = 0.25
+_PULSES_PER_TIMEOUT = 4
 
 # Counted for the whole process, since torchrun's store outlives a group that is destroyed and made again.
 _uses: Counter[object] = Counter()
@@ -96,12 +97,17 @@ class Exchange:
             self.run = f"{self._name}/{self._runs}"
         self._windows = self._plans = 0
         self._is_running = True
+        self._ticked_at = time.monotonic()
+        ticker.start(self._tick, self.errors)
 
     def close(self, part: RankPart, iteration: int, *, is_last: bool, is_wanted: bool, waits: bool) -> WindowResult:
         """Send this rank's part. With `waits`, and on NCCL, it returns only after the roll call."""
         self._windows += 1
         self._plans = 0
         self._is_running = not is_last
+        self._ticked_at = time.monotonic()
+        if is_last:
+            ticker.stop(self._tick)
         window = SharedWindow(part, Round(self.run, self._windows, is_last), iteration, self._on_wait, self.settle)
         window.is_wanted = is_wanted
         collectives = collectives_so_far(self.group())
@@ -131,7 +137,7 @@ class Exchange:
         """Wait for the windows that will be read. After an error the others may be anywhere, so not for long."""
         if not self._name:
             return
-        deadline = time.monotonic() + (2 * IN_STEP_SECONDS if self._is_running else math.inf)
+        deadline = self._channel.closing_deadline()
         self._attendance.is_closing = True
         for window in [*self._unsent, *self._mailbox.windows()]:
             if window.is_wanted and not window.wait(deadline - time.monotonic()):
@@ -141,8 +147,16 @@ class Exchange:
     def leave(self) -> None:
         """Tell the others that no more windows will come."""
         self._is_running = False
+        ticker.stop(self._tick)
         self._channel.count_reducer(self.reducer_name, is_attached=False)
         self._channel.rest()
+
+    def _tick(self) -> None:
+        """Between windows that are far apart, show that this rank is moving. It may be behind without knowing it."""
+        if time.monotonic() > self._ticked_at + self.timeout / _PULSES_PER_TIMEOUT and self._channel.is_usable():
+            self._ticked_at = time.monotonic()
+            run = self.run
+            self._channel.send(lambda connection: self._tell(connection, run))
 
     def _open(self) -> None:
         channel = self._channel
@@ -296,18 +310,17 @@ class Exchange:
 
     # These are for the channel.
 
+    def is_running(self) -> bool:
+        return self._is_running
+
     def is_busy(self) -> bool:
-        is_pulsing = self.is_out_of_step and self._is_running and time.monotonic() < self._told[1] + self.timeout
-        has_work = is_pulsing or self._mailbox.is_busy()
-        return bool(self._collective.in_flight) or (has_work and self._channel.failure is None)
+        return bool(self._collective.in_flight) or (self._mailbox.is_busy() and self._channel.failure is None)
 
     def tend(self) -> bool:
         """Runs in the collector's thread. Gives whether a window was dealt with."""
         if self.errors.attempt("Watching a collective", self._collective.is_overdue):
             self._collective_failed(f"no end within {self.timeout:g} s")
         moved: list[bool] = []
-        if self.is_out_of_step and self._is_running and not self._unsent:
-            self._channel.on_collector(lambda connection: self._tell(connection, self.run))
         if self._mailbox.is_busy():
             self._channel.on_collector(lambda connection: moved.append(self._mailbox.collect(connection, self.timeout)))
         return any(moved)

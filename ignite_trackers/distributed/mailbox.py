@@ -5,6 +5,7 @@
 {run}/end/{rank}           the number of the rank's last window in that run
 """
 
+import itertools
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -24,6 +25,7 @@ _ITERATION_BYTES = 8
 # A window that a missing rank never releases is deleted once it is older than the timeout and beyond these limits.
 _MOST_KEPT = 1000
 _MOST_KEPT_BYTES = 2**25
+_TIMEOUTS_FOR_A_WINDOW = 10  # How long the slowest rank may take over a window, if the others are that far ahead.
 
 
 @dataclass
@@ -52,6 +54,8 @@ class Mailbox:
         attendance: Attendance,
         on_missing: Callable[[dict[int, Absence]], None],
     ) -> None:
+        self._name = attendance.exchange
+        self._last_released: tuple[bytes | None, float] = (None, time.monotonic())
         self._member = member
         self._size = size
         self._names = names
@@ -59,14 +63,16 @@ class Mailbox:
         self._on_missing = on_missing
         self._expected: deque[_Expected] = deque()
         self._unreleased: deque[tuple[float, list[str]]] = deque()
+        self._runs: list[str] = []
         self._lingering: tuple[str, float] | None = None
 
     def windows(self) -> list[SharedWindow]:
         return [expected.window for expected in list(self._expected)]
 
     def is_busy(self) -> bool:
-        windows = self.windows()
-        return len(windows) > 1 or any(window.is_wanted for window in windows) or self._lingering is not None
+        if len(self._expected) > 1 or self._lingering is not None:
+            return True
+        return any(window.is_wanted for window in self.windows())
 
     def post(self, connection: Connection, window: SharedWindow, may_be_read: bool, timeout: float) -> bool:
         """False if the others have already given up on this rank's part."""
@@ -79,15 +85,35 @@ class Mailbox:
         if round.is_last:
             keys.append(f"{round.run}/end/{self._member}")
             connection.store.set(keys[-1], str(round.number))
+        if round.run not in self._runs[-1:]:
+            self._runs = [*self._runs[-_MOST_KEPT:], round.run]
         if may_be_read and is_accepted:
             self._expected.append(_Expected(window, deque(m for m in range(self._size) if m != self._member)))
         else:
             self._release(connection, round)
         self._unreleased.append((time.monotonic(), keys))
-        most_kept = min(_MOST_KEPT, _MOST_KEPT_BYTES // (len(data) * self._size))
-        while len(self._unreleased) > most_kept and self._unreleased[0][0] < time.monotonic() - timeout:
-            connection.delete(*self._unreleased.popleft()[1])
+        self._tidy(connection, min(_MOST_KEPT, _MOST_KEPT_BYTES // (len(data) * self._size)), timeout)
         return is_accepted
+
+    def _tidy(self, connection: Connection, most_kept: int, timeout: float) -> None:
+        """Delete old keys, unless other ranks still release windows: then they are behind, and may need them."""
+        while len(self._unreleased) > most_kept:
+            posted_at, keys = self._unreleased[0]
+            if time.monotonic() < posted_at + timeout:
+                return
+            if len(keys) > 1 and connection.peek(keys[1]) is None:  # All ranks have released it.
+                keys = keys[-1:]
+            elif len(keys) > 1 and self._is_anyone_behind(connection, timeout):
+                return
+            self._unreleased.popleft()
+            connection.delete(*keys)
+
+    def _is_anyone_behind(self, connection: Connection, timeout: float) -> bool:
+        """Windows are released in order, so the progress of the slowest rank shows in the last that was."""
+        released = connection.peek(f"{self._name}/released")
+        if released != self._last_released[0]:
+            self._last_released = (released, time.monotonic())
+        return time.monotonic() < self._last_released[1] + _TIMEOUTS_FOR_A_WINDOW * timeout
 
     def collect(self, connection: Connection, timeout: float) -> bool:
         """Deal with the oldest window, if it can be. Gives whether it could."""
@@ -97,7 +123,7 @@ class Mailbox:
         expected = self._expected[0]
         window = expected.window
         if window.is_wanted and not window.has_arrived():
-            if not (self._fetch_all(connection, expected, timeout) and self._deliver(connection, expected)):
+            if not (self._fetch_all(connection, expected, timeout) and self._deliver(connection, expected, timeout)):
                 return False
         elif len(self._expected) == 1 and not window.has_arrived():  # The latest may yet be asked for.
             return False
@@ -118,7 +144,7 @@ class Mailbox:
         while expected.awaited:
             member = expected.awaited[0]
             if not self._fetch(connection, expected, member):
-                later_runs = {other.round.run for other in self.windows()} - {window.round.run}
+                later_runs = [*itertools.takewhile(window.round.run.__ne__, reversed(self._runs))]
                 absence = self._attendance.judge(connection, member, window, later_runs, timeout)
                 if absence is None:
                     return False
@@ -162,12 +188,15 @@ class Mailbox:
         self._unreleased.append((time.monotonic(), [key]))
         return connection.set_once(key, _GIVEN_UP)
 
-    def _deliver(self, connection: Connection, expected: _Expected) -> bool:
+    def _deliver(self, connection: Connection, expected: _Expected, timeout: float) -> bool:
         packets = expected.packets
         digests = {digest for each in packets.values() for packet in each for digest in wire.digests_in(packet)}
         names = self._names.look_up(connection, digests)
-        if names is None:
+        if names is None and time.monotonic() < expected.window.began + timeout:
             return False
+        if names is None:  # The rank that was to store them has died.
+            expected.missing.update(dict.fromkeys(packets, Absence.SILENT))
+            names = {}
         own = expected.window.own
         member = self._member
 
@@ -185,3 +214,4 @@ class Mailbox:
         if connection.store.add(f"{round.name}/released", 1) == self._size:
             parts = [f"{round.name}/{member}" for member in range(self._size)]
             connection.delete(*parts, *keys_of_round(round.name), f"{round.name}/released")
+            connection.store.set(f"{self._name}/released", round.name)

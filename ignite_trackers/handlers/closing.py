@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from ignite.engine import Engine, Events
 
 from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.ranks import global_rank, resolve_group
 from ignite_trackers.distributed.exchange import Exchange
-from ignite_trackers.distributed.ranks import global_rank, resolve_group
 from ignite_trackers.distributed.schedule import TimeSchedule
 from ignite_trackers.handlers import late_windows, running
 from ignite_trackers.handlers.context import EngineContext, context_of
@@ -135,6 +135,9 @@ class WindowCloser:
             return
         self._window.clear()
         is_read = self.is_read()
+        previous = self._subscriptions.latest
+        if is_last and self._may_be_asked and previous and not part.pieces:  # That one may be the run's result.
+            previous.want()
         # A run's result is often asked for afterwards, when the store's host may be gone.
         is_wanted = is_read or (is_last and self._may_be_asked)
         self._publish(self.exchange.close(part, iteration, is_last=is_last, is_wanted=is_wanted, waits=waits), is_read)
@@ -166,5 +169,9 @@ def _place_of_enclosing_run(engine: Engine) -> str:
     for outer in running.enclosing_engines(engine):
         if exchange := context_of(outer).exchange():
             event = outer.last_event_name
+            if event == Events.ITERATION_COMPLETED and getattr(
+                outer, "_epoch_is_open", True
+            ):  # The same iteration may lie in another epoch there.
+                return f"{exchange.run}/iteration {outer.state.iteration}"
             return f"{exchange.run}/{outer.state.epoch}/{event.name if event in _BETWEEN_EPOCHS else 'within'}"
     return ""

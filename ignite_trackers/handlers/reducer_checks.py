@@ -6,8 +6,8 @@ import torch.distributed as dist
 from ignite.engine import Engine
 
 from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.ranks import is_distributed, launch
 from ignite_trackers.diagnosis.losses import is_gradient_norm
-from ignite_trackers.distributed.ranks import is_distributed, launch
 from ignite_trackers.metrics.batches import padding_sampler
 from ignite_trackers.metrics.result import WindowResult
 from ignite_trackers.metrics.stats import COUNT

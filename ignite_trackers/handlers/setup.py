@@ -10,8 +10,8 @@ from ignite_trackers.core.checks import as_step, check_function, check_name, che
 from ignite_trackers.core.config import as_mapping
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.keys import Patterns, as_patterns
+from ignite_trackers.core.ranks import global_rank
 from ignite_trackers.core.secrets import SecretMasker
-from ignite_trackers.distributed.ranks import global_rank
 from ignite_trackers.handlers.attachment import Order, check_engine
 from ignite_trackers.handlers.context import context_of, new_attachment
 from ignite_trackers.handlers.derived import Derived

@@ -5,13 +5,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ignite.handlers import TensorboardLogger, WandBLogger
+from ignite.handlers import ClearMLLogger, MLflowLogger, TensorboardLogger, WandBLogger
 
 from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.libraries import import_extra
 from ignite_trackers.core.record import Record
 from ignite_trackers.handlers.context import EngineContext
+from ignite_trackers.trackers.clearml import ClearMLTracker
+from ignite_trackers.trackers.mlflow.rows import MLflowRows
 from ignite_trackers.trackers.tensorboard.summaries import record_values
-from ignite_trackers.trackers.wandb.rows import WandbRows
+from ignite_trackers.trackers.wandb.rows import BY_IGNITE, WandbRows
 from ignite_trackers.writer.pending import PendingRecord
 from ignite_trackers.writer.sink import Sink
 from ignite_trackers.writer.summary_writer import SummaryWriterAdapter
@@ -80,8 +83,38 @@ class _StockWandb(_StockSink):
         if run is None:
             raise RuntimeError("W&B has no active run")
         if self._rows is None or self._rows.run is not run:
-            self._rows = WandbRows(run, self.errors, shared=True, lead=True)
+            self._rows = WandbRows(run, self.errors, sharing=BY_IGNITE)
         self._rows.write(record)
+
+
+class _StockMLflow(_StockSink):
+    def __init__(self, logger: Any) -> None:
+        super().__init__(logger, ".")
+        client = import_extra("mlflow", "mlflow").MlflowClient()
+        self._rows = MLflowRows(client, logger.active_run.info.run_id, self.errors)
+        logger.writer = SummaryWriterAdapter(self)
+
+    def _write(self, record: Record) -> None:
+        self._rows.write(record)
+        self._rows.flush()
+
+
+class _StockClearML(_StockSink):
+    def __init__(self, logger: Any) -> None:
+        super().__init__(logger, ".")
+        self._tracker = ClearMLTracker(task=logger._task)  # Older releases of Ignite have no `get_task`.
+        logger.writer = SummaryWriterAdapter(self)
+
+    def _write(self, record: Record) -> None:
+        self._tracker.write(record)
+
+
+_STOCK_SINKS = {
+    TensorboardLogger: _StockTensorboard,
+    WandBLogger: _StockWandb,
+    MLflowLogger: _StockMLflow,
+    ClearMLLogger: _StockClearML,
+}
 
 
 def is_writing(logger: Any) -> bool:
@@ -95,13 +128,12 @@ def sink_of(logger: Any, context: EngineContext) -> Sink | None:
     attributes: dict[str, Sink] = getattr(logger, "__dict__", {})
     if isinstance(attributes.get("_sink"), Sink):
         return attributes["_sink"]
-    if isinstance(logger, TensorboardLogger):
-        return attributes.setdefault("_sink", _StockTensorboard(logger))
-    if isinstance(logger, WandBLogger):
-        return attributes.setdefault("_sink", _StockWandb(logger))
+    for kind, make_sink in _STOCK_SINKS.items():
+        if isinstance(logger, kind):
+            return attributes.setdefault("_sink", make_sink(logger))
     context.errors.report(
         ("logger", type(logger).__name__),
         f"Our handlers can't write to {type(logger).__name__}, so nothing is logged there. Attach them to "
-        "TrackerLogger or TensorboardLogger of ignite_trackers, or to Ignite's TensorboardLogger or WandBLogger.",
+        "a logger of ignite_trackers, or to Ignite's for TensorBoard, W&B, MLflow or ClearML.",
     )
     return None

@@ -7,11 +7,13 @@ from typing import Any
 from ignite_trackers.core.device import is_masked, real_array
 from ignite_trackers.core.flatten import as_scalar
 from ignite_trackers.core.keys import MAX_KEYS
+from ignite_trackers.core.libraries import is_instance
 from ignite_trackers.core.media import Media
 from ignite_trackers.media.heat_map import HeatMap
 from ignite_trackers.media.histogram import Histogram
 from ignite_trackers.media.image import Figure, Image, is_figure
 from ignite_trackers.media.pixels import is_pil_image
+from ignite_trackers.media.table import Table
 from ignite_trackers.media.text import Text
 
 
@@ -23,6 +25,8 @@ def to_loggable(value: Any, class_names: Sequence[str]) -> Any:
         return Text(value)
     if is_pil_image(value):
         return Image(value)
+    if is_instance(value, "pandas", "DataFrame"):
+        return Table(value)
     if is_figure(value):
         return Figure(value)
     if isinstance(value, (list, tuple)) and value and all(isinstance(item, (Media, str)) for item in value):

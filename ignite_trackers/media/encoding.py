@@ -20,6 +20,13 @@ class EncodedImage(NamedTuple):
     height: int
     width: int
 
+    @classmethod
+    def of_png(cls, data: bytes) -> "EncodedImage":
+        import PIL.Image
+
+        width, height = PIL.Image.open(io.BytesIO(data), formats=["PNG"]).size
+        return cls(data, height, width)
+
 
 class Bins(NamedTuple):
     """`counts[i]` finite values lie between `edges[i]` and `edges[i + 1]`. Both are empty if none was finite."""

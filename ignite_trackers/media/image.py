@@ -10,8 +10,17 @@ from ignite_trackers.core.libraries import if_imported, import_extra, is_instanc
 from ignite_trackers.core.media import Media
 from ignite_trackers.core.once import computed_once
 from ignite_trackers.media.encoding import EncodedImage
-from ignite_trackers.media.overlays import Masks
+from ignite_trackers.media.overlays import Boxes, Layers, Masks, as_class_names, class_colour, draw_boxes, is_coloured
 from ignite_trackers.media.pixels import Pixels, grid
+
+
+def _encode_png(pixels: Array) -> EncodedImage:
+    import PIL.Image
+
+    file = io.BytesIO()
+    # The lowest level is several times quicker than the default, for slightly larger files.
+    PIL.Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "PNG", compress_level=1)
+    return EncodedImage(file.getvalue(), *pixels.shape[:2])
 
 
 class Picture(Media):
@@ -26,13 +35,7 @@ class Picture(Media):
 
     @computed_once
     def png(self) -> EncodedImage:
-        import PIL.Image
-
-        pixels = self.pixels()
-        file = io.BytesIO()
-        # The lowest level is several times quicker than the default, for slightly larger files.
-        PIL.Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "PNG", compress_level=1)
-        return EncodedImage(file.getvalue(), *pixels.shape[:2])
+        return _encode_png(self.pixels())
 
     def encode(self) -> bytes:
         return self.png.data
@@ -53,6 +56,9 @@ class Image(Picture):
         value_range: the values that mean black and white, such as (-1, 1).
         masks: a class number for each pixel, as (H, W), or (N, H, W) for a batch. Each class is laid over the picture
             in a colour of its own. 0, 255 and negative numbers are left clear.
+        boxes: rows of left, top, right and bottom in pixels, or for a batch a list of such.
+        labels: a class number or a text for each box.
+        class_names: the names of the class numbers, as a list or a dict.
 
     Example:
         >>> logger.log({"inputs": Image(torch.rand(16, 3, 32, 32), "first batch")}, step=1)
@@ -66,14 +72,45 @@ class Image(Picture):
         layout: str | None = None,
         value_range: tuple[float, float] | None = None,
         masks: Any = None,
+        boxes: Any = None,
+        labels: Any = None,
+        class_names: Any = None,
     ) -> None:
         self._pixels = Pixels(data, layout, value_range, outer="N")
         self._masks = None if masks is None else Masks(masks, self._pixels.sizes)
+        if labels is not None and boxes is None:
+            raise ValueError("labels name boxes, and there are none. For a text below the picture, give a caption")
+        self._boxes = None if boxes is None else Boxes(boxes, labels, self._pixels.sizes.get("N", 1))
+        self._class_names = as_class_names(class_names)
         super().__init__(self._pixels.nbytes + (self._masks.nbytes if self._masks else 0), caption)
 
     def pixels(self) -> Array:
         batch = self._pixels.batch()
-        return np.asarray(grid(self._masks.draw_on(batch) if self._masks else batch)[0])
+        if self._masks:
+            batch = self._masks.draw_on(batch)
+        if self._boxes:
+            batch = draw_boxes(batch, self._boxes.read(self._class_names))
+        return np.asarray(grid(batch)[0])
+
+    def layers(self) -> Layers | None:
+        """None without overlays, for a batch, and for class numbers that don't fit a byte."""
+        mask = self._masks.numbers()[0] if self._masks else None
+        if (
+            self._pixels.sizes.get("N", 1) > 1
+            or not (self._masks or self._boxes)
+            or (mask is not None and mask.max() > 255)
+        ):
+            return None
+        png = _encode_png(self._pixels.batch()[0, 0]).data
+        boxes = self._boxes.read(self._class_names)[0] if self._boxes else []
+        return Layers(png, None if mask is None else mask.clip(0).astype(np.uint8), boxes, self._class_names)
+
+    def metadata(self) -> dict[str, Any]:
+        """With the names and colours of a mask's classes, as a legend."""
+        numbers = np.unique(self._masks.numbers()).tolist() if self._masks else []
+        names = self._class_names
+        legend = {names[n]: bytes(class_colour(n)).hex() for n in numbers if n in names and is_coloured(n)}
+        return {**super().metadata(), **({"legend": legend} if legend else {})}
 
     def warning(self) -> str | None:
         return self._pixels.doubt()

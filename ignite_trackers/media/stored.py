@@ -9,6 +9,7 @@ import numpy as np
 
 from ignite_trackers.core.media import Media
 from ignite_trackers.media.encoding import Bins, EncodedImage, convert_to_gif
+from ignite_trackers.media.tabular import CurveData, TableData
 
 
 class StoredMedia(Media):
@@ -41,6 +42,10 @@ class StoredMedia(Media):
             case "audio":
                 self.wav = self.data
                 self.sample_rate = entry["sample_rate"]
+            case "table":
+                self.table = TableData.from_bytes(self.data)
+            case "curve":
+                self.curve = CurveData.from_bytes(self.data)
             case "point cloud":
                 self.points = np.load(io.BytesIO(self.data))
 

@@ -16,8 +16,8 @@ from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.flatten import as_scalar
 from ignite_trackers.core.formatting import clock_time, encodable, printable
 from ignite_trackers.core.gpu import peak_gpu_bytes
+from ignite_trackers.core.ranks import global_rank, resolve_group
 from ignite_trackers.distributed.exchange import Exchange
-from ignite_trackers.distributed.ranks import global_rank, resolve_group
 from ignite_trackers.metrics.accumulator import Layout, MetricAccumulator
 from ignite_trackers.metrics.parts import RankPart
 from ignite_trackers.metrics.result import WindowResult

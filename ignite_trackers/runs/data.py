@@ -17,6 +17,7 @@ class RunData:
 
     def __init__(self, history: History) -> None:
         self.folder = history.path.parent
+        self.location = history.bucket.url if history.bucket else str(self.folder)
         self.run_id = history.run_id
         self.name = history.name
         self.config = history.config
@@ -124,6 +125,8 @@ class RunData:
         path = (self.folder / relative).resolve()
         if not path.is_relative_to(self.folder.resolve()):
             raise ValueError(f"{relative!r} lies outside the run's folder")
+        if self._history.bucket and not path.is_file():
+            self._history.bucket.fetch(path.relative_to(self.folder).as_posix())
         if not path.is_file():
             raise FileNotFoundError(f"{relative!r} is missing from the run's folder")
         return path

@@ -67,6 +67,7 @@ def replay(history: History, tracker: BaseTracker, folder: Path, run_id: str | N
     errors = ErrorReporter()
     try:
         run = RunInfo(folder, folder, run_id or new_run_id(), history.name, None, errors)
+        tracker.run_name = history.name or history.path.parent.name
         tracker.open_run(run)
         if history.config:
             tracker.write(Record(0, config=run.masker.config(history.config)))  # Release 0.1.0 masked nothing.
@@ -78,5 +79,8 @@ def replay(history: History, tracker: BaseTracker, folder: Path, run_id: str | N
             tracker.write(record)
             if record.media or count % 1000 == 0:
                 tracker.flush()
+        tracker.flush()
+        status = RunData(history).status
+        tracker.set_outcome({"killed": "interrupted", "running": "unknown"}.get(status, status), None)
     finally:
         tracker.close()

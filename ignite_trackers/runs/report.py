@@ -78,7 +78,7 @@ def time_budget(run: RunData) -> list[Share]:
 
 def run_names(runs: Sequence[RunData]) -> dict[RunData, str]:
     names = [str(run.name or run.folder.resolve().name) for run in runs]
-    return {run: name if names.count(name) == 1 else str(run.folder) for run, name in zip(runs, names, strict=True)}
+    return {run: name if names.count(name) == 1 else run.location for run, name in zip(runs, names, strict=True)}
 
 
 def config_table(runs: Sequence[RunData]) -> dict[str, list[str]]:
@@ -111,7 +111,7 @@ def as_json(runs: Sequence[RunData]) -> str:
     described = [
         {
             "name": name,
-            "folder": str(run.folder),
+            "folder": run.location,
             "status": run.status,
             "error": run.error,
             "launches": run.launches,

@@ -16,7 +16,7 @@ class Run(RunData):
     """What `read_run` returns. In a notebook it shows as a report.
 
     Attributes:
-        folder: where it is stored.
+        folder, location: where it is stored. For a URL, `location` has that and `folder` a temporary copy.
         run_id, name, config: as they were logged.
 
     Example:
@@ -46,11 +46,11 @@ class Run(RunData):
             return f"<pre>{html.escape(f'{self!r}. {error}')}</pre>"
 
     def __repr__(self) -> str:
-        return f"<Run {str(self.folder)!r}: {len(self._history.lines):,} records, {len(self._scalars):,} keys>"
+        return f"<Run {self.location!r}: {len(self._history.lines):,} records, {len(self._scalars):,} keys>"
 
 
 def read_run(log_dir: str | os.PathLike[str]) -> Run:
-    """Read a run from its `metrics.jsonl`, also while it is being written.
+    """Read a run from the `metrics.jsonl` of a folder or an fsspec URL, also while it is being written.
 
     The result has `keys()`, `scalars(key)`, `config`, `media`, `findings`, `to_pandas()` and `plot()`.
 

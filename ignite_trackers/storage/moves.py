@@ -6,7 +6,7 @@ import itertools
 import os
 from pathlib import Path
 
-from ignite_trackers.storage.layout import MANIFEST, METRICS, OTHER_METRICS, metrics_path
+from ignite_trackers.storage.layout import LOCAL_COPY, MANIFEST, METRICS, OTHER_METRICS, metrics_path
 from ignite_trackers.storage.manifest import StoredRun, manifest_fields, read_manifest, write_manifest
 from ignite_trackers.storage.ownership import stored_paths
 
@@ -17,8 +17,8 @@ def earlier_folders(folder: Path) -> list[Path]:
 
 
 def free_earlier_folder(folder: Path) -> Path:
-    """`NAME.earlier-N` beside the folder, where TensorBoard doesn't look. Nothing leaves a project or a mount."""
-    is_project = Path.cwd().is_relative_to(folder) or (folder / ".git").exists()
+    """`NAME.earlier-N` beside the folder, where TensorBoard doesn't look. Nothing leaves a project, mount or URL."""
+    is_project = Path.cwd().is_relative_to(folder) or any((folder / name).exists() for name in (".git", LOCAL_COPY))
     beside = os.access(folder.parent, os.W_OK) and not os.path.ismount(folder) and not is_project
     stem = f"{folder}.earlier" if beside else f"{folder / 'earlier'}"
     return next(path for number in itertools.count(1) if not (path := Path(f"{stem}-{number}")).exists())

@@ -7,6 +7,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from ignite_trackers.core.record import Record
+from ignite_trackers.storage.bucket import local_path
 from ignite_trackers.storage.disk import AppendFile
 from ignite_trackers.storage.folder import restore_command
 from ignite_trackers.storage.layout import new_run_id
@@ -23,7 +24,7 @@ class FileTracker(BaseTracker):
     ) -> None:
         if not flush_secs >= 0:
             raise ValueError(f"flush_secs can't be {flush_secs}")
-        self.log_dir = None if log_dir is None else Path(log_dir).expanduser().resolve()
+        self.log_dir = None if log_dir is None else local_path(log_dir, "A tracker's own log_dir").resolve()
         self.flush_secs = flush_secs
         self._keep_open = keep_open
         self._files: list[AppendFile] = []

@@ -13,6 +13,8 @@ ENTRY_POINT_GROUP = "ignite_trackers.trackers"
 _BUILT_IN = {
     "tensorboard": "ignite_trackers.trackers.tensorboard.tracker:TensorboardTracker",
     "wandb": "ignite_trackers.trackers.wandb.tracker:WandbTracker",
+    "mlflow": "ignite_trackers.trackers.mlflow.tracker:MLflowTracker",
+    "clearml": "ignite_trackers.trackers.clearml:ClearMLTracker",
     "jsonl": "ignite_trackers.trackers.jsonl:JsonlTracker",
     "console": "ignite_trackers.trackers.console:ConsoleTracker",
 }

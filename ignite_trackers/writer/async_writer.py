@@ -48,7 +48,7 @@ class AsyncWriter:
         self._stalls_at = math.inf
         self._last_try_at: float | None = None  # Set by `begin_close`.
         self._outcome: tuple[str, BaseException | None] = ("unknown", None)
-        self._ended = False
+        self._ended = self._is_closing_tracker = False
         self._thread = BackgroundThread(self._work, self.name)
         self._thread.start()
 
@@ -85,7 +85,10 @@ class AsyncWriter:
     def end_close(self, deadline: float) -> int:
         """Wait while the tracker makes progress, but not past `deadline`. Gives the number of records it missed."""
         try:
-            self._wait(lambda: time.monotonic() > deadline)
+            self._wait(lambda: time.monotonic() > deadline and not self._is_closing_tracker)
+            if self._is_closing_tracker and not self._ended:
+                message = f"{self.name} was cut off while it closed, so its destination may lack the run's end."
+                self._errors.report((self, "cut off"), f"{message} `ignite-trackers replay` can send the run again.")
             if self._ended:
                 wait_until(lambda: not self._thread.is_alive(), _GATHER_SECONDS)  # `join` isn't safe from a signal.
         finally:
@@ -111,6 +114,8 @@ class AsyncWriter:
     def _check_stall(self) -> bool:
         if time.monotonic() <= self._stalls_at:
             return False
+        if self._is_closing_tracker:
+            return True
         self._errors.report(
             (self, "stalled"),
             f"{self.name} has made no progress for {self._timeout:g} s, as with a dead network or mount. "
@@ -128,6 +133,7 @@ class AsyncWriter:
             while not self._take_turn() and time.monotonic() < self._last_try_at and not self._ended:
                 time.sleep(_FIRST_RETRY_SECONDS)
             self._call(lambda: self.tracker.set_outcome(*self._outcome))
+            self._is_closing_tracker = True
             self._call(self.tracker.close, self.tracker.close_secs)
         finally:
             self._outcome = ("unknown", None)  # The error's traceback holds the model.

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import tempfile
 import threading
 import time
 from collections import deque
@@ -15,6 +16,7 @@ from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.keys import by_class_name
 from ignite_trackers.core.record import Progress
 from ignite_trackers.core.secrets import SecretMasker
+from ignite_trackers.storage.bucket import open_file_system, split_location
 from ignite_trackers.storage.folder import RunFolder
 from ignite_trackers.storage.status import SECONDS_BETWEEN_HEARTBEATS
 from ignite_trackers.trackers.base import BaseTracker, RunInfo, class_of, overrides
@@ -23,6 +25,7 @@ from ignite_trackers.writer.async_writer import AsyncWriter
 from ignite_trackers.writer.pending import PendingRecord
 from ignite_trackers.writer.router import RecordRouter, Trainer
 from ignite_trackers.writer.sink import Sink
+from ignite_trackers.writer.uploader import Uploader
 
 _CLOSE_TIMEOUTS = 6  # Closing waits this many timeouts in all for trackers that are slow but at work.
 
@@ -40,8 +43,8 @@ class WriterOptions:
     masker: SecretMasker = field(default_factory=SecretMasker)
 
     def __post_init__(self) -> None:
-        if "://" in os.fspath(self.log_dir):
-            raise ValueError(f"log_dir must be a folder on a local or mounted disk, not {self.log_dir!r}")
+        if url := split_location(self.log_dir)[0]:
+            open_file_system(url)  # So that a missing driver is named on every rank.
         if self.name is not None:
             check_name(self.name, "name")
         if self.on_existing not in resume.MODES:
@@ -52,8 +55,9 @@ class WriterOptions:
 
     def check_folder(self, trackers: list[BaseTracker]) -> None:
         """Raise now if the trackers need a folder that can't be made."""
-        if any(overrides(tracker, "open_run") for tracker in trackers):
-            Path(self.log_dir).expanduser().mkdir(parents=True, exist_ok=True)
+        url, path = split_location(self.log_dir)
+        if url is None and any(overrides(tracker, "open_run") for tracker in trackers):
+            path.mkdir(parents=True, exist_ok=True)
 
 
 class RunWriter(Sink):
@@ -70,7 +74,9 @@ class RunWriter(Sink):
 
     def __init__(self, trackers: list[BaseTracker], options: WriterOptions, errors: ErrorReporter) -> None:
         # The path is made absolute because a run may change its working directory.
-        super().__init__(errors, Path(options.log_dir).expanduser().resolve())
+        self.url, path = split_location(options.log_dir)
+        super().__init__(errors, Path(tempfile.gettempdir(), path) if self.url else path.resolve())
+        self._uploader: Uploader | None = None
         self.masker = options.masker
         self.requested_dir = self.log_dir
         self.folder_users = {class_of(tracker) for tracker in trackers if overrides(tracker, "open_run")}
@@ -98,6 +104,9 @@ class RunWriter(Sink):
 
     def open(self) -> None:
         options = self._options
+        if self.url and self.folder_users:
+            self._uploader = Uploader(self.url, self.on_existing == "append", self.errors)
+            self.requested_dir = self._uploader.folder
         self._folder = RunFolder(self.requested_dir, bool(self.folder_users), self.on_existing == "append", self.errors)
         self.log_dir = self._folder.path
         self._shows_progress = any(overrides(tracker, "show_progress") for tracker in self._trackers.values())
@@ -109,6 +118,12 @@ class RunWriter(Sink):
         self._router = RecordRouter(self._folder, list(writers.values()), self.on_existing, info, self.on_resume)
         self.launch = self._router.launch
         self._writers = writers
+
+    def location(self) -> Path | str:
+        """The folder that is written to, or the URL that it stands for."""
+        if self.url is None:
+            return self.log_dir
+        return "/".join([self.url, *self.log_dir.relative_to(self.requested_dir).parts])
 
     def is_forked(self) -> bool:
         return self._pid != os.getpid()
@@ -208,6 +223,8 @@ class RunWriter(Sink):
             self._call_router(self._router.store_held, self.trainer)
         for wait in [writer.begin_flush() for writer in writers]:
             wait()
+        if self._uploader:
+            self._uploader.flush(self._options.tracker_timeout)
 
     def state_dict(self) -> dict[str, Any]:
         if self.is_open():
@@ -248,6 +265,8 @@ class RunWriter(Sink):
         finally:
             self._closing = {}
             self._folder.release()
+            if self._uploader:
+                self._uploader.close(max(deadline - time.monotonic(), self._options.tracker_timeout))
         losses = [_describe_loss(name, self.missed[name], writer.queue.trimmed) for name, writer in writers.items()]
         if any(losses):
             self.errors.report(("missed", *losses), " ".join(filter(None, losses)))

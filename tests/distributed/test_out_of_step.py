@@ -21,7 +21,7 @@ from ignite_trackers import (
     setup_tracking,
 )
 from ignite_trackers.core.threads import wait_until
-from ignite_trackers.distributed import side_group, wire
+from ignite_trackers.distributed import mailbox, side_group, wire
 from tests.distributed.training import ddp_engine, summary
 from tests.support.engines import echo, reduced
 from tests.support.events import EventFiles
@@ -353,3 +353,65 @@ def changing_keys(rank):
 
 def test_keys_that_keep_changing_cost_the_same_in_every_window():
     assert run_ranks(changing_keys, 2) == [((1, {"key 0 299": 299, "key 1 299": 299}, 3), [])] * 2
+
+
+def evaluates(rank, folder, by_iteration):
+    trainer = counting(rank)
+    evaluator = Engine(lambda engine, _: time.sleep(0 if by_iteration else 0.1) or trainer.state.iteration)
+    trainer.add_event_handler(
+        ITERATION(every=5) if by_iteration else Events.EPOCH_COMPLETED, lambda: evaluator.run([0] * 20)
+    )
+    with setup_tracking(folder, trainer, None, evaluator, 10, trackers="jsonl", reductions=SUMS, timeout=1):
+        trainer.run([0] * (10 - rank), max_epochs=2)
+
+
+def test_a_rank_that_is_in_a_long_evaluation_is_not_silent(tmp_path):
+    assert run_ranks(evaluates, 2, tmp_path, False, **QUICK) == [(None, [])] * 2
+    assert sum(count for _, count in read_run(tmp_path).scalars("loss-train/n")) == 38
+
+
+def test_evaluations_by_iteration_pair_up_across_uneven_epochs(tmp_path):
+    run_ranks(evaluates, 2, tmp_path, True, **QUICK)
+    assert read_run(tmp_path).scalars("loss-val/loss") == [(step, step) for step in (5, 10, 15, 20)]
+
+
+def writer_far_behind(rank, folder):
+    mailbox._MOST_KEPT = 2
+    trainer = counting(rank)
+    trainer.add_event_handler(ITERATION, lambda: time.sleep(0.05 if rank else 0.15))
+    with setup_tracking(folder, trainer, None, None, 1, trackers="jsonl", reductions=SUMS, timeout=1):
+        trainer.run([0] * 40)
+
+
+def test_parts_stay_for_a_writer_that_is_further_behind_than_the_timeout(tmp_path):
+    assert run_ranks(writer_far_behind, 2, tmp_path, **QUICK) == [(None, [])] * 2
+    assert read_run(tmp_path).scalars("loss-train/n") == [(step, 2) for step in range(1, 41)]
+
+
+def asked_only_at_the_end(rank):
+    engine, reducer = echo(), DistributedReducer()
+    reducer.attach(engine, ITERATION(every=2))
+    engine.add_event_handler(Events.STARTED, lambda: time.sleep(1.5 * (rank == 0)))
+    engine.run([rank] * 4)
+    return reducer.result.losses, reducer.result.partial
+
+
+def test_the_result_after_a_run_is_the_same_on_every_rank():
+    assert run_ranks(asked_only_at_the_end, 2, **QUICK) == [(({"loss": 0.5}, False), [])] * 2
+
+
+def fails_after_an_evaluation(rank, folder):
+    trainer, evaluator = ddp_engine(), echo()
+    trainer.add_event_handler(ITERATION(once=2), lambda: rank or (evaluator.run([1]), 1 / 0))
+    logger = setup_tracking(folder, trainer, None, evaluator, trackers="jsonl")
+    if rank:
+        trainer.run([1] * 2)
+    else:
+        with pytest.raises(ZeroDivisionError), logger:
+            trainer.run([1] * 2)
+    dist.barrier()
+
+
+def test_after_an_error_no_engines_late_window_is_waited_for(tmp_path):
+    run_ranks(fails_after_an_evaluation, 2, tmp_path, **QUICK)
+    assert read_run(tmp_path).scalars("loss-val/loss") == [(2, 1)]

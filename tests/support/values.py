@@ -6,7 +6,7 @@ import matplotlib.figure
 import numpy as np
 import torch
 
-from ignite_trackers import Audio, Figure, Histogram, Image, PointCloud, Text, Video
+from ignite_trackers import Audio, Curve, Figure, Histogram, Image, PointCloud, Table, Text, Video
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
 FRAMES = np.stack([np.full((16, 16, 3), shade, np.uint8) for shade in (0, 80, 160, 240)])
@@ -14,6 +14,9 @@ SOUND = (np.sin(np.arange(800) / 5) * 20000).astype(np.int16)
 POINTS = np.random.default_rng(1).random((2, 50, 3)).astype(np.float32)
 TEXT = "a|b __init__ <b> ![x](y)\n# 1. &amp; `c` \\"
 SCALARS = {"acc@1(%)": 0.5, "val/a b": 2.5e-8, "损失": 0.1, "nan": math.nan, "-inf": -math.inf}
+
+
+CELL = "<b>a|b</b> *x* &amp;"
 
 
 def every_kind():
@@ -24,8 +27,17 @@ def every_kind():
         "gif": Video(FRAMES),
         "mp4": Video(FRAMES, format="mp4"),
         "audio": Audio(SOUND, 8000),
+        "table": Table([[CELL, 1.5, Image(PIXELS)], ["", 2, Image(PIXELS)]], ["text", "number", "picture"]),
+        "roc": Curve([0, 0.5, 1], [0, 0.75, 1], x_label="fpr", y_label="tpr"),
+        "overlaid": overlaid(),
         "text": Text(TEXT),
         "histogram": Histogram(torch.arange(100), bins=4),
         "cloud": PointCloud(POINTS[0], POINTS[1]),
         "clouds": PointCloud(POINTS),
     }
+
+
+def overlaid():
+    masks = np.zeros((64, 64), int)
+    masks[40:] = 2
+    return Image(np.zeros((64, 64)), masks=masks, boxes=[[5, 15, 30, 30]], labels=[1], class_names=["", "cat", "road"])

@@ -1,15 +1,18 @@
 """Every kind of value in every destination, read back through that destination's real reader; directly and replayed."""
 
+import base64
 import enum
 import html
 import io
 import json
 import math
 import re
+import sys
 import wave
 from pathlib import Path
 
 import av
+import mlflow
 import numpy as np
 import PIL.Image
 import PIL.ImageSequence
@@ -20,14 +23,20 @@ from omegaconf import OmegaConf
 from ignite_trackers import (
     Histogram,
     Image,
+    MLflowTracker,
     TrackerLogger,
     read_run,
 )
 from ignite_trackers.runs.cli import main
+from ignite_trackers.storage.disk import safe_name
+from ignite_trackers.trackers.clearml import _title_and_series
+from ignite_trackers.trackers.mlflow.names import _valid
+from tests.support.clearml_tasks import OfflineTask, go_offline, start_task
 from tests.support.engines import our_warnings
 from tests.support.events import EventFiles, decode
+from tests.support.processes import in_process
 from tests.support.tensorboard_server import dashboard
-from tests.support.values import FRAMES, PIXELS, POINTS, SCALARS, SOUND, TEXT, every_kind
+from tests.support.values import CELL, FRAMES, PIXELS, POINTS, SCALARS, SOUND, TEXT, every_kind, overlaid
 from tests.support.waiting import eventually
 from tests.support.wandb_runs import offline_runs
 
@@ -77,6 +86,14 @@ class Tensorboard:
             parts.append(np.frombuffer(data, np.float32 if kind == "VERTEX" else np.uint8).reshape(part["data_shape"]))
         return np.concatenate(sorted(parts, key=lambda part: part.dtype == np.uint8), -1)
 
+    def table(self, key):
+        cells = list(map(html.unescape, re.findall(r"<td>(.*?)</td>", self._ask("text/text", key)[0]["text"])))
+        return cells[0], float(cells[1]), self.image(cells[2])
+
+    def curve(self, key):
+        assert self.image(key) == every_kind()[key].curve.draw().data
+        return every_kind()[key].curve.y
+
     def check_config(self):
         cells = list(map(html.unescape, re.findall(r"<td>(.*?)</td>", self._ask("text/text", "config")[0]["text"])))
         assert dict(zip(cells[::2], cells[1::2], strict=True)) == {key: str(value) for key, value in PLAIN.items()}
@@ -101,6 +118,13 @@ class Wandb:
         batch = any(f"{key}.objects" in row for row in self.run.rows)
         paths = [item["path"] for item in self.run.last(f"{key}.objects")] if batch else [self.run.last(f"{key}.path")]
         return np.array([json.loads((self.run.files / path).read_text()) for path in paths])
+
+    def table(self, key):
+        text, number, _ = json.loads(self.run.file(key))["data"][0]
+        return text, number, None  # Its pictures are in an artifact, which an offline run only stages.
+
+    def curve(self, key):
+        return [y for _, y in json.loads(self.run.file(f"{key}_table"))["data"]]
 
     def check_config(self):
         assert self.run.config == PLAIN
@@ -133,27 +157,156 @@ class Jsonl:
     def points(self, key):
         return np.load(io.BytesIO(self.image(key)))
 
+    def table(self, key):
+        text, number, picture = json.loads(self.image(key))["rows"][0]
+        return text, number, base64.b64decode(picture["data"])
+
+    def curve(self, key):
+        return [y for _, y in json.loads(self.image(key))["rows"]]
+
     def check_config(self):
         assert self.run.config == json.loads((self.run.folder / "config.run.json").read_bytes()) == PLAIN
         assert (self.run.folder / "attached" / "notes.txt").read_text() == "as attached"
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder, notes = tmp_path_factory.mktemp("runs") / "run", tmp_path_factory.mktemp("notes") / "notes.txt"
+class MLflow:
+    def __init__(self, uri, experiment):
+        self.client = mlflow.MlflowClient(uri)
+        (self.run,) = self.client.search_runs([self.client.get_experiment_by_name(experiment).experiment_id])
+        self.files = Path(self.client.download_artifacts(self.run.info.run_id, ""))
+
+    def scalars(self, key):
+        history = self.client.get_metric_history(self.run.info.run_id, _valid(key))
+        # Its SQL stores keep infinity as the largest float.
+        return [
+            (each.step, each.value * 2 if abs(each.value) == sys.float_info.max else each.value) for each in history
+        ]
+
+    def _file(self, key, pattern="7.???"):
+        (path,) = (self.files / "media" / safe_name(_valid(key))).glob(pattern)
+        return path.read_bytes()
+
+    video = audio = _file
+
+    def image(self, key):
+        (path,) = (self.files / "images").glob(f"{_valid(key).replace('/', '~')}?step?7?*.png")
+        return path.read_bytes()
+
+    def caption(self, key):
+        return self._file(key, "7.caption.txt").decode()
+
+    def text(self, key):
+        return self._file(key).decode()
+
+    def counts(self, key):
+        return json.loads(self._file(key, "7.json"))["counts"]
+
+    def points(self, key):
+        return np.load(io.BytesIO(self._file(key)))
+
+    def table(self, key):
+        text, number, picture = json.loads(self._file(key, "7.json"))["data"][0]
+        return text, number, (self.files / picture["filepath"]).read_bytes()
+
+    def curve(self, key):
+        return [y for _, y in json.loads(self._file(key, "7.json"))["data"]]
+
+    def check_config(self):
+        assert self.run.data.params == {key: str(value) for key, value in PLAIN.items()}
+        assert (self.files / "attached" / "notes.txt").read_text() == "as attached"
+
+
+class ClearML:
+    def __init__(self, task):
+        self.task = task
+        self.lines = [event["msg"] for line in task.log.splitlines() for event in json.loads(line)]
+
+    def scalars(self, key):
+        title, series = _title_and_series(key)
+        marked = [(step, SCALARS[key]) for step, _ in self.task.curve(title, f"{series} (not finite)")]
+        return self.task.curve(title, series) + marked
+
+    def image(self, key):
+        return self.task.file(*map(safe_name, _title_and_series(key)))
+
+    video = audio = image
+
+    def text(self, key):
+        return next(line for line in self.lines if line.startswith(f"{key} at step 7: ")).partition(": ")[2]
+
+    caption = text
+
+    def counts(self, key):
+        return self.task.plot(key)["y"]
+
+    curve = counts
+
+    def points(self, key):
+        return np.load(io.BytesIO(self.image(key)))
+
+    def table(self, key):
+        text, number, picture = (column[0] for column in self.task.plot(key)["cells"]["values"])
+        return html.unescape(text), number, self.task.file(key, picture)
+
+    def check_config(self):
+        stored = self.task.task["hyperparams"]["config"]
+        assert {key: entry["value"] for key, entry in stored.items()} == {
+            key: str(value) for key, value in PLAIN.items()
+        }
+        assert [path.read_text() for path in self.task.folder.rglob("notes.txt*") if path.is_file()] == ["as attached"]
+
+
+def log_all(folder, trackers, notes):
     interpolated = OmegaConf.create({"lr": 0.1, "copy": "${lr}", "sizes": [1, 2]})
-    with TrackerLogger(folder, ["TensorBoard", "WANDB", "jsonl"], strict=True) as logger:
+    with TrackerLogger(folder, trackers, strict=True, tracker_timeout=120) as logger:
         mode = enum.Enum("Mode", "FAST").FAST
         logger.log_config({**interpolated, "path": Path("a/b"), "none": None, "mode": mode, **STRINGS})
         notes.write_text("as attached")
         logger.log_file(notes)
         notes.write_text("changed")
         logger.log(every_kind(), step=7)
+
+
+def to_clearml(cache, replayed):
+    if replayed:
+        clearml = go_offline(cache)
+        assert main(["replay", str(replayed), "--to", "clearml"]) == 0
+        clearml.Task.current_task().close()
+    else:
+        task = start_task(cache)
+        log_all(cache / "run", "clearml", cache / "notes.txt")
+        task.close()
+
+
+@pytest.fixture(scope="module")
+def database(tmp_path_factory):
+    return f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/mlflow.db"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, database):
+    folder, notes = tmp_path_factory.mktemp("runs") / "run", tmp_path_factory.mktemp("notes") / "notes.txt"
+    log_all(folder, ["TensorBoard", "WANDB", "jsonl", MLflowTracker("mlflow", tracking_uri=database)], notes)
     return folder
 
 
-@pytest.fixture(scope="module", params=["jsonl", "wandb", "server", "python server", "wandb replay", "server replay"])
-def destination(request, folder, tmp_path_factory):
+DIRECT = ["jsonl", "wandb", "server", "python server", "mlflow", "clearml"]
+
+
+@pytest.fixture(
+    scope="module", params=[*DIRECT, *(f"{name} replay" for name in ("wandb", "server", "mlflow", "clearml"))]
+)
+def destination(request, folder, database, tmp_path_factory):
+    if "mlflow" in request.param:
+        if "replay" in request.param:
+            assert main(["replay", str(folder), "--to", "mlflow", "--uri", database, "--project", request.param]) == 0
+        yield MLflow(database, request.param)
+        return
+    if "clearml" in request.param:
+        cache = tmp_path_factory.mktemp("clearml")
+        assert in_process(to_clearml, cache, "replay" in request.param and folder, deadline=150) == 0
+        yield ClearML(OfflineTask(cache))
+        return
     if "replay" in request.param:
         source, folder = folder, tmp_path_factory.mktemp("replays") / "run"
         to = "wandb" if "wandb" in request.param else "tensorboard"
@@ -206,6 +359,25 @@ def test_histogram(destination):
 def test_point_clouds(destination):
     np.testing.assert_allclose(destination.points("cloud"), [np.hstack([POINTS[0], np.rint(POINTS[1] * 255)])])
     np.testing.assert_allclose(destination.points("clouds"), POINTS)
+
+
+def test_a_table(destination):
+    text, number, picture = destination.table("table")
+    assert (text, number) == (CELL, 1.5)
+    assert isinstance(destination, Wandb) or np.array_equal(decode(picture), PIXELS)
+
+
+def test_a_curve(destination):
+    assert destination.curve("roc") == [0, 0.75, 1]
+
+
+def test_masks_and_boxes(destination):
+    if isinstance(destination, Wandb) and any("overlaid.masks.masks.path" in row for row in destination.run.rows):
+        assert decode(destination.run.file("overlaid.masks.masks"))[39:41, 0].tolist() == [[0], [2]]
+        boxes = json.loads(destination.run.file("overlaid.boxes.boxes"))
+        assert (boxes["box_data"][0]["position"]["maxX"], boxes["class_labels"]) == (30, {"1": "cat"})
+    else:
+        assert np.array_equal(decode(destination.image("overlaid")), decode(overlaid().data))
 
 
 def test_config_and_files(destination):

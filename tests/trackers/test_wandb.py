@@ -1,6 +1,10 @@
 import os
 import shutil
+import subprocess
 import sys
+import threading
+import time
+from pathlib import Path
 
 import ignite.handlers
 import pytest
@@ -9,9 +13,11 @@ import wandb
 from ignite.engine import Engine, Events
 
 from ignite_trackers import (
+    Curve,
     DistributedReducer,
     Image,
     MetricLoggingHandler,
+    Table,
     TrackerLogger,
     VisualizationHandler,
     WandbTracker,
@@ -149,3 +155,91 @@ def test_findings_become_alerts_and_a_failure_the_exit_code(tmp_path):
     (run,) = offline_runs(tmp_path)
     assert [(alert["title"], alert["level"]) for alert in run.of("alert")] == [("failed", "ERROR")]
     assert run.of("exit")[0]["exit_code"] == 1
+
+
+@pytest.mark.parametrize("with_steps", [False, True])
+def test_a_joined_run_keeps_all_rows_of_both(tmp_path, with_steps):
+    with wandb.init(dir=tmp_path, settings={"console": "off"}) as users_run, TrackerLogger(tmp_path, "wandb") as logger:
+        for step in range(1, 61):
+            began = time.perf_counter()
+            while time.perf_counter() < began + 0.005:
+                pass
+            logger.log({"ours": step}, step)
+            if not with_steps:
+                wandb.log({"theirs": step})
+            elif step % 12 == 0:
+                logger.flush()
+                wandb.log({"theirs": step}, step=step // 12)
+        logger.log({"roc": Curve([0, 1], [0, 1]), "table": Table([[1]])}, 60)
+        logger.flush()
+        assert users_run.summary["ours"] == 60
+    (run,) = offline_runs(tmp_path)
+    assert run.curve("ours") == [(step, step) for step in range(1, 61)]
+    assert [row["theirs"] for row in run.rows if "theirs" in row] == list(
+        range(12 if with_steps else 1, 61, 12 if with_steps else 1)
+    )
+    assert run.last("table.nrows") == 1
+
+
+def test_a_row_has_its_records_time(tmp_path):
+    with TrackerLogger(tmp_path, "wandb") as logger:
+        logger.writer.add_scalar("a", 1, 1, walltime=1700000000.5)
+    assert offline_runs(tmp_path)[0].last("_timestamp") == 1700000000.5
+
+
+def with_its_variables(folder):
+    os.environ.update(WANDB_RUN_ID="chosen", WANDB_CONSOLE="wrap", WANDB_INIT_TIMEOUT="77")
+    os.environ.pop("WANDB_SERVICE", None)
+    with TrackerLogger(folder, [tracker := WandbTracker()], strict=True) as logger:
+        logger.log({"a": 1}, 1)
+        logger.flush()
+        assert (tracker.run.id, tracker.run.settings.console, tracker.run.settings.init_timeout) == (
+            "chosen",
+            "wrap",
+            77,
+        )
+
+
+def test_its_own_environment_variables_hold(tmp_path):
+    assert in_process(with_its_variables, tmp_path) == 0
+
+
+def test_an_upload_that_is_cut_off_says_so(tmp_path, monkeypatch):
+    finish, go_on = wandb.Run.finish, threading.Event()
+    monkeypatch.setattr(wandb.Run, "finish", lambda *args: go_on.wait(60) and finish(*args))
+    tracker = WandbTracker()
+    with our_warnings() as warned, TrackerLogger(tmp_path, [tracker]) as logger:
+        logger.log({"a": 1}, 1)
+        logger.flush()
+        tracker.close_secs = logger._sink._writers["WandbTracker"]._timeout = 1
+    go_on.set()
+    assert ["cut off" in text for text in warned] == [True]
+
+
+OLDEST = Path(sys.prefix, "oldest-wandb")
+WITH_THE_OLDEST = """
+import sys, wandb
+from ignite_trackers import TrackerLogger
+from tests.support.values import every_kind
+assert wandb.__version__ == "0.19.10"
+for name in ("own", "joined"):
+    run = wandb.init(dir=f"{sys.argv[1]}/joined") if name == "joined" else None
+    with TrackerLogger(f"{sys.argv[1]}/{name}", "wandb", config={"lr": 1}, strict=True, tracker_timeout=90) as logger:
+        logger.log(every_kind(), 7)
+        logger.log({"a": 1}, 8)
+run.finish()
+"""
+
+
+@pytest.mark.skipif(not OLDEST.exists(), reason="`make test` installs it")
+def test_the_oldest_client_that_we_allow(tmp_path):
+    environment = {**os.environ, "PYTHONPATH": f"{OLDEST}{os.pathsep}{Path(__file__).parents[2]}"}
+    environment.pop("WANDB_SERVICE", None)
+    (tmp_path / "joined").mkdir()
+    done = subprocess.run(
+        [sys.executable, "-c", WITH_THE_OLDEST, tmp_path], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    for name in ("own", "joined"):
+        (run,) = offline_runs(tmp_path / name)
+        assert (run.curve("a"), run.config, run.last("table.nrows")) == ([(8, 1)], {"lr": 1}, 2)

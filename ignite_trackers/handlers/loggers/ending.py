@@ -6,8 +6,8 @@ from typing import Any
 from ignite_trackers.core import ticker
 from ignite_trackers.core.failures import describe_failure, failure_message
 from ignite_trackers.core.finding import Finding
+from ignite_trackers.core.ranks import global_rank, resolve_group
 from ignite_trackers.distributed.board import Board
-from ignite_trackers.distributed.ranks import global_rank, resolve_group
 from ignite_trackers.writer.run_writer import RunWriter
 
 _TOPIC = "error"

@@ -19,9 +19,9 @@ from ignite_trackers.core.checks import as_step, check_name
 from ignite_trackers.core.config import as_mapping
 from ignite_trackers.core.errors import ErrorReporter, TrackerError, TrackerWarning
 from ignite_trackers.core.keys import Patterns
+from ignite_trackers.core.ranks import global_rank, is_distributed, launch
 from ignite_trackers.core.secrets import SecretMasker
 from ignite_trackers.core.threads import BackgroundThread
-from ignite_trackers.distributed.ranks import global_rank, is_distributed, launch
 from ignite_trackers.handlers.attachment import AnyEvents, Attachment, Order
 from ignite_trackers.handlers.loggers.attachments import LoggerAttachments
 from ignite_trackers.handlers.loggers.ending import Ending, status_after
@@ -42,8 +42,9 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
     """Writes to several destinations in the background. Make it on every rank; only `rank` writes.
 
     Args:
-        log_dir: the run's folder.
-        trackers: `Tracker` objects, and names: "tensorboard", "wandb", "jsonl", "console", "none" or a plug-in's.
+        log_dir: the run's folder, or any fsspec URL.
+        trackers: `Tracker` objects, and names: "tensorboard", "jsonl", "console", "wandb", "mlflow", "clearml", "none"
+            or a plug-in's.
         name: the run's name.
         config: its settings, as for `log_config`.
         rank: the rank that writes.
@@ -106,9 +107,9 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
             self.log_config(config)
 
     @property
-    def log_dir(self) -> Path:
-        """The folder that is written to."""
-        return self._sink.log_dir
+    def log_dir(self) -> Any:
+        """The folder that is written to, as a `Path`, or as a string if it is a URL."""
+        return self._sink.location()
 
     @property
     def missed(self) -> dict[str, int]:
@@ -167,7 +168,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         None on ranks that don't write, and with `DISABLE_TENSORBOARD=1`.
         """
         if self._follower.server is None and not is_disabled() and self._sink.is_active():
-            self._follower.server = Server(self.log_dir, host, port, self._errors)
+            self._follower.server = Server(self._sink.log_dir, host, port, self._errors)
         return self._follower.server
 
     def flush(self) -> None:

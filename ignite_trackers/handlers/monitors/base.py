@@ -9,8 +9,8 @@ from ignite_trackers.core.checks import check_name
 from ignite_trackers.core.errors import announce
 from ignite_trackers.core.finding import Finding
 from ignite_trackers.core.formatting import storable
+from ignite_trackers.core.ranks import global_rank
 from ignite_trackers.distributed.board import Board, Listener
-from ignite_trackers.distributed.ranks import global_rank
 from ignite_trackers.handlers.attachment import Attachment, check_engine
 from ignite_trackers.handlers.context import EngineContext, context_of, new_attachment
 from ignite_trackers.handlers.monitor_runner import finding_line, running

@@ -15,8 +15,8 @@ import torch.distributed as dist
 from ignite.engine import Engine, Events
 
 from ignite_trackers.core.gpu import training_gpu
+from ignite_trackers.core.ranks import global_rank, is_distributed
 from ignite_trackers.core.threads import BackgroundThread
-from ignite_trackers.distributed.ranks import global_rank, is_distributed
 from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order
 from ignite_trackers.handlers.monitors.base import SingleMonitor
 

@@ -12,13 +12,13 @@ from ignite.engine import Engine, Events
 
 from ignite_trackers.core import ticker
 from ignite_trackers.core.finding import Finding
+from ignite_trackers.core.ranks import global_rank
 from ignite_trackers.diagnosis.curves import is_a_loss
 from ignite_trackers.diagnosis.losses import LossWatch, is_gradient_norm
 from ignite_trackers.diagnosis.memory import MemoryGrowth
 from ignite_trackers.diagnosis.skipped_steps import SkippedSteps
 from ignite_trackers.diagnosis.slowdown import Slowdown
 from ignite_trackers.diagnosis.waiting import Waiting
-from ignite_trackers.distributed.ranks import global_rank
 from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order
 from ignite_trackers.handlers.context import context_of
 from ignite_trackers.handlers.monitors.base import Monitor, SingleMonitor

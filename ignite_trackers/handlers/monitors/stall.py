@@ -9,8 +9,8 @@ from ignite.engine import Engine, Events
 from ignite_trackers.core import ticker
 from ignite_trackers.core.checks import check_seconds
 from ignite_trackers.core.formatting import short_time
+from ignite_trackers.core.ranks import collectives_so_far, global_rank
 from ignite_trackers.diagnosis.stalls import Whereabouts, describe_stall, holding_up, locate
-from ignite_trackers.distributed.ranks import collectives_so_far, global_rank
 from ignite_trackers.handlers import running
 from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order
 from ignite_trackers.handlers.context import context_of

@@ -15,9 +15,12 @@ from ignite_trackers.core.config import config_rows
 from ignite_trackers.core.errors import ErrorReporter, describe
 from ignite_trackers.core.record import Record
 from ignite_trackers.media.encoding import Bins, EncodedImage
+from ignite_trackers.media.tabular import MediaCell, cell_text
 from ignite_trackers.storage.media_files import store_media
 
 Value = dict[str, Any]
+
+_MOST_ROWS = 1000  # The server renders Markdown slowly.
 
 # What Markdown or HTML would act on anywhere, and what starts a list, a rule or a heading at the start of a line.
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|#~]|^[-+=]|(?<=\d)\.(?=\s)|^ | (?= )|\t", re.MULTILINE)
@@ -77,12 +80,12 @@ def _histogram(key: str, bins: Bins) -> Value:
     return {"tag": key, "histo": {**fields, **buckets, "sum_squares": bins.sum_squares}}
 
 
-def _audio(key: str, audio: Any) -> Value:
+def _audio(key: str, wav: bytes) -> Value:
     """The tensor form, which both servers send as audio/wav. The older field loses that type."""
     from tensorboard.plugins.audio.plugin_data_pb2 import AudioPluginData
 
     content = AudioPluginData(encoding=AudioPluginData.WAV).SerializeToString()
-    return _string_tensor(key, "audio", [audio.wav, b""], shape=(1, 2), content=content)
+    return _string_tensor(key, "audio", [wav, b""], shape=(1, 2), content=content)
 
 
 def _mesh(key: str, cloud: Any) -> Iterator[Value]:
@@ -106,6 +109,22 @@ def _mesh(key: str, cloud: Any) -> Iterator[Value]:
 def _table(tag: str, rows: dict[str, Any]) -> Value:
     lines = [f"| {literal(key)} | {literal(str(value))} |" for key, value in rows.items()]
     return _text(tag, "\n".join(["| setting | value |", "|---|---|", *lines]))
+
+
+def _markdown_table(key: str, media: Any) -> Iterator[Value]:
+    """Its pictures and sounds can't be inside, so each gets a tag of its own, which its cell names."""
+    columns, rows = media.table
+    lines = ["| " + " | ".join(map(literal, columns)) + " |", "|---" * len(columns) + "|"]
+    for index, row in enumerate(rows[:_MOST_ROWS]):
+        texts = list(map(cell_text, row))
+        for place, cell in enumerate(row):
+            if isinstance(cell, MediaCell):
+                tag = texts[place] = f"{key}/{index}/{columns[place]}"
+                yield _audio(tag, cell.data) if cell.kind == "audio" else _image(tag, EncodedImage.of_png(cell.data))
+        lines.append("| " + " | ".join(map(literal, texts)) + " |")
+    if len(rows) > _MOST_ROWS:
+        lines.append(f"\nThese are the first {_MOST_ROWS:,} of {len(rows):,} rows.")
+    yield _text(key, "\n".join(lines))
 
 
 def _config(config: dict[str, Any]) -> Iterator[Value]:
@@ -144,8 +163,10 @@ _FORMS: dict[str, Callable[[str, Any], Iterable[Value]]] = {
     "video": lambda key, video: [_image(key, video.gif)],
     "text": lambda key, text: [_text(key, text.text if text.markdown else literal(text.text))],
     "histogram": lambda key, histogram: [_histogram(key, histogram.bins)],
-    "audio": lambda key, audio: [_audio(key, audio)],
+    "audio": lambda key, audio: [_audio(key, audio.wav)],
     "point cloud": _mesh,
+    "table": _markdown_table,
+    "curve": lambda key, curve: [_image(key, curve.curve.draw())],
     "tensorboard summary": lambda key, summary: _as_dicts(summary.data),
     "graph": lambda key, graph: [],  # It is an event of its own.
 }

@@ -9,10 +9,16 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.record import Record
+from ignite_trackers.media.tabular import MediaCell
 from ignite_trackers.storage.disk import safe_name
 from ignite_trackers.storage.layout import FILES, MEDIA
+
+BY_USER = "user"
+BY_IGNITE = "ignite"
 
 _AXIS = "global_step"
 _LONGEST_MEDIA_KEY_BYTES = 180
@@ -27,15 +33,13 @@ class WandbRows:
     W&B has one counter for a run, and silently drops a row whose `step=` is behind it.
 
     Args:
-        shared: someone else logs to this run with `step=`, so our rows join theirs and leave the counter alone.
-        lead: also move the counter up to our step, as Ignite's own handlers do.
+        sharing: who else logs to the run, perhaps with `step=`.
     """
 
-    def __init__(self, run: Any, errors: ErrorReporter, shared: bool = False, lead: bool = False) -> None:
+    def __init__(self, run: Any, errors: ErrorReporter, sharing: str | None = None) -> None:
         self.run = run
         self._errors = errors
-        self._shared = shared
-        self._lead = lead
+        self._sharing = sharing
         self._began = time.time()
         self._axes: dict[str, str] = {}
         self._open_row: tuple[int, set[str]] = (-1, set())
@@ -68,17 +72,40 @@ class WandbRows:
             if "*" not in key and key != axis:  # Each by its exact name: overlapping globs resolve at random.
                 self.run.define_metric(key, step_metric=axis)
         row = {**{self._axes[key]: record.step for key in row}, **row}
-        if not self._shared:
-            self.run.log(row)
-            return
+        if self._sharing == BY_IGNITE:
+            self._join_open_row(row, record.step)
+        elif self._sharing == BY_USER and not self.run.disabled:
+            self._add_beside_the_counter({**row, "_timestamp": record.time})
+        else:
+            self.run.log({**row, "_timestamp": record.time})
+
+    def _join_open_row(self, row: dict[str, Any], step: int) -> None:
+        """On the thread of Ignite's own handlers, which move the counter up to their step. So does this."""
         counter = self.run.step
         (open_at, open_keys) = self._open_row
-        if self._lead and record.step > counter:
-            counter = record.step
+        if step > counter:
+            counter = step
         elif counter == open_at and not open_keys.isdisjoint(row):
             counter += 1
         self.run.log(row, step=counter, commit=False)
         self._open_row = (counter, {*row, *(open_keys if counter == open_at else ())})
+
+    def _add_beside_the_counter(self, row: dict[str, Any]) -> None:
+        """`run.log` would move the counter past the user's next `step=`, or else overwrite our own last row.
+
+        W&B has no public way to add a whole row without that, so this hands one to its service.
+        """
+        wandb = sys.modules["wandb"]
+        run = self.run
+        counter = run.step
+        summary = {key: value for key, value in row.items() if isinstance(value, float) and key != "_timestamp"}
+        row = run._serialize_custom_charts(row)
+        row = wandb.sdk.data_types.utils.history_dict_to_json(run, row, step=counter, ignore_copy_err=True)
+        history = wandb.proto.wandb_internal_pb2.HistoryRecord(step={"num": counter})
+        for key, value in {**row, "_step": counter, "_runtime": row["_timestamp"] - run.start_time}.items():
+            history.item.add(key=key, value_json=wandb.util.json_dumps_safer_history(value))
+        (getattr(run, "_interface", None) or run._backend.interface)._publish_history(history)
+        run.summary.update(summary)
 
     def _convert(self, key: str, step: int, media: Any, path: Path) -> Any:
         """W&B's own form of the value, or None if it has none. `path` is free for a file that W&B reads."""
@@ -88,7 +115,16 @@ class WandbRows:
             path.write_bytes(media.data)
         match media.kind:
             case "image":
-                return wandb.Image(str(path), caption=media.caption)
+                return wandb.Image(str(path), caption=media.caption, **_overlays(media, path))
+            case "table":
+                rows = [
+                    [_cell(cell, path.with_name(f"{path.name}_{row}_{column}")) for column, cell in enumerate(cells)]
+                    for row, cells in enumerate(media.table.rows)
+                ]
+                return wandb.Table(media.table.columns, rows, allow_mixed_types=True)
+            case "curve":
+                curve = media.curve
+                return wandb.plot.line(wandb.Table(*curve.as_table()), curve.x_label, curve.y_label, title=key)
             case "video":
                 return wandb.Video(str(path), caption=media.caption, format=media.format)
             case "audio":
@@ -118,6 +154,40 @@ class WandbRows:
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(data)
         self.run.save(str(path), base_path=self.run.dir, policy="now")
+
+
+def _overlays(image: Any, path: Path) -> dict[str, Any]:
+    """W&B draws masks and boxes itself, so it gets the picture without them. A grid keeps them drawn in."""
+    layers = image.layers() if hasattr(image, "layers") else None
+    if layers is None:
+        return {}
+    path.write_bytes(layers.png)
+    options: dict[str, Any] = {}
+    if layers.mask is not None:
+        names = {number: layers.class_names.get(number, str(number)) for number in np.unique(layers.mask).tolist()}
+        options["masks"] = {"masks": {"mask_data": layers.mask, "class_labels": names}}
+    if layers.boxes:
+        names = {box.number: box.text or "box" for box in layers.boxes}
+        boxes = [
+            {
+                "position": dict(zip(("minX", "minY", "maxX", "maxY"), box[:4], strict=True)),
+                "domain": "pixel",
+                "class_id": box.number,
+                "box_caption": box.text,
+            }
+            for box in layers.boxes
+        ]
+        options["boxes"] = {"boxes": {"box_data": boxes, "class_labels": names}}
+    return options
+
+
+def _cell(cell: Any, path: Path) -> Any:
+    if not isinstance(cell, MediaCell):
+        return cell
+    wandb = sys.modules["wandb"]
+    path = path.with_suffix(f".{safe_name(cell.suffix)}")
+    path.write_bytes(cell.data)
+    return (wandb.Image if cell.kind == "image" else wandb.Audio)(str(path), caption=cell.caption)
 
 
 def _media_key(key: str) -> str:

@@ -1,6 +1,7 @@
 """The Weights & Biases destination."""
 
 import errno
+import inspect
 import os
 import re
 import shutil
@@ -14,7 +15,7 @@ from ignite_trackers.core.libraries import import_extra, require_extra
 from ignite_trackers.core.record import Record
 from ignite_trackers.storage.layout import new_run_id
 from ignite_trackers.trackers.base import BaseTracker, RunInfo
-from ignite_trackers.trackers.wandb.rows import WandbRows
+from ignite_trackers.trackers.wandb.rows import BY_USER, WandbRows
 
 _LEAST_FREE_BYTES = 2**20
 _OFFLINE_ADVICE = 'Or log with WandbTracker(mode="offline"), or send the run later with `ignite-trackers replay`.'
@@ -36,7 +37,7 @@ class WandbTracker(BaseTracker):
         ...     logger.log({"loss": 0.5}, step=1)
     """
 
-    close_secs = 60.0  # Finishing uploads what is left, in one call.
+    close_secs = 900.0  # Finishing uploads what is left, in one call, and shows its progress.
 
     def __init__(
         self,
@@ -76,25 +77,33 @@ class WandbTracker(BaseTracker):
         if self._rows:
             return  # W&B can't take rows back.
         self._joined = self._joined or self._active_run()
-        self._rows = WandbRows(self._joined or self._start(run), run.errors, shared=bool(self._joined))
+        self._rows = WandbRows(self._joined or self._start(run), run.errors, BY_USER if self._joined else None)
         if self._config:
             self._rows.write(Record(0, config=run.masker.config(self._config)))
             run.masker.announce()
 
     def _start(self, run: RunInfo) -> Any:
         wandb = import_extra("wandb", "wandb")
-        options = {"id": run.run_id, "name": run.name, "reinit": "create_new", **self._options}
+        options = {"name": run.name, "reinit": "create_new", **self._options}
         options.setdefault("dir", os.environ.get("WANDB_DIR") or run.folder)
         given = options.pop("settings", None) or {}
-        # The console stays the user's, and no call outlasts the logger's patience.
-        settings = {"console": "off", "init_timeout": 15, "finish_timeout": self.close_secs - 5}
-        settings.update(given if isinstance(given, dict) else given.model_dump(exclude_unset=True))
+        settings = dict(given if isinstance(given, dict) else given.model_dump(exclude_unset=True))
+
+        def is_set(*names: str) -> bool:
+            return any(
+                name in options or settings.get(name) or os.environ.get(f"WANDB_{name.upper()}") for name in names
+            )
+
+        # The user or a sweep may have chosen the run, and rewinding one takes its id from `resume_from`.
+        if not is_set("id", "run_id", "sweep_id", "resume_from"):
+            options["id"] = run.run_id
         if run.masker.arguments(sys.argv) != sys.argv:  # W&B's metadata would hold the command as it was typed.
             settings["x_disable_meta"] = True
             announce("The command holds a secret, so W&B's own metadata, which includes it, is turned off.")
         try:
             if (options.get("mode") or settings.get("mode") or wandb.setup().settings.mode) in ("online", "shared"):
-                options.setdefault("resume", "allow")
+                if not is_set("resume", "resume_from", "fork_from", "sweep_id"):
+                    options["resume"] = "allow"
                 _check_key(wandb, settings)
             return wandb.init(**options, settings=settings)
         except wandb.errors.CommError as error:
@@ -128,5 +137,8 @@ class WandbTracker(BaseTracker):
 
 def _check_key(wandb: Any, settings: dict[str, Any]) -> None:
     """`wandb.init` would ask for a key on the terminal, from the background and in the middle of training."""
-    if not (settings.get("api_key") or wandb.run or wandb.login(prompt=False, verify=False)):
+    if settings.get("api_key") or wandb.run:
+        return
+    can_stay_silent = "prompt" in inspect.signature(wandb.login).parameters
+    if not (wandb.login(prompt=False, verify=False) if can_stay_silent else wandb.api.api_key):
         raise PermissionError(f"W&B has no API key. Run `wandb login`, or set WANDB_API_KEY. {_OFFLINE_ADVICE}")
