@@ -4,7 +4,7 @@ import platform
 
 import torch
 
-NAMES = ["scalars", "meters", "ranks", "store", "media", "digits", "scaling", "gpu"]
+NAMES = ["scalars", "meters", "ranks", "store", "media", "mlflow_store", "anywhere", "digits", "scaling", "gpu"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()

@@ -3,7 +3,7 @@
 Each rank keeps two keys up to date for the others to judge by:
 
     attached/{reducer}/{rank}     how many reducers of that name it has attached, and how many of them still are
-    {exchange}/status/{rank}      its run, and a pulse that changes as its training moves
+    {exchange}/status/{rank}      its run, the last window that it sent, and a pulse that changes as it trains
 """
 
 import json
@@ -40,6 +40,7 @@ class Absence(Enum):
     LEFT = (
         "The reducer on {who} was closed before this window, as after an error, or because the engine never ran there."
     )
+    LOST = "A window's part from {who} was lost on its way, as in a collective that failed."
     SILENT = (
         "No answer from {who} within the reducer's {timeout:g} s. Most likely it has died or is stalled, as by a slow "
         "disk or data loader."
@@ -68,8 +69,8 @@ class Attendance:
         self._absent: dict[int, Absence] = {}
         self._strikes: Counter[int] = Counter()
 
-    def tell(self, connection: Connection, member: int, run: str, pulse: object) -> None:
-        connection.store.set(f"{self.exchange}/status/{member}", json.dumps([run, pulse]))
+    def tell(self, connection: Connection, member: int, run: str, sent: int, pulse: object) -> None:
+        connection.store.set(f"{self.exchange}/status/{member}", json.dumps([run, sent, pulse]))
 
     def has_answered(self, member: int) -> None:
         self._absent.pop(member, None)
@@ -82,18 +83,26 @@ class Attendance:
 
     def give_up(self, member: int, absence: Absence) -> None:
         """Later windows wait for it only briefly, until it shows itself again."""
-        if absence is not Absence.SKIPPED and member not in self._absent:
+        if absence not in (Absence.SKIPPED, Absence.LOST) and member not in self._absent:
             self._absent[member] = absence
             self._strikes[member] += 1
 
     def judge(
-        self, connection: Connection, member: int, window: SharedWindow, later_runs: Collection[str], timeout: float
+        self,
+        connection: Connection,
+        member: int,
+        window: SharedWindow,
+        number: int,
+        later_runs: Collection[str],
+        timeout: float,
     ) -> Absence | None:
-        """None while the member's part may still come."""
-        run = self._read_status(connection, member, window)
+        """None while the member's part of that `number` may still come."""
+        run, sent = self._read_status(connection, member, window)
         waited = time.monotonic() - window.began
         if run in later_runs:
             return Absence.SKIPPED
+        if run == window.round.run and sent >= number:
+            return Absence.LOST
         if member in self._absent:
             # It may be back, and only a moment behind. Waiting for that is free unless the user is waiting too.
             is_hurried = window.is_urgent or self.is_closing
@@ -109,10 +118,10 @@ class Attendance:
             return Absence.NOT_ATTACHED if is_overdue or had_its_chance or is_last_chance else None
         return self.likely_cause(member) if is_overdue else None
 
-    def _read_status(self, connection: Connection, member: int, window: SharedWindow) -> str | None:
-        """Gives the member's run."""
+    def _read_status(self, connection: Connection, member: int, window: SharedWindow) -> tuple[str, int]:
+        """Gives the member's run, and the number of the last window that it has sent."""
         status = connection.peek(f"{self.exchange}/status/{member}")
-        run: str | None = json.loads(status)[0] if status else None
+        run, sent, _ = json.loads(status) if status else ("", 0, None)
         if status != self._statuses.get(member):
             self._statuses[member] = status
             if run == window.round.run:
@@ -120,7 +129,7 @@ class Attendance:
             # A rank that is in another run every time counts its runs differently, and is not worth waiting for.
             if run == window.round.run or self._strikes[member] < _MOST_STRIKES:
                 self._absent.pop(member, None)
-        return run
+        return run, sent
 
 
 def attached_key(reducer: str, member: int) -> str:

@@ -77,6 +77,7 @@ class Exchange:
         self._outer = ("", 0)  # Where the enclosing run stood when the last run began, and how many began there.
         self._runs = self._windows = self._plans = 0
         self._is_running = False
+        self._last_sent = Round("", 0)
         self._unsent: dict[SharedWindow, None] = {}
         self._told: tuple[object, float] = (None, 0)
 
@@ -173,13 +174,14 @@ class Exchange:
         call = _Call(window.round.name, self._patience(waits))
 
         def send(connection: Connection) -> None:
+            is_combined = False
             if self._holds_roll_call(window):
                 call.patience = self._patience(waits)  # An earlier window may have used some of it up by now.
                 packet = wire.pack([window.own.read()])
                 self._call_roll(connection, call, window, packet, [window.round.is_last, "gloo"])
-                self._combine(window, packet, call)
+                is_combined = self._combine(window, packet, call)
             call.answered.open()
-            if not window.has_arrived():
+            if not is_combined:
                 self._post(connection, window)
             self._unsent.pop(window, None)
 
@@ -228,7 +230,8 @@ class Exchange:
                 return OUT_OF_STEP
         return call.verdict
 
-    def _combine(self, window: SharedWindow, packet: wire.Packet, call: _Call) -> None:
+    def _combine(self, window: SharedWindow, packet: wire.Packet, call: _Call) -> bool:
+        """Whether the other ranks have this one's part."""
         if call.verdict.in_step and not call.verdict.digests:
             window.deliver(Delivery(lambda: [NO_STATS] * len(self.ranks)))
         elif call.verdict.in_step and self._collective.side_group_name:
@@ -236,6 +239,11 @@ class Exchange:
                 self._collective.run(window, packet, call.verdict, call.names, self.timeout)
             except (RuntimeError, OSError) as error:
                 self._collective_failed(_brief(error))
+                return False
+        else:
+            return False
+        self._last_sent = window.round
+        return True
 
     def _on_wait(self, window: SharedWindow) -> None:
         """A reader can't count on threads that are stuck in the store."""
@@ -298,6 +306,7 @@ class Exchange:
                 "less often than they have.",
             )
             self._leave_alone(window)
+        self._last_sent = window.round
         self._tell(connection, window.round.run, at_once=window.round.number == 1)
         self._unsent.pop(window, None)
         self._channel.watch(at_once=window.is_wanted)
@@ -306,7 +315,8 @@ class Exchange:
         pulse = [self.pulse(), self._windows]
         if at_once or (pulse != self._told[0] and time.monotonic() > self._told[1] + _SECONDS_BETWEEN_PULSES):
             self._told = (pulse, time.monotonic())
-            self._attendance.tell(connection, self._channel.member, run, pulse)
+            sent = self._last_sent.number if self._last_sent.run == run else 0
+            self._attendance.tell(connection, self._channel.member, run, sent, pulse)
 
     # These are for the channel.
 

@@ -145,7 +145,8 @@ class Mailbox:
             member = expected.awaited[0]
             if not self._fetch(connection, expected, member):
                 later_runs = [*itertools.takewhile(window.round.run.__ne__, reversed(self._runs))]
-                absence = self._attendance.judge(connection, member, window, later_runs, timeout)
+                number = window.round.number + len(expected.packets[member])
+                absence = self._attendance.judge(connection, member, window, number, later_runs, timeout)
                 if absence is None:
                     return False
                 if not self._fetch(connection, expected, member, giving_up=absence):

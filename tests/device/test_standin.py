@@ -21,6 +21,7 @@ from ignite_trackers import (
     timed,
 )
 from ignite_trackers.core.threads import wait_until
+from ignite_trackers.metrics import tap
 from tests.device import standin
 from tests.device.scenarios import EveryPath
 from tests.device.standin import stats
@@ -165,6 +166,7 @@ def test_the_cached_layout_serves_values_on_a_device():
 
 def operations(rank, folder, tokens):
     put, stats.idle, marks = standin.install(), True, []
+    tap._SECONDS_BETWEEN_COPIES = math.inf  # That copy comes by the clock, and not with an iteration.
     trainer, losses, count = echo(), {f"loss {n}": put(rank + 1.0) for n in range(20)}, put(7)
     weigh = (lambda _: count) if tokens else None
     with setup_tracking(folder, trainer, None, None, 1, trackers="jsonl", batch_size=weigh) as logger:

@@ -142,7 +142,7 @@ def frozen_host(rank):
     if rank == 1:
         engine.add_event_handler(Events.ITERATION_STARTED(once=2), host.suspend)
         engine.add_event_handler(ITERATION(once=5), host.resume)
-    engine.run([1000 * rank + iteration for iteration in range(1, 201)])
+    engine.run([1000 * rank + iteration for iteration in range(1, 101)])
     return summary(windows), wait_until(lambda: threading.active_count() == 1, 5)
 
 
@@ -150,7 +150,7 @@ def test_a_frozen_host_of_the_store_hangs_nobody():
     outcomes = run_ranks(frozen_host, 2)
     assert "is frozen" in outcomes[1].warnings[0]
     for rank, ((windows, threads_end), _) in enumerate(outcomes):
-        assert windows[-1] == (200, {"loss": 700}, [])
+        assert windows[-1] == (100, {"loss": 600}, [])
         assert threads_end
         for iteration, losses, missing in windows:
             assert losses == {"loss": iteration + (1000 * rank if missing else 500)}

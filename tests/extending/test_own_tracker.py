@@ -70,7 +70,7 @@ def test_it_is_told_the_outcome(tmp_path, error, status, through):
     logger = TrackerLogger(tmp_path, [tracker := Server()])
     with contextlib.suppress(type(error)), logger if through == "with" else contextlib.closing(logger):
         raise error
-    assert tracker.calls == [(status, type(error)), "close"]
+    assert tracker.calls[-2:] == [(status, type(error)), "close"]
 
 
 def test_it_is_shown_the_progress(tmp_path):

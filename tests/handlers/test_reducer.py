@@ -286,7 +286,7 @@ def test_ctrl_c_in_a_fold_does_not_spoil_the_next_run(monkeypatch):
     engine = echo()
     windows = reduced(engine, ITERATION(every=2))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(np, "fromiter", interrupted)
+        patch.setattr(np, "frombuffer", interrupted)
         engine.run([{"loss_dict": {"a": 1.0}}] * 4)
     engine.state.max_epochs = None
     engine.run([{"loss_dict": {"a": 2.0}}] * 4)

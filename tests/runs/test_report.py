@@ -98,4 +98,4 @@ def test_a_long_run_gives_a_small_page_that_shows_its_spike(tmp_path):
 def test_a_run_with_nothing_in_it(tmp_path, capsys):
     (tmp_path / "metrics.jsonl").touch()
     assert main(["report", str(tmp_path), "--html", str(tmp_path / "page.html")]) == 0
-    assert "No findings." in capsys.readouterr().out
+    assert "Checked: nothing" in capsys.readouterr().out

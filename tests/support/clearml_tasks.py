@@ -8,6 +8,7 @@ from pathlib import Path
 def go_offline(folder):
     os.environ.update(CLEARML_CACHE_DIR=str(folder), CLEARML_OFFLINE_MODE="1")
     import clearml
+    import IPython  # noqa: F401  ClearML would import it in a thread, while Matplotlib looks at it.
     from clearml.utilities.check_updates import CheckPackageUpdates
 
     CheckPackageUpdates._package_version_checked = True  # It would ask its maker for news.

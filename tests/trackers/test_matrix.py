@@ -304,7 +304,7 @@ def destination(request, folder, database, tmp_path_factory):
         return
     if "clearml" in request.param:
         cache = tmp_path_factory.mktemp("clearml")
-        assert in_process(to_clearml, cache, "replay" in request.param and folder, deadline=150) == 0
+        assert in_process(to_clearml, cache, "replay" in request.param and folder, deadline=60) == 0
         yield ClearML(OfflineTask(cache))
         return
     if "replay" in request.param:
@@ -373,7 +373,7 @@ def test_a_curve(destination):
 
 def test_masks_and_boxes(destination):
     if isinstance(destination, Wandb) and any("overlaid.masks.masks.path" in row for row in destination.run.rows):
-        assert decode(destination.run.file("overlaid.masks.masks"))[39:41, 0].tolist() == [[0], [2]]
+        assert decode(destination.run.file("overlaid.masks.masks"))[39:41, 0].tolist() == [0, 2]
         boxes = json.loads(destination.run.file("overlaid.boxes.boxes"))
         assert (boxes["box_data"][0]["position"]["maxX"], boxes["class_labels"]) == (30, {"1": "cat"})
     else:

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from ignite_trackers import Image, JsonlTracker, TrackerLogger, read_run, setup_tracking
+from ignite_trackers.core import at_exit
 from ignite_trackers.core.threads import wait_until
 from ignite_trackers.runs.cli import main
 from ignite_trackers.writer import uploader
@@ -111,6 +112,7 @@ def test_a_scoring_job_and_a_second_job_lose_nothing(url):
     with TrackerLogger(url, "jsonl") as logger:
         logger.log({"loss": 1}, 1)
         logger.flush()
+        at_exit.forget(logger)  # As if it were in another process, which a new logger can't close.
         with TrackerLogger(url, "jsonl", on_existing="append") as scorer:
             scorer.log({"acc": 1}, 1)
         with our_warnings() as warned, TrackerLogger(url, "jsonl") as second:
@@ -127,6 +129,7 @@ def test_a_job_that_another_machine_displaces_goes_on_beside_it(monkeypatch):
     with our_warnings() as warned, TrackerLogger(url, "jsonl") as logger:
         logger.log({"loss": 1}, 1)
         logger.flush()
+        at_exit.forget(logger)
         with TrackerLogger(url, "jsonl", on_existing="new") as second:
             second.log({"loss": 7}, 1)
         logger.log({"loss": 2}, 2)

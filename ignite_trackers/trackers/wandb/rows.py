@@ -1,11 +1,13 @@
 """Records as the rows of a W&B run, ours or that of Ignite's logger."""
 
+import contextlib
 import hashlib
 import os
 import re
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -102,8 +104,8 @@ class WandbRows:
         row = run._serialize_custom_charts(row)
         row = wandb.sdk.data_types.utils.history_dict_to_json(run, row, step=counter, ignore_copy_err=True)
         history = wandb.proto.wandb_internal_pb2.HistoryRecord(step={"num": counter})
-        for key, value in {**row, "_step": counter, "_runtime": row["_timestamp"] - run.start_time}.items():
-            history.item.add(key=key, value_json=wandb.util.json_dumps_safer_history(value))
+        for path, value in _leaves({**row, "_step": counter, "_runtime": row["_timestamp"] - run.start_time}):
+            history.item.add(nested_key=path, value_json=wandb.util.json_dumps_safer_history(value))
         (getattr(run, "_interface", None) or run._backend.interface)._publish_history(history)
         run.summary.update(summary)
 
@@ -115,7 +117,11 @@ class WandbRows:
             path.write_bytes(media.data)
         match media.kind:
             case "image":
-                return wandb.Image(str(path), caption=media.caption, **_overlays(media, path))
+                plain = path.with_suffix(".plain.png")
+                with contextlib.suppress(ValueError):  # An old client can't encode a mask with a new Pillow.
+                    if overlays := _overlays(media, plain):
+                        return wandb.Image(str(plain), caption=media.caption, **overlays)
+                return wandb.Image(str(path), caption=media.caption)
             case "table":
                 rows = [
                     [_cell(cell, path.with_name(f"{path.name}_{row}_{column}")) for column, cell in enumerate(cells)]
@@ -154,6 +160,14 @@ class WandbRows:
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(data)
         self.run.save(str(path), base_path=self.run.dir, policy="now")
+
+
+def _leaves(row: dict[str, Any], *parents: str) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for key, value in row.items():
+        if isinstance(value, dict) and value:
+            yield from _leaves(value, *parents, key)
+        else:
+            yield (*parents, key), value
 
 
 def _overlays(image: Any, path: Path) -> dict[str, Any]:
