@@ -164,7 +164,9 @@ class LossCurve:
         has_exploded = level > 1e4 * max(abs(self.first), 1)
         doubt = _noise(stretch) / math.sqrt(len(stretch))
         # A factor says nothing about a negative loss, so that has to cross zero.
-        is_high = self.best and level > 0 and level - self.best > max(abs(self.best) / 2, 10 * doubt)
+        is_high = (
+            self.best and level > 0 and level - self.best > max(abs(self.best) / 2, min(10 * doubt, 3 * abs(self.best)))
+        )
         if not has_exploded and not (is_high and level > median(self.levels)):
             self.risen = []
             self.best = min(self.best, level)

@@ -232,7 +232,8 @@ class ClearML:
     video = audio = image
 
     def text(self, key):
-        return next(line for line in self.lines if line.startswith(f"{key} at step 7: ")).partition(": ")[2]
+        # It joins lines that come together into one entry.
+        return re.split(r"\n\S+ at step 7: ", "\n".join(self.lines).partition(f"{key} at step 7: ")[2])[0]
 
     caption = text
 
