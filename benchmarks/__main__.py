@@ -4,7 +4,19 @@ import platform
 
 import torch
 
-NAMES = ["scalars", "meters", "ranks", "store", "media", "mlflow_store", "anywhere", "digits", "scaling", "gpu"]
+NAMES = [
+    "scalars",
+    "meters",
+    "ranks",
+    "store",
+    "media",
+    "mlflow_store",
+    "anywhere",
+    "digits",
+    "scaling",
+    "many_runs",
+    "gpu",
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()

@@ -36,6 +36,7 @@ from .meters.smoothing import MetricLogger as MetricLogger
 from .meters.smoothing import SmoothedValue as SmoothedValue
 from .runs.live import NotebookTracker as NotebookTracker
 from .runs.run import read_run as read_run
+from .runs.runs import read_runs as read_runs
 from .trackers.alerts import AlertTracker as AlertTracker
 from .trackers.base import BaseTracker as BaseTracker
 from .trackers.base import RunInfo as RunInfo

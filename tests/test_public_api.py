@@ -6,8 +6,14 @@ from pathlib import Path
 import ignite_trackers
 from ignite_trackers.metrics.means import Means
 from ignite_trackers.runs.run import Run
+from ignite_trackers.runs.runs import Runs
 
-PUBLIC = {**{name: getattr(ignite_trackers, name) for name in ignite_trackers.__all__}, "Means": Means, "Run": Run}
+PUBLIC = {
+    **{name: getattr(ignite_trackers, name) for name in ignite_trackers.__all__},
+    "Means": Means,
+    "Run": Run,
+    "Runs": Runs,
+}
 LISTED = Path(__file__).with_name("public_api.txt").read_text(encoding="utf-8").splitlines()
 
 

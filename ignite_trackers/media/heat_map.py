@@ -9,6 +9,7 @@ import torch
 
 from ignite_trackers.core.device import Array, HostCopy
 from ignite_trackers.core.libraries import import_pillow
+from ignite_trackers.media.fonts import font_for
 from ignite_trackers.media.image import Picture
 
 _PALE = np.array([246, 250, 255])
@@ -36,7 +37,7 @@ class HeatMap(Picture):
 
         matrix = self._matrix.read().astype(np.float64)
         count = len(self._names)
-        font = PIL.ImageFont.load_default(_FONT_SIZE)
+        font = font_for("".join(self._names), _FONT_SIZE)
         numbered = count <= _MOST_CLASSES_WITH_NUMBERS
         cell = 44 if numbered else max(1, 1200 // count)
         side = cell * count
@@ -46,10 +47,20 @@ class HeatMap(Picture):
 
         labels = self._labels(font, cell)
         margin = labels.width
-        canvas = PIL.Image.new("RGB", (margin + side + 8, side + margin + 8), "white")
+        canvas = PIL.Image.new("RGB", (margin + side + 8 + _LINE, side + margin + 8 + _LINE), "white")
         canvas.paste(PIL.Image.fromarray(colours).resize((side, side), PIL.Image.Resampling.NEAREST), (margin, 8))
         canvas.paste(labels, (0, 8))
         canvas.paste(labels.rotate(90, expand=True), (margin, side + 8))
+        # Right of the rows and below the columns.
+        for text, angle, corner in (
+            ("true", 270, (margin + side + 8, 8)),
+            ("predicted", 0, (margin, side + margin + 8)),
+        ):
+            strip = PIL.Image.new("RGB", (max(side, 5 * _LINE), _LINE), "white")
+            PIL.ImageDraw.Draw(strip).text(
+                (max(side / 2, font.getlength(text) / 2), _LINE / 2), text, "#555", font, "mm"
+            )
+            canvas.paste(strip.rotate(angle, expand=True), corner)
         if numbered:
             draw = PIL.ImageDraw.Draw(canvas)
             widest = max(font.getlength(_cell_text(value)) for value in matrix.flat)

@@ -1,14 +1,21 @@
 """The curves, media and notes of a stored run, as they are after every resume."""
 
 import functools
+import shutil
+import tempfile
+import weakref
 from array import array
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ignite_trackers.core.failures import failure_message
 from ignite_trackers.core.finding import Finding
+from ignite_trackers.runs.event_files import EventHistory
 from ignite_trackers.runs.findings import CURVE_KINDS, findings_in_curves, stored_findings, training_losses
 from ignite_trackers.runs.history import History
+from ignite_trackers.storage.disk import write_whole
 from ignite_trackers.storage.status import read_launches, status_of
 
 
@@ -40,6 +47,37 @@ class RunData:
             known = self.keys()
             raise KeyError(f"{key!r} is not a scalar of this run. It has {known[:20]}{' and more' * (len(known) > 20)}")
         return self._scalars[key].steps, self._scalars[key].values
+
+    def has(self, key: str) -> bool:
+        """Whether it has a scalar of that key."""
+        return key in self._scalars
+
+    @property
+    def last_step(self) -> int:
+        """The highest step that a curve has reached, or 0."""
+        return max((series.steps[-1] for series in self._scalars.values()), default=0)
+
+    def x_values(self, key: str, x: str) -> Any:
+        """For each point of `key`: its "step", its "time" without the gaps between launches, or another key."""
+        steps = np.asarray(self.curve(key)[0])
+        if x == "time":
+            return self._elapsed[np.asarray(self._scalars[key].lines) - 1]
+        return steps if x == "step" else np.interp(steps, *self.curve(x))
+
+    @functools.cached_property
+    def _elapsed(self) -> Any:
+        """By line. What a resume has replaced took no time."""
+        lines = np.asarray(self._history.lines)
+        times = np.asarray(self._history.times)
+        elapsed = np.zeros(len(times))
+        if len(lines) and isinstance(self._history, EventHistory):  # Its files may have been written side by side.
+            return times - times.min()
+        if len(lines):
+            launches = np.searchsorted(self._history.starts, lines)
+            began = times[np.asarray([0, *self._history.starts])[launches] - 1]
+            before = np.where(np.diff(launches, prepend=-1) > 0, began, np.roll(times[lines - 1], 1))
+            elapsed[lines - 1] = np.nan_to_num(times[lines - 1] - before).clip(0).cumsum()
+        return elapsed
 
     @property
     def media(self) -> dict[str, list[tuple[int, dict[str, Any]]]]:
@@ -120,8 +158,17 @@ class RunData:
                 totals[part] = totals.get(part, 0.0) + seconds
         return totals
 
+    @functools.cached_property
+    def _scratch(self) -> Path:
+        folder = Path(tempfile.mkdtemp(prefix="ignite-trackers-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return folder
+
     def file(self, relative: str) -> Path:
         """The file that an entry names. A path or a link that leads out of the run's folder is refused."""
+        if relative in self._history.embedded:
+            write_whole(self._scratch / relative, self._history.embedded[relative])
+            return self._scratch / relative
         path = (self.folder / relative).resolve()
         if not path.is_relative_to(self.folder.resolve()):
             raise ValueError(f"{relative!r} lies outside the run's folder")

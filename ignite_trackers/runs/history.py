@@ -9,11 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ignite_trackers.core.errors import as_shown
 from ignite_trackers.runs.lines import numbered_lines, parse, read_lines
-from ignite_trackers.runs.locations import fetch_run
 from ignite_trackers.runs.series import Series
-from ignite_trackers.storage.bucket import Bucket, split_location
+from ignite_trackers.storage.bucket import Bucket
 from ignite_trackers.storage.layout import METRICS, metrics_path, part_paths
 from ignite_trackers.storage.run_format import NOTHING, POINTS, TAILS, UNSTEPPED_KINDS
 
@@ -30,24 +28,18 @@ class History:
         self.path = path
         self.bucket: Bucket | None = None
         self.damage: list[str] = []
+        self.times = array("d")  # For each line, when it was written.
+        self.embedded: dict[str, bytes] = {}  # The media that are inside event files, by a path.
         self._origins = array("q")  # For each line, its number in the main file, or 0 if it is of a part.
         self._lines_of_parts: dict[int, Line] = {}
         self._forget()
 
     @classmethod
     def read(cls, log_dir: str | os.PathLike[str]) -> "History":
-        url, given = split_location(log_dir)
-        bucket = fetch_run(url) if url else None
-        given = bucket.folder if bucket else given
-        if not given.exists():
-            raise FileNotFoundError(f"There is no run at {bucket.url}." if bucket else f"There is no folder {given}.")
-        path = next((each for each in (given, metrics_path(given), given / METRICS) if each.is_file()), None)
-        if path is None:
-            raise FileNotFoundError(
-                as_shown(f"There is no {given / METRICS}. A run has one if 'jsonl' is among its trackers.")
-            )
+        """From a local folder or file. `read_history` takes any location."""
+        given = Path(log_dir)
+        path = next((each for each in (given, metrics_path(given)) if each.is_file()), given / METRICS)
         history = cls(path)
-        history.bucket = bucket
         history._read([] if given.is_file() else part_paths(given))
         return history
 
@@ -85,6 +77,7 @@ class History:
     def take(self, line: Line, origin: int = 0) -> None:
         self._origins.append(origin)
         number = len(self._origins)
+        self.times.append(line.get("time", math.nan))
         if "start" in line:
             self._start(number, line["start"], is_part=not origin)
             return

@@ -24,6 +24,8 @@ def fetch_run(url: str) -> Bucket:
         raise
     weakref.finalize(bucket, shutil.rmtree, scratch, ignore_errors=True)
     bucket.download(lambda name: "/" not in name and "tfevents" not in name)
+    if not layout.metrics_path(bucket.folder).exists():
+        bucket.download(lambda name: "tfevents" in name, only_ours=False)
     show_path_as(bucket.folder, bucket.url)
     return bucket
 

@@ -1,5 +1,6 @@
 """Curves as Matplotlib figures, thinned so that a long run stays small and keeps its spikes."""
 
+import colorsys
 import io
 import math
 import re
@@ -9,29 +10,43 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from ignite_trackers.core.errors import announce
 from ignite_trackers.core.formatting import printable
+from ignite_trackers.core.keys import is_diagnostic
 from ignite_trackers.core.libraries import import_extra
 from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.keys import chosen_keys
+from ignite_trackers.runs.sweep import Group
 
 Array = npt.NDArray[Any]
 
-_BUCKETS = 500
-MOST_CHARTS = 60
+_MOST_POINTS = 1000
+_MOST_CHARTS = 60
+_MOST_INSIDE = 6  # A longer legend goes beside the axes.
+_LARGEST = 1e300  # Matplotlib's own arithmetic would overflow near the largest float.
 _PHASED = re.compile(r"(loss|metrics|lr|timing|throughput|grad|health)-([^/]+)/(.*)", re.DOTALL)
 
 
-def thin(steps: Any, values: Any) -> tuple[Array, Array]:
-    """The first, the last, and the lowest and highest point of each of a few hundred stretches. NaN is the extreme."""
-    steps = np.asarray(steps)
+def thin(values: Any, most: int | None = _MOST_POINTS) -> Array:
+    """The indices of the first, the last, and of each stretch the lowest, the highest and one that isn't finite."""
     values = np.asarray(values)
-    if len(steps) <= 2 * _BUCKETS:
-        return steps, values
-    width = math.ceil(len(values) / _BUCKETS)
+    if most is None or len(values) <= most:
+        return np.arange(len(values))
+    width = math.ceil(2 * len(values) / most)
     stretches = np.pad(values, (0, -len(values) % width), mode="edge").reshape(-1, width)
+    is_finite = np.isfinite(stretches)
+    picks = [np.where(is_finite, sign * stretches, np.inf).argmin(1) for sign in (1, -1)]
     starts = np.arange(len(stretches)) * width
-    kept = np.unique([0, len(values) - 1, *(starts + stretches.argmin(1)), *(starts + stretches.argmax(1))])
-    return steps[kept], values[kept]
+    bad = (starts + is_finite.argmin(1))[~is_finite.all(1)]
+    return np.unique([0, len(values) - 1, *(starts + picks[0]), *(starts + picks[1]), *bad]).clip(0, len(values) - 1)
+
+
+def _drawable(x: Any, y: Any) -> tuple[Array, Array, Array]:
+    """The thinned points that can be drawn, and the x of those that can't."""
+    kept = thin(y)
+    x, y = np.asarray(x)[kept], np.asarray(y)[kept]
+    is_drawable = np.abs(y) < _LARGEST
+    return x[is_drawable], y[is_drawable], x[~is_drawable]
 
 
 def charts(runs: Sequence[RunData], patterns: Sequence[str] | None) -> dict[str, list[tuple[RunData, str, str]]]:
@@ -44,37 +59,90 @@ def charts(runs: Sequence[RunData], patterns: Sequence[str] | None) -> dict[str,
                 (run, key, match[2] if match else "")
             )
     first = ("loss", "metrics", "lr")
-    order = sorted(found, key=lambda title: [not title.startswith(f"{section}/") for section in first])
+    order = sorted(
+        found,
+        key=lambda title: [
+            is_diagnostic(found[title][0][1]),
+            *(not title.startswith(f"{section}/") for section in first),
+        ],
+    )
     return {title: found[title] for title in order}
 
 
-def draw(axes: Any, title: str, curves: Sequence[tuple[RunData, str, str]], names: dict[RunData, str]) -> None:
+def draw(axes: Any, title: str, curves: Sequence[tuple[RunData, str, str]]) -> None:
     lines = []
-    labels = []
-    for run, key, phase in curves:
-        steps, values = thin(*run.curve(key))
-        (line,) = axes.plot(steps, values, linewidth=1.3, marker="o" if len(steps) < 30 else None, markersize=3)
-        bad = steps[~np.isfinite(values)]
-        axes.plot(bad, np.ones(len(bad)), "x", color="crimson", transform=axes.get_xaxis_transform(), clip_on=False)
-        if key.startswith("loss-") and {f"range{key[4:]}/min", f"range{key[4:]}/max"} <= set(run.keys()):
-            axes.fill_between(*_band(run, f"range{key[4:]}"), color=line.get_color(), alpha=0.18, linewidth=0)
-        lines.append(line)
-        labels.append(" ".join(filter(None, [names.get(run), phase])))
+    for run, key, _ in curves:
+        lines.append(_line(axes, *run.curve(key)))
+        if key.startswith("loss-") and run.has(f"range{key[4:]}/min") and run.has(f"range{key[4:]}/max"):
+            axes.fill_between(*_band(run, f"range{key[4:]}"), color=lines[-1].get_color(), alpha=0.18, linewidth=0)
     # Users' keys are text, not TeX.
     axes.set_title(printable(title), fontsize=10, loc="left", parse_math=False)
+    _finish(axes, lines, [phase for _, _, phase in curves])
+
+
+def _line(axes: Any, x: Any, y: Any, **style: Any) -> Any:
+    x, y, bad = _drawable(x, y)
+    (line,) = axes.plot(x, y, **{"linewidth": 1.3, "marker": "o" if len(x) < 30 else None, "markersize": 3, **style})
+    axes.plot(bad, np.ones(len(bad)), "x", color="crimson", transform=axes.get_xaxis_transform(), clip_on=False)
+    return line
+
+
+def _finish(axes: Any, lines: list[Any], labels: list[str], **placing: Any) -> None:
     if any(labels):
-        for text in axes.legend(
-            lines, [f" {printable(label)}" for label in labels], fontsize=8, frameon=False
-        ).get_texts():
+        legend = axes.legend(lines, [f" {printable(label)}" for label in labels], fontsize=8, frameon=False, **placing)
+        for text in legend.get_texts():
             text.set_parse_math(False)
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(labelsize=8)
     axes.grid(alpha=0.25)
 
 
+def plot_groups(groups: Sequence[Group], names: dict[RunData, str], key: str, x: str, by_run: bool) -> Any:
+    is_crowded = len(groups) > _MOST_INSIDE
+    figure = new_figure(7.5 if is_crowded else 5, 3.4)
+    axes = figure.add_subplot()
+    lines = []
+    labels = []
+    for place, group in enumerate(groups):
+        colour = f"C{place}" if len(groups) <= 10 else colorsys.hsv_to_rgb(place * 0.618 % 1, 0.8, 0.8)
+        if group.runs:
+            at, mean, std = _mean_curve(group.runs, key, x)
+            lines.append(_line(axes, at, mean, color=colour, marker=None if len(at) > 1 else "o"))
+            settings = ", ".join(f"{name}={value}" for name, value in group.settings.items())
+            labels.append(names[group.runs[0]] if by_run else f"{settings} (n={len(group.runs)})".strip())
+            if len(group.runs) > 1:
+                kept = thin(mean)
+                axes.fill_between(
+                    at[kept], (mean - std)[kept], (mean + std)[kept], color=colour, alpha=0.2, linewidth=0
+                )
+        for run, why in group.left_out.items():
+            points = (run.x_values(key, x), run.curve(key)[1]) if run.has(key) else ([], [])
+            lines.append(_line(axes, *points, color=colour, linestyle="--", linewidth=0.8, marker=None))
+            labels.append(f"{names[run]} ({why})")
+    axes.set_xlabel(printable("seconds" if x == "time" else x), parse_math=False)
+    axes.set_ylabel(printable(key), parse_math=False)
+    beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": math.ceil(len(lines) / 18)}
+    _finish(axes, lines, labels, **(beside if is_crowded else {}))
+    return figure
+
+
+def _mean_curve(runs: Sequence[RunData], key: str, x: str) -> tuple[Array, Array, Array]:
+    """Over the range that all of them cover, so that the mean doesn't jump where one ends."""
+    curves = [(run.x_values(key, x), np.asarray(run.curve(key)[1])) for run in runs]
+    if len(curves) == 1:
+        return *curves[0], np.zeros(len(curves[0][0]))
+    at = np.unique(np.concatenate([own for own, _ in curves]))
+    at = at[(at >= max(own[0] for own, _ in curves)) & (at <= min(own[-1] for own, _ in curves))]
+    values = np.array([np.interp(at, *curve) for curve in curves])
+    with np.errstate(all="ignore"):
+        return at, values.mean(0), values.std(0, ddof=1)
+
+
 def _band(run: RunData, prefix: str) -> tuple[Array, Array, Array]:
-    (steps, low) = thin(*run.curve(f"{prefix}/min"))
-    (high_steps, high) = thin(*run.curve(f"{prefix}/max"))
+    steps, low, _ = _drawable(*run.curve(f"{prefix}/min"))
+    high_steps, high, _ = _drawable(*run.curve(f"{prefix}/max"))
+    if not len(steps) or not len(high_steps):
+        return steps[:0], steps[:0], steps[:0]
     both = np.union1d(steps, high_steps)
     return both, np.interp(both, steps, low), np.interp(both, high_steps, high)
 
@@ -91,12 +159,15 @@ def new_figure(width: float, height: float) -> Any:
 
 
 def plot_run(run: RunData, patterns: Sequence[str] | None) -> Any:
-    found = list(charts([run], patterns).items())[:MOST_CHARTS]
+    found = list(charts([run], patterns).items())
+    if len(found) > _MOST_CHARTS:
+        announce(f"The figure shows {_MOST_CHARTS} of {len(found)} charts. Its keys= chooses others.")
+        found = found[:_MOST_CHARTS]
     if patterns is not None and not found:
         raise KeyError(f"No key matches {patterns!r}")
     columns = max(1, min(len(found), 3))
     rows = max(1, math.ceil(len(found) / columns))
     figure = new_figure(4 * columns, 2.8 * rows)
     for index, (title, curves) in enumerate(found):
-        draw(figure.add_subplot(rows, columns, index + 1), title, curves, {})
+        draw(figure.add_subplot(rows, columns, index + 1), title, curves)
     return figure

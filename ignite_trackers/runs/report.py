@@ -10,12 +10,12 @@ import numpy as np
 from ignite_trackers.core.config import config_rows
 from ignite_trackers.core.formatting import encode_float, number, printable, short_time
 from ignite_trackers.runs.data import RunData
+from ignite_trackers.runs.direction import Directions
 from ignite_trackers.runs.keys import chosen_keys
 from ignite_trackers.runs.outcome import outcome_rows
+from ignite_trackers.runs.sweep import run_names
 
-_LOWER_IS_BETTER = re.compile(
-    r"loss|err|entropy|perplexity|dist|(?<![a-z])(r?mse|ma[ep]e?|nll|ppl|[wc]er|fid|ce)(?![a-z])", re.I
-)
+_BY_NAME = Directions()
 _NO_BEST = re.compile(r"(lr|grad)(-|/|$)")
 _PARTS = {
     "data": "waiting for data",
@@ -27,14 +27,23 @@ _PARTS = {
 
 
 class Value(NamedTuple):
-    """`best` is the lowest if the key's name sounds like a loss or an error, and else the highest."""
+    """`best` is None if nothing tells whether lower or higher is better."""
 
     key: str
     last: float
     last_step: int
-    best: float | None
-    best_step: int | None
-    best_is: str | None
+    best: float | None = None
+    best_step: int | None = None
+    best_is: str | None = None
+    lowest: float | None = None
+    lowest_step: int | None = None
+    highest: float | None = None
+    highest_step: int | None = None
+
+    def extremes(self) -> list[tuple[str, float, int]]:
+        """The best, or both."""
+        both = [(which, getattr(self, which), getattr(self, f"{which}_step")) for which in ("lowest", "highest")]
+        return [each for each in both if each[1] is not None and self.best_is in (None, each[0])]
 
 
 class Share(NamedTuple):
@@ -44,7 +53,7 @@ class Share(NamedTuple):
     within_step: bool
 
 
-def values_of(run: RunData) -> list[Value]:
+def values_of(run: RunData, directions: Directions) -> list[Value]:
     found = []
     for key in sorted(
         [*chosen_keys(run.keys()), *chosen_keys(run.keys(), ["throughput-*", "grad-*/norm"])],
@@ -52,12 +61,18 @@ def values_of(run: RunData) -> list[Value]:
     ):
         steps, values = map(np.asarray, run.curve(key))
         finite = np.isfinite(values)
-        lower = _LOWER_IS_BETTER.search(key)
-        best: tuple[Any, Any, Any] = (None, None, None)
+        value = Value(key, float(values[-1]), int(steps[-1]))
         if finite.any() and not _NO_BEST.match(key):
-            index = np.where(finite, values if lower else -values, np.inf).argmin()
-            best = (float(values[index]), int(steps[index]), "lowest" if lower else "highest")
-        found.append(Value(key, float(values[-1]), int(steps[-1]), *best))
+            at = {
+                which: np.where(finite, sign * values, np.inf).argmin()
+                for which, sign in (("lowest", 1), ("highest", -1))
+            }
+            points = {which: (float(values[index]), int(steps[index])) for which, index in at.items()}
+            best_is = directions.best_of(key)
+            best, best_step = points[best_is] if best_is else (None, None)
+            extremes = (*points["lowest"], *points["highest"])
+            value = Value(key, value.last, value.last_step, best, best_step, best_is, *extremes)
+        found.append(value)
     return found
 
 
@@ -74,11 +89,6 @@ def time_budget(run: RunData) -> list[Share]:
         ]:
             shares.append(Share(name, value, value / seconds["wall"], nested))
     return shares
-
-
-def run_names(runs: Sequence[RunData]) -> dict[RunData, str]:
-    names = [str(run.name or run.folder.resolve().name) for run in runs]
-    return {run: name if names.count(name) == 1 else run.location for run, name in zip(runs, names, strict=True)}
 
 
 def config_table(runs: Sequence[RunData]) -> dict[str, list[str]]:
@@ -106,7 +116,7 @@ def traces(run: RunData) -> dict[str, str]:
     return found
 
 
-def as_json(runs: Sequence[RunData]) -> str:
+def as_json(runs: Sequence[RunData], directions: Directions = _BY_NAME) -> str:
     """`findings` holds those of all runs, and `runs` each run's own."""
     described = [
         {
@@ -119,7 +129,7 @@ def as_json(runs: Sequence[RunData]) -> str:
             "resumes": run.resumes,
             "damage": run.damage,
             "findings": run.findings,
-            "values": [{**value._asdict(), "last": encode_float(value.last)} for value in values_of(run)],
+            "values": [{**value._asdict(), "last": encode_float(value.last)} for value in values_of(run, directions)],
             "seconds": run.seconds,
             "config": run.config,
             "environment": run.environment,
@@ -129,7 +139,7 @@ def as_json(runs: Sequence[RunData]) -> str:
     return json.dumps({"findings": [finding for run in runs for finding in run.findings], "runs": described}, indent=2)
 
 
-def as_text(runs: Sequence[RunData]) -> str:
+def as_text(runs: Sequence[RunData], directions: Directions = _BY_NAME) -> str:
     names = run_names(runs)
     lines = []
     for run in runs:
@@ -140,8 +150,12 @@ def as_text(runs: Sequence[RunData]) -> str:
             lines += ["", title, *(f"  {line}" for line in text.splitlines())]
         rows = [
             [value.key, number(value.last), f"at {value.last_step}"]
-            + ([] if value.best is None else [f"{value.best_is} {number(value.best)}", f"at {value.best_step}"])
-            for value in values_of(run)
+            + [
+                cell
+                for which, extreme, step in value.extremes()
+                for cell in (f"{which} {number(extreme)}", f"at {step}")
+            ]
+            for value in values_of(run, directions)
         ]
         lines += _section("Last and best values", rows)
         budget = [["  " * s.within_step + s.label, short_time(s.seconds), f"{s.share:.1%}"] for s in time_budget(run)]

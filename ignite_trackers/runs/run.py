@@ -1,14 +1,13 @@
 """A stored run as users get it."""
 
-import html
 import os
 from typing import Any
 
 from ignite_trackers.core.keys import Patterns, as_patterns
 from ignite_trackers.core.libraries import import_extra
 from ignite_trackers.runs.data import RunData
-from ignite_trackers.runs.history import History
-from ignite_trackers.runs.page import render
+from ignite_trackers.runs.discovery import read_history
+from ignite_trackers.runs.page import notebook_html
 from ignite_trackers.runs.plots import plot_run
 
 
@@ -40,17 +39,16 @@ class Run(RunData):
         return plot_run(self, None if keys is None else as_patterns(keys, "keys"))
 
     def _repr_html_(self) -> str | None:
-        try:
-            return render([self], whole_page=False)
-        except ModuleNotFoundError as error:
-            return f"<pre>{html.escape(f'{self!r}. {error}')}</pre>"
+        return notebook_html([self])
 
     def __repr__(self) -> str:
         return f"<Run {self.location!r}: {len(self._history.lines):,} records, {len(self._scalars):,} keys>"
 
 
 def read_run(log_dir: str | os.PathLike[str]) -> Run:
-    """Read a run from the `metrics.jsonl` of a folder or an fsspec URL, also while it is being written.
+    """Read a run from a folder or an fsspec URL, also while it is being written.
+
+    A folder without our `metrics.jsonl` is read from its TensorBoard event files, whoever wrote them.
 
     The result has `keys()`, `scalars(key)`, `config`, `media`, `findings`, `to_pandas()` and `plot()`.
 
@@ -60,4 +58,4 @@ def read_run(log_dir: str | os.PathLike[str]) -> Run:
         >>> read_run("runs/a").scalars("loss")
         [(1, 0.5)]
     """
-    return Run(History.read(log_dir))
+    return Run(read_history(log_dir))

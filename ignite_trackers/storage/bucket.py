@@ -84,11 +84,11 @@ class Bucket:
         self._file_system, self._root = open_file_system(url)
         self._stored: dict[str, _Stored] = {}
 
-    def download(self, is_wanted: Callable[[str], bool] = lambda _: True) -> None:
-        """Our own files only, since the user's checkpoints may lie beside them."""
+    def download(self, is_wanted: Callable[[str], bool] = lambda _: True, only_ours: bool = True) -> None:
+        """By default our own files only, since the user's checkpoints may lie beside them."""
         try:
             for name, offsets in self._list().items():
-                if _is_ours(name) and is_wanted(name):
+                if _is_inside(name) and (_is_ours(name) or not only_ours) and is_wanted(name):
                     self._download(name, offsets)
         except Exception as error:  # Each driver has errors of its own.
             reason = SecretMasker().text(f"{type(error).__name__}: {error}", "the error")
@@ -229,12 +229,16 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
+def _is_inside(name: str) -> bool:
+    """An object's name can be anything, and must not lead out of the local folder."""
+    return "\\" not in name and all(part.strip(".") for part in name.split("/"))
+
+
 def _is_ours(name: str) -> bool:
-    """A name that would lead out of the local folder is nobody's."""
     *folders, file = name.split("/")
-    if ".." in folders or "\\" in name or _matches(file, (*_NEVER_SENT, layout.WRITER)):
+    if _matches(file, (*_NEVER_SENT, layout.WRITER)):
         return False
-    return _matches(file, _OUR_NAMES) or (bool(folders) and folders[-1] in _OUR_FOLDERS and bool(file.strip(".")))
+    return _matches(file, _OUR_NAMES) or (bool(folders) and folders[-1] in _OUR_FOLDERS)
 
 
 def _grows(name: str) -> bool:

@@ -24,6 +24,7 @@ _TYPES: dict[str, Any] = {
     "process": str,
     "slurm_job": str,
     "step": int,
+    "total": int,
     "resumed_after": (int, float),
     "only_adds": bool,
     "status": str,

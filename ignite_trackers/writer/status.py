@@ -17,9 +17,13 @@ class LaunchStatus:
     Args:
         writer: that tracker's, or None if no tracker uses the folder.
         position: gives how far training is.
+
+    Attributes:
+        total: the iteration at which training is to end, if that is known.
     """
 
     def __init__(self, writer: AsyncWriter | None, position: Callable[[], float]) -> None:
+        self.total: int | None = None
         self._writer = writer
         self._position = position
         self._run: RunInfo | None = None
@@ -51,7 +55,7 @@ class LaunchStatus:
         run = self._run
         if run is None or self._writer is None:
             return
-        launch = {**self._entry, "step": int(self._position()), **ending}
+        launch = {**self._entry, "step": int(self._position()), "total": self.total, **ending}
 
         def store() -> None:
             with contextlib.suppress(OSError):  # It must not hold up the records behind it.

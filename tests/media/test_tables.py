@@ -5,9 +5,8 @@ import pandas as pd
 import pytest
 import torch
 
-from ignite_trackers import Audio, Curve, Image, Table, TrackerLogger, read_run
+from ignite_trackers import Curve, Image, Table
 from ignite_trackers.media.overlays import class_colour
-from ignite_trackers.runs.page import render
 from tests.support.events import decode
 
 
@@ -55,13 +54,3 @@ def test_boxes_are_drawn_on_their_own_picture(labels):
 @pytest.mark.parametrize("y", [[1, 1, 1], [math.nan] * 3, [0, math.inf, 1], [-1.7e308, 0, 1.7e308]])
 def test_any_curve_can_be_drawn(y):
     assert decode(Curve([0, 1, 2], y, y_label="größe").curve.draw().data).shape == (440, 640, 3)
-
-
-def test_the_page_shows_them_and_keeps_text_as_text(folder):
-    row = ["<script>x</script>", Image(torch.ones(2, 2)), Audio(torch.zeros(8), 8000), math.nan]
-    masked = Image(torch.zeros(4, 4), masks=torch.ones(4, 4), class_names={1: "<i>road"})
-    with TrackerLogger(folder, "jsonl", strict=True) as logger:
-        logger.log({"table": Table([row]), "curve": Curve([0, 1], [0, 1]), "masked": masked}, 1)
-    page = render([read_run(folder)], whole_page=True)
-    assert (page.count("data:image/png"), page.count("data:audio/wav")) == (3, 1)
-    assert ["<script>" in page, "&lt;script&gt;x" in page, "&lt;i&gt;road" in page] == [False, True, True]

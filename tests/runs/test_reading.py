@@ -137,6 +137,11 @@ def test_a_torn_last_line_is_skipped_with_a_notice(folder):
 )
 def test_what_cannot_be_read_is_refused_with_the_cause(folder, change, message):
     edit(folder, change)
+    if "format 2" not in message:
+        with pytest.warns(TrackerWarning, match=f"Only the event files are read.*{message}"):
+            assert read_run(folder).has("loss-train/loss")
+        for path in folder.glob("*tfevents*"):
+            path.unlink()
     with pytest.raises(ValueError, match=message):
         read_run(folder)
 
@@ -164,7 +169,7 @@ def test_data_frames_and_plots(tmp_path):
 def test_thinning_keeps_spikes_and_nan():
     values = np.ones(1_000_003)
     values[[17, 500_001, 999_999]] = 50, math.nan, -3
-    steps, _ = thin(np.arange(len(values)), values)
+    steps = thin(values)
     assert len(steps) < 1100
     assert {0, 17, 500_001, 999_999, 1_000_002} <= set(steps)
 

@@ -1,5 +1,6 @@
 """TensorBoard's file format: writing it, and reading it from the end."""
 
+import mmap
 import os
 import re
 import socket
@@ -106,6 +107,29 @@ def position_marker(position: float | None, step: int, wall_time: float) -> byte
     return frame(Event(wall_time=wall_time, step=step, session_log=SessionLog(msg=f"{_POSITION}{position}")))
 
 
+def events_forward(path: Path, damaged: list[int]) -> Iterator[Any]:
+    """The events with a summary. It notes the offset of each frame that is torn or damaged, and goes on after it."""
+    if not path.stat().st_size:
+        return
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        at = 0
+        size = len(content)
+        while at < size:
+            # This is `_parse` written out, since a call and a copy for each event add up.
+            start = at + _HEAD
+            stop = start + _LENGTH.unpack_from(content, at)[0] if start <= size else size
+            end = stop + _CHECKSUM.size
+            if end <= size and content[stop:end] == _checksum(data := content[start:stop]):
+                event = Event.FromString(data)
+                if event.HasField("summary"):
+                    yield event
+            else:
+                damaged.append(at)
+                starts = (match.start() for match in _LIKELY_FRAME.finditer(content, at + 1))
+                end = next((each for each in starts if _begins_frame(content, each)), size)
+            at = end
+
+
 def events_backward(path: Path, is_wanted: Callable[[bytes], bool] = lambda _: True) -> Iterator[StoredEvent]:
     """The events with data, from the last to the first. Bytes that `is_wanted` refuses are not parsed."""
     found = None
@@ -144,7 +168,7 @@ def _chunks_backward(path: Path) -> Iterator[tuple[int, bytes]]:
             size = _CHUNK_BYTES
 
 
-def _begins_frame(chunk: bytes, at: int) -> bool:
+def _begins_frame(chunk: bytes | mmap.mmap, at: int) -> bool:
     return chunk[at + _LENGTH.size : at + _HEAD] == _checksum(chunk[at : at + _LENGTH.size])
 
 

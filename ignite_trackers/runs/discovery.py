@@ -1,0 +1,165 @@
+"""Finds the runs among folders, parents of folders and globs, and says what else a folder holds."""
+
+import fnmatch
+import glob
+import os
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ignite_trackers.core.errors import TrackerWarning, announce, as_shown
+from ignite_trackers.runs.event_files import EventHistory, event_files_of
+from ignite_trackers.runs.history import History
+from ignite_trackers.runs.locations import fetch_run
+from ignite_trackers.storage import layout
+from ignite_trackers.storage.bucket import open_file_system, split_location
+
+Location = str | os.PathLike[str]
+
+_PHASE = re.compile(r"(train|training|val|valid|validation|test|eval|evaluation|metrics)([_.-].*)?")
+_EARLIER = re.compile(r"(.*\.)?earlier-\d+")
+_NEVER_RUNS = ("wandb", "mlruns", "node_modules", "site-packages")
+_MOST_NAMES = 6
+_OTHER_FORMATS = {
+    "*.wandb": "a W&B run",
+    "wandb": "W&B's files",
+    "mlruns": "MLflow's files",
+    "mlflow.db": "MLflow's database",
+    ".aim": "an Aim repository",
+    "trainer_state.json": "the state of a Hugging Face Trainer",
+    "*.csv": "a CSV file",
+    "*.jsonl": "another program's JSON lines",
+}
+
+
+def read_history(location: Location) -> History:
+    """From our own lines if there are any, and else from event files."""
+    url, given = split_location(location)
+    bucket = fetch_run(url) if url else None
+    given = bucket.folder if bucket else given
+    if not given.exists():
+        raise FileNotFoundError(f"There is no run at {bucket.url}." if bucket else f"There is no folder {given}.")
+    folder = given.parent if given.is_file() else given
+    has_lines = layout.holds_our_lines(layout.metrics_path(folder))
+    if given.is_file() and "tfevents" not in given.name:
+        history = History.read(given)
+    elif not has_lines and _has_events(folder):
+        _say_why_the_lines_are_not_read(folder)
+        history = EventHistory(folder)
+    elif has_lines or layout.metrics_path(folder).is_file() or (folder / layout.METRICS).is_file():
+        history = History.read(folder)
+    else:
+        raise FileNotFoundError(as_shown(_what_is_in(folder)))
+    history.bucket = bucket
+    return history
+
+
+def _say_why_the_lines_are_not_read(folder: Path) -> None:
+    """They may be another program's, or ours after an editor has saved them in another encoding."""
+    try:
+        if (folder / layout.METRICS).is_file():
+            History.read(folder)
+    except ValueError as error:
+        warnings.warn(f"Only the event files are read. {error}", TrackerWarning, stacklevel=4)
+
+
+def find_runs(locations: Iterable[Location]) -> list[str]:
+    """In the order given, and within a parent by name. A folder with no run stays, for its reader to explain."""
+    found: list[str] = []
+    for location in locations:
+        url, path = split_location(location)
+        if url:
+            found += _runs_at(url) or [url]
+            continue
+        is_glob = not path.exists() and glob.has_magic(str(path))
+        for match in sorted(map(Path, glob.glob(str(path), recursive=True)), key=_by_number) if is_glob else [path]:
+            if match.is_dir() or not is_glob:
+                found += list(map(str, _runs_in(match))) or [str(match)]
+        if is_glob and not glob.glob(str(path), recursive=True):
+            found.append(str(path))
+    found = list({os.path.realpath(each) if "://" not in each else each: each for each in found}.values())
+    # A run that a later one moved aside would count as one more seed.
+    earlier = [each for each in found if _EARLIER.fullmatch(os.path.basename(each))]
+    named = {os.fspath(location).rstrip("/") for location in locations}
+    left_out = [each for each in earlier if each not in named]
+    if left_out:
+        announce(
+            f"{len(left_out)} earlier run(s) that were moved aside are left out, such as {left_out[0]}. "
+            "Name one to see it."
+        )
+    return [each for each in found if each not in left_out]
+
+
+def _runs_in(folder: Path) -> Iterator[Path]:
+    if _is_run(folder):
+        yield folder
+    elif folder.is_dir():
+        for child in sorted(_subfolders(folder), key=_by_number):
+            if not child.is_symlink() or _is_run(child):  # A link may lead in a circle.
+                yield from _runs_in(child)
+
+
+def _is_run(folder: Path) -> bool:
+    return (
+        (folder / layout.MANIFEST).exists()
+        or layout.holds_our_lines(layout.metrics_path(folder))
+        or _has_events(folder)
+    )
+
+
+def _has_events(folder: Path) -> bool:
+    """Itself, or only in sub-folders that are named after phases, as Keras writes them."""
+    if any(folder.glob("*tfevents*")):
+        return True
+    with_events = [child for child in _subfolders(folder) if any(child.glob("*tfevents*"))]
+    is_ours = (folder / layout.MANIFEST).exists()
+    are_phases = all(_PHASE.fullmatch(child.name) and not (child / layout.MANIFEST).exists() for child in with_events)
+    has_two_of_a_phase = len({re.split(r"[_.-]", child.name)[0] for child in with_events}) < len(with_events)
+    return bool(with_events) and (is_ours or (are_phases and not has_two_of_a_phase)) and bool(event_files_of(folder))
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    if not (folder.is_dir() and os.access(folder, os.R_OK)):
+        return []
+    return [each for each in folder.iterdir() if each.is_dir() and each.name not in _NEVER_RUNS and each.name[0] != "."]
+
+
+def _runs_at(url: str) -> list[str]:
+    file_system, root = open_file_system(url)
+    pattern = root.rstrip("/")
+    base = re.split(r"/[^/]*[*?\[]", pattern)[0]
+    try:
+        paths = file_system.find(base)
+    except Exception as error:  # Each driver has errors of its own.
+        raise OSError(f"{url} can't be read ({type(error).__name__}).") from None
+    folders = {
+        path.rpartition("/")[0]
+        for path in paths
+        if path.endswith(layout.MANIFEST) or "tfevents" in path.rpartition("/")[2]
+    }
+    chosen = [
+        each for each in folders if fnmatch.fnmatchcase(each, pattern) or fnmatch.fnmatchcase(each, f"{pattern}/*")
+    ]
+    outermost = [each for each in chosen if not any(each.startswith(f"{other}/") for other in chosen)]
+    start = url[: len(url) - (len(pattern) - len(base))]
+    return [start + each.removeprefix(base) for each in sorted(outermost, key=_by_number)]
+
+
+def _by_number(path: object) -> list[object]:
+    """So that version_10 comes after version_9."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", str(path)))]
+
+
+def _what_is_in(folder: Path) -> str:
+    names = sorted(path.name for path in folder.iterdir())
+    opening = (
+        f"There is no {folder / layout.METRICS}, and no event file. A run has one if 'jsonl' is among its trackers."
+    )
+    if runs := list(_runs_in(folder)):
+        return f"{folder} is no run, but holds {len(runs)}, such as {runs[0]}. Name one, or use read_runs."
+    known = [what for pattern, what in _OTHER_FORMATS.items() if fnmatch.filter(names, pattern)]
+    listed = ", ".join(names[:_MOST_NAMES]) + (" and more" if len(names) > _MOST_NAMES else "")
+    return f"{opening} The folder holds {listed or 'nothing'}" + (
+        f": {', '.join(known)}, which can't be read." if known else "."
+    )

@@ -1,0 +1,70 @@
+"""The command `export`."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from ignite_trackers.core.formatting import storable
+from ignite_trackers.core.keys import matches
+from ignite_trackers.core.libraries import import_extra
+from ignite_trackers.runs.runs import Runs
+from ignite_trackers.runs.sweep import run_names
+
+_OWN_COLUMNS = ("run", "status", "step")
+_STARTS_OF_A_FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+Rows = tuple[list[str], Iterator[list[Any]]]
+
+
+def curve_rows(runs: Runs, patterns: Sequence[str]) -> Rows:
+    """A row for each run and step, and a column for each key. A step that a curve has twice gets two rows."""
+    keys = sorted({key for run in runs for key in run.keys() if not patterns or matches(key, patterns)})  # noqa: SIM118
+    if patterns and not keys:
+        raise KeyError(f"No key matches {', '.join(patterns)}")
+
+    def rows() -> Iterator[list[Any]]:
+        for run, name in run_names(runs).items():
+            by_step: dict[int, list[list[Any]]] = {}
+            own = set(run.keys())
+            for column, key in enumerate(keys):
+                for step, value in run.scalars(key) if key in own else ():
+                    at_step = by_step.setdefault(step, [])
+                    row = next((each for each in at_step if each[column] is None), None)
+                    if row is None:
+                        at_step.append(row := [None] * len(keys))
+                    row[column] = value
+            yield from ([name, run.status, step, *row] for step in sorted(by_step) for row in by_step[step])
+
+    return [*_OWN_COLUMNS, *(f"scalars/{key}" if key in _OWN_COLUMNS else key for key in keys)], rows()
+
+
+def summary_rows(runs: Runs) -> Rows:
+    rows = runs.rows()
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    return columns, ([row.get(column) for column in columns] for row in rows)
+
+
+def write_csv(rows: Rows, file: TextIO) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(_as_text, rows[0]))
+    writer.writerows(map(_as_text, row) for row in rows[1])
+
+
+def write_parquet(rows: Rows, path: Path) -> None:
+    """A missing value is null, and a NaN stays NaN."""
+    arrow = import_extra("pyarrow", "parquet")
+    columns = [list(column) for column in zip(*rows[1], strict=True)] or [[] for _ in rows[0]]
+    for column in columns:
+        kinds = {type(cell) for cell in column} - {type(None)}
+        if not (kinds <= {int, float} or kinds == {bool}):  # A column has one type.
+            column[:] = [None if cell is None else storable(str(cell)) for cell in column]
+    import_extra("pyarrow.parquet", "parquet").write_table(arrow.table(columns, names=rows[0]), path)
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would run a text that looks like a formula, unless an apostrophe comes first."""
+    if cell is None or isinstance(cell, (int, float)):
+        return cell
+    text = storable(str(cell))
+    return f"'{text}" if text.lstrip(" ").startswith(_STARTS_OF_A_FORMULA) else text

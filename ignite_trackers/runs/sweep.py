@@ -1,0 +1,128 @@
+"""Several runs side by side: the settings that differ, groups over seeds, and each group's mean."""
+
+import math
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ignite_trackers.core.config import config_rows
+from ignite_trackers.core.errors import TrackerWarning, announce
+from ignite_trackers.core.keys import words_of
+from ignite_trackers.runs.data import RunData
+
+_AT = {"last": lambda values: values[-1], "min": np.min, "max": np.max}  # A NaN wins, so it shows.
+_OF_ONE_RUN = re.compile(r"\b(dir|folder|path|name|id|output|out|time|date|host|port)\b")
+
+
+class Group(NamedTuple):
+    """Runs with the same settings. Those in `left_out`, each with the reason, are in no mean."""
+
+    settings: dict[str, Any]
+    runs: list[RunData]
+    left_out: dict[RunData, str]
+
+
+class Summary(NamedTuple):
+    group: Group
+    mean: float
+    std: float
+    count: int  # type: ignore[assignment]
+
+
+def run_names(runs: Sequence[RunData]) -> dict[RunData, str]:
+    return dict(zip(runs, short_names([run.name for run in runs], [run.location for run in runs]), strict=True))
+
+
+def short_names(given: Sequence[str | None], locations: Sequence[str]) -> list[str]:
+    """The logger's name or else the folder's, with as much of the path as tells it from the others."""
+    absolute = [location if "://" in location else os.path.abspath(location) for location in locations]
+    paths = [location.replace("\\", "/").rstrip("/").split("/") for location in absolute]
+    names = [name or path[-1] for name, path in zip(given, paths, strict=True)]
+    for depth in range(1, max(map(len, paths), default=0) + 1):
+        twice = {name for name in names if names.count(name) > 1}
+        names = ["/".join(path[-depth:]) if name in twice else name for name, path in zip(names, paths, strict=True)]
+    return names
+
+
+def differing_settings(runs: Sequence[RunData]) -> dict[str, list[Any]]:
+    """For each such setting, the value of each run, or None."""
+    configs = [dict(config_rows(run.config)) for run in runs]
+    rows = {key: [each.get(key) for each in configs] for key in dict.fromkeys(key for each in configs for key in each)}
+    return {key: row for key, row in rows.items() if len(set(map(_identity, row))) > 1}
+
+
+def group_runs(runs: Sequence[RunData], key: str, over: str | None, unfinished: bool = False) -> list[Group]:
+    """Without `over`, each run is a group. With `unfinished`, such runs count too."""
+    if not any(run.has(key) for run in runs):
+        known = sorted({each for run in runs for each in run.keys()})  # noqa: SIM118
+        near = [each for each in known if key.lower() in each.lower()] or known
+        raise KeyError(f"No run has the key {key!r}. Some that they have: {', '.join(near[:12]) or 'none'}")
+    settings = differing_settings(runs) if over is None else _settings_without(runs, over)
+    groups: dict[object, Group] = {}
+    for index, run in enumerate(runs):
+        own = {name: row[index] for name, row in settings.items()}
+        identity = index if over is None else tuple(map(_identity, own.values()))
+        groups.setdefault(identity, Group(own, [], {})).runs.append(run)
+    for group in groups.values():
+        _leave_out(group, key, unfinished)
+    return list(groups.values())
+
+
+def summarize(groups: Sequence[Group], key: str, at: str) -> list[Summary]:
+    """The spread is the sample's standard deviation, and NaN for one run."""
+    if at not in _AT:
+        raise ValueError(f"at must be one of {tuple(_AT)}, not {at!r}")
+    summaries = []
+    for group in groups:
+        values = np.array([_AT[at](run.curve(key)[1]) for run in group.runs])  # type: ignore[operator]
+        with np.errstate(all="ignore"):
+            mean = float(values.mean()) if len(values) else math.nan
+            summaries.append(
+                Summary(group, mean, float(values.std(ddof=1)) if len(values) > 1 else math.nan, len(values))
+            )
+    return summaries
+
+
+def warn_of_left_out(groups: Sequence[Group], names: dict[RunData, str]) -> None:
+    if left_out := [f"{names[run]} ({why})" for group in groups for run, why in group.left_out.items()]:
+        more = f" and {len(left_out) - 8} more" if len(left_out) > 8 else ""
+        message = f"These runs are in no mean: {', '.join(left_out[:8])}{more}. unfinished=True counts unfinished ones."
+        warnings.warn(message, TrackerWarning, stacklevel=3)
+
+
+def _settings_without(runs: Sequence[RunData], over: str) -> dict[str, list[Any]]:
+    known = {name for run in runs for name, _ in config_rows(run.config)}
+    is_over = {name for name in known if over in (name, re.split("[/.]", name)[-1])}
+    if not is_over and over != "seed":
+        raise KeyError(f"No run has the setting {over!r}. They have: {', '.join(sorted(known)[:20]) or 'none'}")
+    settings = {name: row for name, row in differing_settings(runs).items() if name not in is_over}
+    # Such as an output folder, which would put each run in a group of its own.
+    own = [name for name, row in settings.items() if _OF_ONE_RUN.search(words_of(name)) and _is_one_for_each(row)]
+    has_repeats = any(name in differing_settings(runs) for name in is_over)
+    if own and has_repeats:
+        announce(f"Each run has its own {', '.join(own)}, so that is taken for no setting.")
+    return {name: row for name, row in settings.items() if not (has_repeats and name in own)}
+
+
+def _is_one_for_each(row: list[Any]) -> bool:
+    return len(set(map(_identity, row))) == len(row)
+
+
+def _identity(value: Any) -> str:
+    return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _leave_out(group: Group, key: str, unfinished: bool) -> None:
+    """A run that doesn't say how it ended counts as unfinished if it is shorter than the others."""
+    last_steps = {run: run.curve(key)[0][-1] for run in group.runs if run.has(key)}
+    for run in group.runs:
+        is_short = run.status == "unknown" and run in last_steps and last_steps[run] < max(last_steps.values())
+        if run not in last_steps:
+            group.left_out[run] = f"no {key}" if run.status in ("finished", "unknown") else run.status
+        elif not unfinished and (is_short or run.status not in ("finished", "unknown")):
+            group.left_out[run] = f"ends at step {last_steps[run]}" if is_short else run.status
+    group.runs[:] = [run for run in group.runs if run not in group.left_out]

@@ -1,0 +1,127 @@
+import contextlib
+import csv
+import json
+import math
+import re
+
+import pyarrow.parquet
+import pytest
+
+from ignite_trackers import TrackerLogger, TrackerWarning, read_runs
+from ignite_trackers.runs.cli import main
+from ignite_trackers.runs.direction import Directions
+from tests.support.engines import our_warnings
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    """Two rates and three seeds. The last run fails early, with the lowest loss of all."""
+    root = tmp_path_factory.mktemp("sweep")
+    for rate in (1, 2):
+        for seed in range(3):
+            fails = (rate, seed) == (2, 2)
+            config = {"lr": rate, "seed": seed, "depth": 4, "note": f"=1+{rate}"}
+            with (
+                our_warnings(),
+                contextlib.suppress(RuntimeError),
+                TrackerLogger(root / f"lr{rate}" / f"seed{seed}", "jsonl", config=config) as logger,
+            ):
+                for step in range(1, 5):
+                    logger.log({"val/loss": -9 if fails else 4 / step + 10 * rate + seed, "tokens": 100 * step}, step)
+                    if fails and step == 2:
+                        raise RuntimeError("out of memory")
+    return root
+
+
+def printed(capsys, *arguments):
+    assert main(list(map(str, arguments))) == 0
+    return capsys.readouterr().out
+
+
+def test_the_table_has_the_settings_that_differ(sweep):
+    table = read_runs(sweep).table()
+    assert table["status"].tolist() == ["finished"] * 5 + ["failed"]
+    assert table["lr"].tolist() == [1, 1, 1, 2, 2, 2]
+    assert table["val/loss"].tolist() == [11, 12, 13, 21, 22, -9]
+    assert "depth" not in table
+    assert len(read_runs(f"{sweep}/*/seed0")) == 2
+
+
+def test_a_failed_run_is_in_no_mean(sweep):
+    with pytest.warns(TrackerWarning, match="seed2"):
+        summary = read_runs(sweep).summary("val/loss")
+    assert summary["mean"].tolist() == [12, 21.5]
+    assert summary["std"].tolist() == pytest.approx([1, math.sqrt(0.5)])
+    assert "failed" in summary["left_out"][1]
+    assert read_runs(sweep).summary("val/loss", unfinished=True)["count"].tolist() == [3, 3]
+
+
+@pytest.mark.parametrize(("x", "last"), [("step", 4), ("tokens", 400)])
+def test_the_figure_has_means_and_marks_the_failed_run(sweep, x, last):
+    with our_warnings():
+        (axes,) = read_runs(sweep).plot("val/loss", over="seed", x=x).axes
+    ends = {line.get_ydata()[-1]: line for line in axes.get_lines() if len(line.get_ydata())}
+    assert set(ends) == {12, 21.5, -9}
+    assert ends[12].get_xdata()[-1] == last
+    assert ends[-9].get_linestyle() == "--"
+    assert "failed" in " ".join(text.get_text() for text in axes.get_legend().get_texts())
+
+
+def test_ls(sweep, capsys, monkeypatch):
+    rows = json.loads(printed(capsys, "ls", sweep, "--json"))
+    assert [(row["status"], row["step"]) for row in rows] == [("finished", 4)] * 5 + [("failed", 2)]
+    assert rows[0]["values"]["val/loss"] == 11
+    monkeypatch.setenv("COLUMNS", "40")
+    text = printed(capsys, "ls", sweep)
+    assert "failed" in text
+    assert max(map(len, text.splitlines())) <= 40
+
+
+def test_compare(sweep, capsys):
+    rows = json.loads(printed(capsys, "compare", sweep, "--by", "loss", "--over", "seed", "--json"))
+    assert [(row["settings"]["lr"], row["mean"], row["count"]) for row in rows] == [(1, 12, 3), (2, 21.5, 2)]
+    lines = printed(capsys, "compare", sweep, "--by", "val/loss", "--higher", "val/*").splitlines()
+    assert re.match(r"1 +22 ", lines[1])
+    assert re.match(r"- +-9 .* failed", lines[-1])
+    assert main(["compare", str(sweep), "--by", "typo"]) == 1
+    assert "typo" in capsys.readouterr().err
+
+
+def test_export(sweep, capsys, tmp_path):
+    printed(capsys, "export", sweep, "--summary", "-o", tmp_path / "runs.csv")
+    last = list(csv.DictReader((tmp_path / "runs.csv").read_text("utf-8-sig").splitlines()))[-1]
+    assert (last["note"], float(last["val/loss"]), last["status"]) == ("'=1+2", -9, "failed")
+    printed(capsys, "export", sweep, "--key", "val/*", "-o", tmp_path / "curves.parquet")
+    curves = pyarrow.parquet.read_table(tmp_path / "curves.parquet").to_pydict()
+    assert list(curves) == ["run", "status", "step", "val/loss"]
+    assert (len(curves["step"]), curves["val/loss"][:2]) == (22, [14, 12])
+
+
+def test_watch_ends_with_the_run_and_says_why(sweep, capsys):
+    text = printed(capsys, "watch", sweep / "lr2" / "seed2")
+    assert "out of memory" in text
+    assert re.search(r"val/loss +-9", text)
+
+
+def test_watch_sees_a_run_that_is_being_written(folder, capsys):
+    with TrackerLogger(folder, "jsonl") as logger:
+        logger.log({"loss": 0.25}, 7)
+        logger.flush()
+        text = printed(capsys, "watch", folder, "--once")
+    assert re.search(r"running.*step 7", text)
+    assert re.search(r"loss +0.25", text)
+
+
+@pytest.mark.parametrize(
+    ("key", "best"),
+    [
+        ("metrics-val/dice_loss", "lowest"),
+        ("metrics-val/brier_score", "lowest"),
+        ("eval/wer", "lowest"),
+        ("metrics-val/mIoU", "highest"),
+        ("val_accuracy", "highest"),
+        ("metrics-val/temperature", None),
+    ],
+)
+def test_which_is_better(key, best):
+    assert Directions().best_of(key) == best
