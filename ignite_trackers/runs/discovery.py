@@ -5,8 +5,9 @@ import glob
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from ignite_trackers.core.errors import TrackerWarning, announce, as_shown
 from ignite_trackers.runs.event_files import EventHistory, event_files_of
@@ -16,6 +17,7 @@ from ignite_trackers.storage import layout
 from ignite_trackers.storage.bucket import open_file_system, split_location
 
 Location = str | os.PathLike[str]
+T = TypeVar("T")
 
 _PHASE = re.compile(r"(train|training|val|valid|validation|test|eval|evaluation|metrics)([_.-].*)?")
 _EARLIER = re.compile(r"(.*\.)?earlier-\d+")
@@ -62,6 +64,22 @@ def _say_why_the_lines_are_not_read(folder: Path) -> None:
             History.read(folder)
     except ValueError as error:
         warnings.warn(f"Only the event files are read. {error}", TrackerWarning, stacklevel=4)
+
+
+def read_each(locations: Iterable[Location], read: Callable[[str], T]) -> tuple[list[T], list[str]]:
+    """Also gives what is wrong with the others. A run that can't be read costs a warning, unless there is no other."""
+    found = []
+    errors: list[Exception] = []
+    for location in find_runs(locations):
+        try:
+            found.append(read(location))
+        except (OSError, ValueError) as error:
+            errors.append(error)
+    if not found:
+        raise errors[0] if errors else FileNotFoundError("No folder of runs was given.")
+    for skipped in errors:
+        warnings.warn(f"A folder was skipped. {skipped}", TrackerWarning, stacklevel=3)
+    return found, list(map(str, errors))
 
 
 def find_runs(locations: Iterable[Location]) -> list[str]:

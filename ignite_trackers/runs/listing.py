@@ -5,16 +5,14 @@ import math
 import sys
 import textwrap
 import time
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ignite_trackers.core.errors import TrackerWarning
 from ignite_trackers.core.failures import failure_message
 from ignite_trackers.core.formatting import encode_float, number, printable
 from ignite_trackers.core.keys import is_diagnostic, matches
-from ignite_trackers.runs.discovery import find_runs
+from ignite_trackers.runs.discovery import read_each
 from ignite_trackers.runs.glance import Glance, glance_at
 from ignite_trackers.runs.sweep import short_names
 from ignite_trackers.runs.terminal import shortened, show, table, terminal_width
@@ -32,18 +30,8 @@ _AGES = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
 
 
 def glance_at_all(locations: Sequence[str]) -> dict[str, Glance]:
-    """By name. A folder that can't be read costs a warning, unless there is no other."""
-    glances = []
-    errors: list[Exception] = []
-    for location in find_runs(locations):
-        try:
-            glances.append(glance_at(location))
-        except (OSError, ValueError) as error:
-            errors.append(error)
-    if errors and not glances:
-        raise errors[0]
-    for skipped in errors:
-        warnings.warn(f"A folder was skipped. {skipped}", TrackerWarning, stacklevel=2)
+    """By name."""
+    glances, _ = read_each(locations, glance_at)
     names = short_names([each.name for each in glances], [each.location for each in glances])
     return dict(zip(names, glances, strict=True))
 

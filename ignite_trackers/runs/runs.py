@@ -1,13 +1,11 @@
 """Several stored runs as users get them."""
 
 import os
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
-from ignite_trackers.core.errors import TrackerWarning
 from ignite_trackers.core.libraries import import_extra
-from ignite_trackers.runs.discovery import Location, find_runs
+from ignite_trackers.runs.discovery import Location, read_each
 from ignite_trackers.runs.keys import chosen_keys
 from ignite_trackers.runs.page import notebook_html
 from ignite_trackers.runs.plots import plot_groups
@@ -116,15 +114,4 @@ def read_runs(*locations: Location | Iterable[Location]) -> Runs:
         ['finished']
     """
     listed = [each for given in locations for each in ([given] if isinstance(given, (str, os.PathLike)) else given)]
-    runs = []
-    errors: list[Exception] = []
-    for location in find_runs(listed):
-        try:
-            runs.append(read_run(location))
-        except (OSError, ValueError) as error:
-            errors.append(error)
-    if not runs:
-        raise errors[0] if errors else FileNotFoundError("No folder of runs was given.")
-    for skipped in errors:
-        warnings.warn(f"A folder was skipped. {skipped}", TrackerWarning, stacklevel=2)
-    return Runs(runs, map(str, errors))
+    return Runs(*read_each(listed, read_run))

@@ -106,3 +106,9 @@ def test_a_heat_map_puts_rows_down_and_columns_across():
 @pytest.mark.parametrize("count", [2, 1000])
 def test_a_heat_map_of_any_size_with_nan_stays_small(count):
     assert max(shown(HeatMap(torch.full((count, count), torch.nan), ["n" * 99] * count)).shape) < 1500
+
+
+@pytest.mark.parametrize("names", [("café", "cafè"), ("кошка", "мышка")])
+def test_names_beyond_ascii_are_letters_and_not_boxes(names):
+    first, second = (shown(HeatMap(np.eye(2), [name, "a long name"])) for name in names)
+    assert not np.array_equal(first, second)

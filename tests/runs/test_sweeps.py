@@ -121,6 +121,9 @@ def test_watch_sees_a_run_that_is_being_written(folder, capsys):
         ("metrics-val/mIoU", "highest"),
         ("val_accuracy", "highest"),
         ("metrics-val/temperature", None),
+        ("recall/cherry", "highest"),
+        ("metrics-in_dist/accuracy", "highest"),
+        *((f"metrics-val/{name}", "lowest") for name in ("bce", "kl", "lpips", "bpc")),
     ],
 )
 def test_which_is_better(key, best):
