@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import re
 import struct
 import warnings
 from array import array
@@ -19,6 +20,7 @@ from ignite_trackers.storage import layout
 from ignite_trackers.storage.manifest import manifest_fields
 
 _NUMBER_FORMATS = {1: "<f", 2: "<d", 3: "<i", 9: "<q", 19: "<e"}  # By TensorFlow's number of the dtype.
+_TIME = re.compile(r"\d{10}\.\d+")
 _PLACEHOLDER = "hp_metric"  # Lightning's, which is -1 unless the user logs it.
 
 
@@ -27,6 +29,11 @@ def event_files_of(folder: Path) -> list[Path]:
     paths = [path for path in folder.rglob("*tfevents*") if path.is_file() and not path.name.endswith(".profile-empty")]
     inner = {path.parent for path in folder.glob(f"*/**/{layout.MANIFEST}")}
     return sorted((path for path in paths if inner.isdisjoint(path.parents)), key=lambda path: path.name)
+
+
+def key_prefix(path: Path, folder: Path) -> str:
+    """Its sub-folders. `add_hparams` names one after the time, which would give each run keys of its own."""
+    return "".join(f"{part}/" for part in path.relative_to(folder).parts[:-1] if not _TIME.fullmatch(part))
 
 
 def scalar_of(value: Any) -> float | None:
@@ -53,7 +60,7 @@ class EventHistory(History):
         self.run_id = manifest_fields(folder).get("run_id")
         self._plugins: dict[str, str] = {}  # Only a tag's first event has to name its plugin.
         for path in event_files_of(folder):
-            self._read_file(path, "".join(f"{part}/" for part in path.relative_to(folder).parts[:-1]))
+            self._read_file(path, key_prefix(path, folder))
         for key in [
             key for key in self.scalars if key.endswith(_PLACEHOLDER) and set(self.scalars[key].values) == {-1}
         ]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ignite_trackers.core.keys import is_diagnostic, sounds_like_evaluation
 from ignite_trackers.runs.direction import Directions
 from ignite_trackers.runs.discovery import read_history
-from ignite_trackers.runs.event_files import event_files_of, scalar_of
+from ignite_trackers.runs.event_files import event_files_of, key_prefix, scalar_of
 from ignite_trackers.runs.locations import fetch_run
 from ignite_trackers.storage import layout
 from ignite_trackers.storage.bucket import split_location
@@ -116,7 +116,7 @@ def _last_lines(path: Path) -> Iterator[Point]:
 def _last_events(path: Path, folder: Path) -> Iterator[Point]:
     from ignite_trackers.trackers.tensorboard.event_file import events_backward
 
-    prefix = "".join(f"{part}/" for part in path.relative_to(folder).parts[:-1])
+    prefix = key_prefix(path, folder)
     for stored in itertools.islice(events_backward(path), _RECENT_RECORDS):
         scalars = {prefix + value.tag: scalar_of(value) for value in stored.event.summary.value}
         if scalars := {key: value for key, value in scalars.items() if value is not None}:

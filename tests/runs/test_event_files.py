@@ -44,6 +44,15 @@ def test_the_layout_of_lightning_is_a_run_for_each_version(tmp_path):
     assert not runs[0].has("hp_metric")
 
 
+@pytest.mark.parametrize("make_writer", [SummaryWriter, tensorboardX.SummaryWriter])
+def test_hparams_are_settings_and_their_metrics_have_one_key(tmp_path, make_writer):
+    for depth in (2, 4):
+        with make_writer(str(tmp_path / f"depth{depth}")) as writer:
+            writer.add_hparams({"depth": depth}, {"acc": depth / 8})
+    table = read_runs(tmp_path).table()
+    assert (table["depth"].tolist(), table["acc"].tolist()) == ([2, 4], [0.25, 0.5])
+
+
 def test_a_torn_file_keeps_its_whole_events(tmp_path):
     with SummaryWriter(tmp_path) as writer:
         for step in range(3):
