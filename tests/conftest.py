@@ -24,6 +24,7 @@ os.environ.update(
     DO_NOT_TRACK="true",
     CLEARML_OFFLINE_MODE="1",
     AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL="http://127.0.0.1:1",
     MPLBACKEND="agg",
     OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME=LOOPBACK,

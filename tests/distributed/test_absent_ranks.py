@@ -119,14 +119,14 @@ def falls_behind(rank):
     dist.barrier()
     engine.add_event_handler(ITERATION, lambda: time.sleep(0.02))
     if rank == 1:
-        engine.add_event_handler(Events.ITERATION_STARTED(once=2), lambda: time.sleep(TIMEOUT + 0.5))
-    engine.run([1000 * rank + iteration for iteration in range(1, 101)])
+        engine.add_event_handler(Events.ITERATION_STARTED(once=2), lambda: time.sleep(TIMEOUT + 1.5))
+    engine.run([1000 * rank + iteration for iteration in range(1, 201)])
     return summary(windows)
 
 
 def test_a_rank_that_fell_many_windows_behind_catches_up_and_never_pairs_with_the_wrong_one():
     for rank, (windows, _) in enumerate(run_ranks(falls_behind, 2)):
-        assert len(windows) == 100
+        assert len(windows) == 200
         assert windows[2][2]
         assert not windows[-1][2]
         for iteration, losses, missing in windows:

@@ -72,7 +72,7 @@ def test_a_strict_logger_makes_parts_strict_that_were_attached_by_hand(tmp_path,
         {"trackers": ["jsnol"]},
         {"monitors": [SystemMonitor]},
         {"timeout": "1"},
-        {"output_path": "s3://bucket"},
+        {"output_path": "nosuch://bucket"},
         {"output_path": __file__},
     ],
 )

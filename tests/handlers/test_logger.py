@@ -199,7 +199,7 @@ def test_strict_raises_where_the_value_is_logged(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"trackers": ["jsonl", "mlflow"]}, "Unknown tracker 'mlflow'. The known ones are: tensorboard, wandb, jsonl"),
+        ({"trackers": ["jsonl", "mlfow"]}, "Unknown tracker 'mlfow'. The known ones are: .*tensorboard.*mlflow"),
         ({"trackers": [object()]}, "write, flush and close"),
         ({"trackers": [MemoryTracker]}, "write, flush and close"),
         ({"config": [1]}, "config must"),

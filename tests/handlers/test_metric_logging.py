@@ -300,7 +300,7 @@ def test_another_logger_gives_one_warning_and_training_goes_on(handler):
     Other().attach(engine, handler, ITERATION)
     with our_warnings() as warned:
         assert engine.run([1, 2]).iteration == 2
-    assert ["can't write to Other" in text and "WandBLogger" in text for text in warned] == [True]
+    assert ["can't write to Other" in text and "W&B, MLflow" in text for text in warned] == [True]
 
 
 def test_logging_draws_no_random_numbers(log):

@@ -232,8 +232,9 @@ class ClearML:
     video = audio = image
 
     def text(self, key):
-        # It joins lines that come together into one entry.
-        return re.split(r"\n\S+ at step 7: ", "\n".join(self.lines).partition(f"{key} at step 7: ")[2])[0]
+        # It joins lines that come together into one entry, and its own remarks may follow.
+        rest = "\n".join(self.lines).partition(f"{key} at step 7: ")[2]
+        return re.split(r"\n(?:\S+ at step 7: |.* - clearml\.\w+ - )", rest)[0]
 
     caption = text
 
