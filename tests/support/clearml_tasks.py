@@ -14,6 +14,7 @@ def go_offline(folder):
     CheckPackageUpdates._package_version_checked = True  # It would ask its maker for news.
     clearml.Task.set_offline(True)
     clearml.Task.set_random_seed(None)
+    clearml.Task._update_repository = lambda task: None  # Listing the packages in use is slow, and not tested here.
     return clearml
 
 

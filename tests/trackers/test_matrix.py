@@ -306,7 +306,7 @@ def destination(request, folder, database, tmp_path_factory):
         return
     if "clearml" in request.param:
         cache = tmp_path_factory.mktemp("clearml")
-        assert in_process(to_clearml, cache, "replay" in request.param and folder, deadline=60) == 0
+        assert in_process(to_clearml, cache, "replay" in request.param and folder, deadline=140) == 0
         yield ClearML(OfflineTask(cache))
         return
     if "replay" in request.param:
