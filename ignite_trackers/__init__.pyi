@@ -42,7 +42,7 @@ from .trackers.base import BaseTracker as BaseTracker
 from .trackers.base import RunInfo as RunInfo
 from .trackers.base import Tracker as Tracker
 from .trackers.clearml import ClearMLTracker as ClearMLTracker
-from .trackers.console import ConsoleTracker as ConsoleTracker
+from .trackers.console.tracker import ConsoleTracker as ConsoleTracker
 from .trackers.jsonl import JsonlTracker as JsonlTracker
 from .trackers.memory import MemoryTracker as MemoryTracker
 from .trackers.mlflow.tracker import MLflowTracker as MLflowTracker

@@ -22,6 +22,8 @@ os.environ.update(
     WANDB_SILENT="true",
     MLFLOW_DISABLE_TELEMETRY="true",
     DO_NOT_TRACK="true",
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
     CLEARML_OFFLINE_MODE="1",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ENDPOINT_URL="http://127.0.0.1:1",

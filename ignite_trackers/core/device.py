@@ -16,6 +16,7 @@ Array = npt.NDArray[Any]
 Key = TypeVar("Key")
 
 MAX_VALUE_BYTES = 2**31
+_WHAT_CAN = "Log a number, a text, an array or media"
 _MAX_AXES = 16
 _HUGE_BYTES = 2**22
 _MOST_REUSED_BYTES = 2**16
@@ -65,7 +66,7 @@ def real_array(data: Any) -> torch.Tensor | Array:
         array = np.asarray(data)
         if array.dtype.kind not in "biuf":
             detail = f" of {array.dtype}" if isinstance(data, np.ndarray) else ""
-            raise TypeError(f"a value of type {type(data).__name__}{detail} can't be logged")
+            raise TypeError(f"a value of type {type(data).__name__}{detail} can't be logged. {_WHAT_CAN}")
         return array
     tensor: torch.Tensor = data.detach()
     if is_dtensor(tensor):
@@ -78,7 +79,7 @@ def real_array(data: Any) -> torch.Tensor | Array:
         ("meta", tensor.is_meta),
     ):
         if present:
-            raise TypeError(f"a {form} Tensor ({tensor.dtype}) can't be logged")
+            raise TypeError(f"a {form} Tensor ({tensor.dtype}) can't be logged. Log a dense tensor of real numbers")
     return tensor
 
 
@@ -103,7 +104,9 @@ class HostCopy:
         self.nbytes = data.nbytes
         self.shape = tuple(data.shape)
         if self.nbytes > MAX_VALUE_BYTES:
-            raise ValueError(f"it takes {self.nbytes:,} bytes, and the limit for one value is {MAX_VALUE_BYTES:,}")
+            raise ValueError(
+                f"it takes {self.nbytes:,} bytes, and the limit for one value is {MAX_VALUE_BYTES:,}. Log a part"
+            )
         self._data: torch.Tensor | Array
         if isinstance(data, np.ndarray):
             self._data = data.copy(order="K")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
+from ignite_trackers.core.callers import SourceLine, users_line
 from ignite_trackers.core.libraries import if_imported
 from ignite_trackers.core.threads import BackgroundThread
 
@@ -15,9 +16,11 @@ T = TypeVar("T")
 
 # Keys that change on every step would otherwise warn, and be remembered, without end.
 MAX_WARNINGS_OF_A_KIND = 1000
+SEE_THE_TRACEBACK = "To stop there with a traceback, pass strict=True."
 
 _log = logging.getLogger("ignite_trackers")
 _shown_paths: dict[str, str] = {}
+_warned: dict[Any, Any] = {}  # Where the `warnings` module notes what it has shown.
 
 
 class TrackerWarning(UserWarning):
@@ -37,18 +40,22 @@ class TrackerError(RuntimeError):
         ...     TrackerLogger("runs/a", strict=True).log({"model": object()}, step=1)
         ... except TrackerError as error:
         ...     print(error)
-        'model' was not logged: a value of type object can't be logged
+        'model' was not logged: a value of type object can't be logged. Log a number, a text, an array or media
     """
 
 
 class ErrorReporter:
-    """Turns each fault into one warning, or into an error if `strict`. A logger and all its parts share one."""
+    """Turns each fault into one warning, or into an error if `strict`. A logger and all its parts share one.
+
+    A warning points at the user's line that caused it. From the background, it points at the one that made the logger.
+    """
 
     def __init__(self, strict: bool = False) -> None:
         self.strict = strict
         self._reported: dict[Hashable, dict[Hashable, object]] = {}
         self._held: list[Exception] = []
         self._holding_threads: list[int] = []
+        self._made_at = users_line()
 
     def as_strict(self) -> "ErrorReporter":
         """A reporter for one strict part. What it holds is raised by this reporter too."""
@@ -57,7 +64,9 @@ class ErrorReporter:
         strict._holding_threads = self._holding_threads
         return strict
 
-    def report(self, subject: Hashable, message: str, cause: BaseException | None = None) -> None:
+    def report(
+        self, subject: Hashable, message: str, cause: BaseException | None = None, at: SourceLine | None = None
+    ) -> None:
         """Warn once for each `subject`. The first item of a tuple is its kind, and each kind has a cap of its own."""
         message = as_shown(message)
         fault = TrackerError(message) if self.strict else TrackerWarning(message)
@@ -78,7 +87,7 @@ class ErrorReporter:
             self._held.append(fault)
             return
         try:
-            warnings.warn(fault, stacklevel=2)
+            warn(fault, at or users_line() or self._made_at)
         except TrackerWarning:  # The user's warning filter asked for an error.
             if not must_hold:
                 raise
@@ -90,8 +99,8 @@ class ErrorReporter:
         if self._reported.setdefault("notices", {}).setdefault(subject, claim) is claim:
             announce(message)
 
-    def report_value(self, key: str, reason: object) -> None:
-        self.report(("value", key), f"{key!r} was not logged: {reason}")
+    def report_value(self, key: str, reason: object, at: SourceLine | None = None) -> None:
+        self.report(("value", key), f"{key!r} was not logged: {reason}", at=at)
 
     def attempt(self, what: str, action: Callable[..., T], *args: Any) -> T | None:
         """Call something whose failure must cost a warning and nothing else."""
@@ -100,7 +109,7 @@ class ErrorReporter:
         except Exception as error:
             if isinstance(error, (TrackerError, TrackerWarning)) and not self._must_hold():
                 raise
-            self.report(what, f"{what} failed, and training goes on: {describe(error)}", error)
+            self.report(what, f"{what} failed, and training goes on: {describe(error)}. {SEE_THE_TRACEBACK}", error)
             return None
 
     def hold(self, error: Exception) -> None:
@@ -131,6 +140,12 @@ class ErrorReporter:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ErrorReporter, (self.strict,)
+
+
+def warn(warning: str | Warning, at: SourceLine | None = None) -> None:
+    """A `TrackerWarning` at a line of the user's. For warning filters, its module is this one."""
+    file, number = at or users_line() or (__file__, 0)
+    warnings.warn_explicit(warning, TrackerWarning, file, number, __name__, _warned)
 
 
 def announce(message: str) -> None:

@@ -1,6 +1,9 @@
 """What a detector gives."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+URGENT_KINDS = ("nonfinite", "failed", "stall")
 
 
 class Finding(NamedTuple):
@@ -22,3 +25,8 @@ class Finding(NamedTuple):
     step: int | None = None
     key: str | None = None
     rank: int | None = None
+
+
+def stored_finding(entry: Mapping[str, Any]) -> Finding:
+    """From a record's notes, which may lack a field, or have one that a later release added."""
+    return Finding._make(map(entry.get, Finding._fields))

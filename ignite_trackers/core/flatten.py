@@ -12,7 +12,7 @@ from ignite_trackers.core.device import is_dtensor, is_masked, real_array
 from ignite_trackers.core.keys import MAX_DEPTH, MAX_KEYS, key_text
 
 PLAIN_TENSORS = {torch.Tensor, torch.nn.Parameter}
-DUPLICATE = "it is a second value for that key in one write, and the first was kept"
+DUPLICATE = "it is a second value for that key in one write, and the first was kept. Rename one of them"
 
 _MANY_VALUES = 8
 _device_index = torch.Tensor.get_device  # The quickest test: it is -1 on the host.

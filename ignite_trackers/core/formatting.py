@@ -1,6 +1,8 @@
 """Numbers and text as people read them, and as files can hold them."""
 
 import math
+import unicodedata
+from collections.abc import Sequence
 from datetime import timedelta
 
 
@@ -19,6 +21,21 @@ def short_time(seconds: float) -> str:
 
 def clock_time(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds))) if abs(seconds) < 1e12 else "?"
+
+
+def some_of(items: Sequence[str], most: int = 8) -> str:
+    """A list for a message, such as "a, b and 3 more"."""
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more
+
+
+def rank_names(ranks: Sequence[int]) -> str:
+    return some_of([f"rank {rank}" for rank in ranks])
+
+
+def distinct_hue(place: int) -> float:
+    """From 0 to 1. Steps of the golden ratio round the colour wheel keep any number of classes or runs apart."""
+    return place * 0.618 % 1
 
 
 def encode_float(number: float) -> float | str:
@@ -44,3 +61,18 @@ def encodable(text: str, stream: object) -> str:
     """`text` with what the stream's encoding lacks spelled out, as a log file on Windows lacks most scripts."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def width_of(text: str) -> int:
+    """In a terminal's columns."""
+    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+
+
+def shortened(text: str, width: int) -> str:
+    """Without its middle, since names and keys mostly differ at an end."""
+    kept = min(len(text), width)
+    short = text
+    while width_of(short) > width and kept > 1:
+        kept -= 1
+        short = f"{text[: kept // 2]}~{text[len(text) - (kept + 1) // 2 :]}"
+    return short

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from fnmatch import fnmatchcase
 from typing import TypeVar
@@ -37,6 +37,11 @@ def as_patterns(patterns: Patterns, argument: str) -> tuple[str, ...]:
 def matches(key: str, patterns: Iterable[str]) -> bool:
     """A key also matches itself, although it may hold brackets, as `iou[car]` does."""
     return any(key == pattern or fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def under(prefix: str, values: Mapping[str, T]) -> dict[str, T]:
+    """The values whose keys begin with `prefix`, by the rest of their keys."""
+    return {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
 
 
 def words_of(key: str) -> str:

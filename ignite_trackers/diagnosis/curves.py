@@ -189,7 +189,9 @@ class LossCurve:
         excess = self.risen[-1] - self.best
         is_holding = excess >= 0.9 * (max(self.risen) - self.best) and doubt < excess / 50
         is_far_up = min(self.risen[-2:]) - self.best > 3 * abs(self.best) and self.risen[-1] >= self.risen[0]
-        return len(self.risen) >= (2 if is_far_up else 3 if is_holding else 8)
+        if is_far_up:
+            return len(self.risen) >= 2
+        return len(self.risen) >= (3 if is_holding else 8)
 
 
 def _noise(values: Sequence[float]) -> float:

@@ -55,9 +55,11 @@ class LossWatch:
         short: Container[int] = (),
     ) -> Iterator[Finding]:
         """What the next values of a loss show. `rank` is None in a process that is on its own."""
-        if key not in self._curves and len(self._curves) < _MOST_CURVES:
+        if key not in self._curves:
+            if len(self._curves) >= _MOST_CURVES:
+                return
             self._curves[key] = LossCurve(key)
-        for finding in self._curves[key].see(steps, values, short) if key in self._curves else ():
+        for finding in self._curves[key].see(steps, values, short):
             where = self._where(finding.step, rank if finding.kind == "spike" else None)
             message = where.join(finding.message.rsplit("{where}", 1))
             yield finding._replace(message=message, rank=rank)
@@ -77,7 +79,9 @@ class LossWatch:
 
     def nonfinite(self, key: str, is_loss: bool, step: int, rank: int | None, where: str = "") -> Finding | None:
         """The first NaN. After one in a metric or an evaluation, which can be harmless, also the first in a loss."""
-        hit = "norm" if is_gradient_norm(key) else "loss" if is_loss else "other"
+        hit = "loss" if is_loss else "other"
+        if is_gradient_norm(key):
+            hit = "norm"
         known = self._nonfinite
         is_news = hit not in known and "loss" not in known and not (hit == "loss" and known.get("other") == step)
         known.setdefault(hit, step)

@@ -2,19 +2,15 @@
 
 import re
 import sys
-import sysconfig
 import traceback
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
+from ignite_trackers.core.callers import is_users_file
 from ignite_trackers.core.finding import Finding
-from ignite_trackers.core.formatting import short_time
+from ignite_trackers.core.formatting import rank_names, short_time
 
 _MOST_FRAMES = 40
-_MOST_RANKS_NAMED = 8
-_LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen")
-_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _SLOW_BY_NATURE = {
     "compiling": re.compile(r"torch/_dynamo/convert_frame|torch/_inductor/(compile_fx|async_compile)|triton/compiler"),
     "saving a checkpoint": re.compile(
@@ -52,7 +48,7 @@ def locate(thread: int, rank: int, phase: str, iteration: int, may_be_long: bool
         if any(map(pattern.search, files)):
             phase = activity
             may_be_long = True
-    own = [each for each in frames if not each.filename.startswith(_LIBRARIES) and not _INSTALLED.search(each.filename)]
+    own = [each for each in frames if is_users_file(each.filename)]
     line = "".join(f"{each.filename}:{each.lineno} in {each.name}: {each.line}" for each in (own or frames)[-1:])
     is_in_collective = any(map(_COLLECTIVE.search, files[-1:]))
     stack = "".join(traceback.format_list(frames[-_MOST_FRAMES:]))
@@ -72,8 +68,7 @@ def describe_stall(places: Sequence[Whereabouts], silent: Sequence[int], seconds
     culprits = holding_up(places)
     opening = f"Training has made no progress for {short_time(seconds)}, at iteration {own.iteration}."
     if silent and not culprits:
-        more = f" and {len(silent) - _MOST_RANKS_NAMED} more" if len(silent) > _MOST_RANKS_NAMED else ""
-        who = ", ".join(f"rank {rank}" for rank in silent[:_MOST_RANKS_NAMED]) + more
+        who = rank_names(silent)
         message = f"{opening} No answer from {who}, which may have died or frozen. Rank {own.rank} waits at {own.line}"
         return Finding("stall", message, own.iteration, rank=silent[0])
     culprit = min(culprits, key=lambda place: (place.collectives, place.iteration, place.may_be_long), default=own)

@@ -12,41 +12,26 @@ import torch.distributed as dist
 
 from ignite_trackers.core import ticker
 from ignite_trackers.core.errors import ErrorReporter, describe
+from ignite_trackers.core.formatting import rank_names
 from ignite_trackers.core.ranks import collectives_so_far
-from ignite_trackers.core.threads import Latch
 from ignite_trackers.distributed import wire
 from ignite_trackers.distributed.attendance import Absence, Attendance
-from ignite_trackers.distributed.channel import SECONDS_FOR_THE_STORE, Channel
+from ignite_trackers.distributed.channel import Channel
 from ignite_trackers.distributed.collective import Collective
 from ignite_trackers.distributed.mailbox import Mailbox
-from ignite_trackers.distributed.rendezvous import OUT_OF_STEP, Request, Verdict
+from ignite_trackers.distributed.rendezvous import Request, Verdict
+from ignite_trackers.distributed.roll_calls import RollCall, RollCalls
 from ignite_trackers.distributed.side_group import HOST, buffer_device
 from ignite_trackers.distributed.store import Connection
 from ignite_trackers.distributed.window import IN_STEP_SECONDS, Delivery, Round, SharedWindow
 from ignite_trackers.metrics.parts import NO_STATS, RankPart
 from ignite_trackers.metrics.result import WindowResult
 
-_MOST_RANKS_NAMED = 8
-_LEAST_PATIENCE = 0.02
-_MOST_DOUBLINGS = 7
 _SECONDS_BETWEEN_PULSES = 0.25
 _PULSES_PER_TIMEOUT = 4
 
 # Counted for the whole process, since torchrun's store outlives a group that is destroyed and made again.
 _uses: Counter[object] = Counter()
-
-
-class _Call:
-    """One roll call, as the training thread and the sender share it."""
-
-    def __init__(self, name: str, patience: float) -> None:
-        self.name = name
-        self.patience = patience
-        self.verdict = OUT_OF_STEP
-        self.names: dict[str, wire.Keys] | None = None
-        self.is_abandoned = False
-        self.answered = Latch()
-        self.connected = Latch()
 
 
 class Exchange:
@@ -63,11 +48,11 @@ class Exchange:
         self.timeout = timeout
         self.errors = errors
         self.group = weakref.ref(group)  # So that `destroy_process_group` frees the store and its port.
-        self._failed_calls = 0  # In a row.
         self.may_be_read = True
         self.pulse: Callable[[], object] = tuple
         self.run = ""
         self._channel = Channel.of(group)
+        self._calls = RollCalls(self._channel)
         self.ranks = self._channel.ranks
         self.reducer_name = name
         self._backend = backend
@@ -84,7 +69,7 @@ class Exchange:
     @property
     def is_out_of_step(self) -> bool:
         """Whether the last roll call failed. Most windows then go straight to the store."""
-        return self._failed_calls > 0
+        return self._calls.is_out_of_step
 
     def begin_run(self, within: str = "") -> None:
         """Runs pair up by their order `within` the same place of another run, so that one too many offsets no later."""
@@ -125,11 +110,11 @@ class Exchange:
     def agree(self, plan: Any) -> Any:
         """The first rank's plan, or None if the ranks are out of step."""
         self._plans += 1
-        call = _Call(f"{self.run}/{self._windows}/plan {self._plans}", self._patience(waits=True))
+        call = RollCall(f"{self.run}/{self._windows}/plan {self._plans}", self._patience(waits=True))
         request = Request(self._channel.member, "plan", plan=plan)
         deadline = time.monotonic() + call.patience
         self._channel.send(lambda connection: self._attend(connection, call, request, deadline))
-        return self._await(call).plan
+        return self._calls.wait_for(call).plan
 
     def rest(self) -> None:
         self._channel.rest()
@@ -171,11 +156,11 @@ class Exchange:
 
     def _close_on_host(self, window: SharedWindow, waits: bool) -> None:
         """Gloo's collective needs no place among the job's own, so the sender does all of it."""
-        call = _Call(window.round.name, self._patience(waits))
+        call = RollCall(window.round.name, self._patience(waits))
 
         def send(connection: Connection) -> None:
             is_combined = False
-            if self._holds_roll_call(window):
+            if self._calls.is_due(window.round):
                 call.patience = self._patience(waits)  # An earlier window may have used some of it up by now.
                 packet = wire.pack([window.own.read()])
                 self._call_roll(connection, call, window, packet, [window.round.is_last, "gloo"])
@@ -187,7 +172,7 @@ class Exchange:
 
         self._channel.send(send, first=window.wait_for_device)
         if waits:
-            self._await(call)
+            self._calls.wait_for(call)
 
     def _close_on_device(self, window: SharedWindow, collectives: object) -> None:
         """Two NCCL groups deadlock unless all ranks launch their collectives in one order.
@@ -195,12 +180,12 @@ class Exchange:
         So the training thread launches ours, and only if all ranks are at the same place among the job's own.
         """
         is_on_one_device = all(device == self._collective.device for device in window.own.devices)
-        if is_on_one_device and self._holds_roll_call(window) and self._channel.stuck_seconds() < IN_STEP_SECONDS:
-            call = _Call(window.round.name, self._patience(waits=True))
+        if is_on_one_device and self._calls.is_due(window.round) and self._channel.stuck_seconds() < IN_STEP_SECONDS:
+            call = RollCall(window.round.name, self._patience(waits=True))
             packet = wire.pack(window.own.folded_on_host())
             place = [window.round.is_last, window.iteration, collectives]
             self._channel.send(lambda connection: self._call_roll(connection, call, window, packet, place))
-            if self._await(call).in_step and call.connected.wait(self.timeout):
+            if self._calls.wait_for(call).in_step and call.connected.wait(self.timeout):
                 self._combine(window, packet, call)
                 self._channel.watch()
         if window.has_arrived():
@@ -211,26 +196,9 @@ class Exchange:
             self._channel.send(functools.partial(self._post, window=window), first=window.wait_for_device)
 
     def _patience(self, waits: bool) -> float:
-        is_free = not waits and not self.is_out_of_step  # A new try holds up the windows behind it.
-        return min(IN_STEP_SECONDS if is_free else max(self._channel.patience(), _LEAST_PATIENCE), self.timeout / 2)
+        return self._calls.patience(waits, self.timeout)
 
-    def _holds_roll_call(self, window: SharedWindow) -> bool:
-        """Ranks that are out of step try again ever more rarely, at windows that each of them can work out alone."""
-        rounds_between_tries = 2 ** min(self._failed_calls + 1, _MOST_DOUBLINGS) if self.is_out_of_step else 1
-        return zlib.crc32(window.round.name.encode()) % rounds_between_tries == 0
-
-    def _await(self, call: _Call) -> Verdict:
-        began = time.monotonic()
-        channel = self._channel
-        deadline = began + (call.patience + SECONDS_FOR_THE_STORE if channel.is_usable() else 0)
-        while not call.answered.wait(min(0.1, deadline - time.monotonic())):
-            if time.monotonic() > deadline or channel.failure is not None:
-                call.is_abandoned = True
-                self._failed_calls += 1
-                return OUT_OF_STEP
-        return call.verdict
-
-    def _combine(self, window: SharedWindow, packet: wire.Packet, call: _Call) -> bool:
+    def _combine(self, window: SharedWindow, packet: wire.Packet, call: RollCall) -> bool:
         """Whether the other ranks have this one's part."""
         if call.verdict.in_step and not call.verdict.digests:
             window.deliver(Delivery(lambda: [NO_STATS] * len(self.ranks)))
@@ -261,15 +229,13 @@ class Exchange:
 
     # These run in the sender's thread.
 
-    def _attend(self, connection: Connection, call: _Call, request: Request, deadline: float) -> None:
-        if not call.is_abandoned:
-            call.verdict = self._channel.attend(connection, call.name, request, deadline)
-            self._failed_calls = 0 if call.verdict.in_step else self._failed_calls + 1
-            self._attendance.has_met |= call.verdict.in_step
+    def _attend(self, connection: Connection, call: RollCall, request: Request, deadline: float) -> None:
+        self._calls.attend(connection, call, request, deadline)
+        self._attendance.has_met |= call.verdict.in_step
         call.answered.open()
 
     def _call_roll(
-        self, connection: Connection, call: _Call, window: SharedWindow, packet: wire.Packet, place: Any
+        self, connection: Connection, call: RollCall, window: SharedWindow, packet: wire.Packet, place: Any
     ) -> None:
         channel = self._channel
         try:
@@ -338,7 +304,7 @@ class Exchange:
     def on_failure(self, error: Exception) -> None:
         windows = [window for window in [*self._unsent, *self._mailbox.windows()] if not window.has_arrived()]
         self._unsent = {}
-        self._failed_calls = _MOST_DOUBLINGS
+        self._calls.back_off_fully()
         if any(window.is_wanted for window in windows):
             self._collective.distrust()
             if isinstance(error, (getattr(dist, "DistNetworkError", OSError), OSError)):
@@ -356,15 +322,13 @@ class Exchange:
     def _report_missing(self, missing: dict[int, Absence]) -> None:
         for absence in dict.fromkeys(missing.values()):
             ranks = [self.ranks[member] for member in sorted(missing) if missing[member] is absence]
-            more = f" and {len(ranks) - _MOST_RANKS_NAMED} more" if len(ranks) > _MOST_RANKS_NAMED else ""
-            who = ", ".join(f"rank {rank}" for rank in ranks[:_MOST_RANKS_NAMED]) + more
-            message = absence.value.format(who=who, timeout=self.timeout)
+            message = absence.value.format(who=rank_names(ranks), timeout=self.timeout)
             # One mistake, such as a rank guard, concerns all of the logger's engines.
             self._report(tuple(ranks), message, of="" if absence is Absence.NOT_ATTACHED else self._name)
 
     def _report(self, subject: Any, what: str, of: str | None = None) -> None:
-        message = f"{what} Training goes on, and windows are marked partial while this lasts."
-        self.errors.report(("ranks", self._name if of is None else of, subject), message)
+        effect = "Training goes on, and windows are marked partial while this lasts. Look at that rank's output."
+        self.errors.report(("ranks", self._name if of is None else of, subject), f"{what} {effect}")
 
 
 def _brief(error: Exception) -> str:

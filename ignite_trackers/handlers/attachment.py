@@ -71,6 +71,15 @@ class _Handler(functools.partial[Any]):
     order = Order.AS_ATTACHED
     action: Any = None
     action_args: tuple[Any, ...] = ()
+    stands_for: Any = None
+
+    def __eq__(self, other: object) -> bool:
+        """So that the engine's `has_event_handler` and `remove_event_handler` find the user's handler behind it."""
+        if isinstance(other, _Handler) or self.stands_for is None:
+            return other is self
+        return bool(other == self.stands_for)
+
+    __hash__ = object.__hash__
 
     def __reduce__(self) -> tuple[Any, ...]:
         """On a copy of the engine it does nothing."""
@@ -130,8 +139,12 @@ class Attachment(RemovableEventHandle):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
         tiny: bool = False,
+        stands_for: Any = None,
     ) -> None:
-        """Call `action(engine, *args, **kwargs)`. Its time counts as our own, unless it is too `tiny` to time."""
+        """Call `action(engine, *args, **kwargs)`. Its time counts as our own, unless it is too `tiny` to time.
+
+        The engine takes it for the handler that it `stands_for`, if the user asks about that or removes it.
+        """
         engine = self.engine()
         assert engine is not None
         check_events(engine, events)
@@ -145,6 +158,7 @@ class Attachment(RemovableEventHandle):
             handler.order = order
             handler.action = action
             handler.action_args = args
+            handler.stands_for = stands_for
             unfiltered = CallableEventWithFilter(event.value, None, event.name) if is_filtered else event
             self._undo.append(engine.add_event_handler(unfiltered, handler).remove)
         _keep_order(engine)

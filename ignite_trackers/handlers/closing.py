@@ -91,10 +91,10 @@ class WindowCloser:
         # Ranks that follow one clock have to know at once whether they are still in step.
         self._close(RankPart(self._window.pieces()), iteration, is_last=False, waits=self._schedule is not None)
 
-    def end_run(self, engine: Engine, last: RankPart) -> None:
+    def end_run(self, engine: Engine, last: RankPart, iteration: int) -> None:
         # Within another run, training goes on at once. Else the program may exit next, so the window has to leave.
         is_outermost = not _place_of_enclosing_run(engine)
-        self._close(last, engine.state.iteration, is_last=True, waits=is_outermost)
+        self._close(last, iteration, is_last=True, waits=is_outermost)
         if self.exchange and is_outermost:
             self.exchange.rest()
         late_windows.write_arrived()

@@ -71,6 +71,7 @@ class EngineContext:
         totals: the running totals of the reducer's windows.
         tap: gets each iteration's numbers, if a monitor wants them.
         fed_early: an iteration that the reducer has taken before its end, for a checkpoint.
+        abandoned: the iteration in which the last run ended before the step was done. Nothing is logged at it.
         cost: one number, the seconds that our handlers have taken.
         lock: held while one of our handlers runs, so that another thread can save or close between them.
     """
@@ -96,6 +97,7 @@ class EngineContext:
         self.totals = RunningTotals({})
         self.tap: RowTap | None = None
         self.fed_early = -1
+        self.abandoned = -1
         self._own_errors = ErrorReporter()
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ignite_trackers.core.checks import check_function, check_name
-from ignite_trackers.core.errors import ErrorReporter, describe
+from ignite_trackers.core.errors import SEE_THE_TRACEBACK, ErrorReporter, describe
 
 
 class CurrentValues(NamedTuple):
@@ -40,11 +40,14 @@ class Derived:
             except OverflowError:  # As from math.exp of a loss that has diverged.
                 values[name] = math.inf
             except Exception as error:
-                errors.report(("derived", name), f"derived[{name!r}] failed: {describe(error)}", error)
+                errors.report(
+                    ("derived", name), f"derived[{name!r}] failed: {describe(error)}. {SEE_THE_TRACEBACK}", error
+                )
             self._lacking[name] = None
         return values
 
     def report_unused(self, errors: ErrorReporter) -> None:
         for name, error in self._lacking.items():
             if error is not None:
-                errors.report(("derived", name), f"derived[{name!r}] was never logged: no window had the key {error}.")
+                message = f"derived[{name!r}] was never logged: no window had the key {error}."
+                errors.report(("derived", name), f"{message} Use a name as the step gives it, without `loss-train/`.")

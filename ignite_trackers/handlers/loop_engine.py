@@ -132,17 +132,16 @@ class LoopEngine(Engine):
         iterator = self._resumed(loader)
         if is_own_run:
             self._begin_epoch()
+        endings = [self._end_pass, self._end_epoch, self._end_run] if is_own_run else [self._end_pass]
         try:
             while self._begin_step(iterator):
                 yield state.batch
                 self._complete_step()
         except GeneratorExit:
-            self._after_leaving(driver, self._end_pass, *[self._end_epoch, self._end_run] * is_own_run)
+            self._after_leaving(driver, *endings)
             return
-        self._end_pass()
-        if is_own_run:
-            self._end_epoch()
-            self._end_run()
+        for end in endings:
+            end()
 
     def _resumed(self, loader: Any) -> Iterator[Any]:
         length = self._get_data_length(loader)

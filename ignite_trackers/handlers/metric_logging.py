@@ -8,7 +8,7 @@ from ignite.engine import Engine, Events
 
 from ignite_trackers.core.checks import check_function, check_name
 from ignite_trackers.core.errors import ErrorReporter
-from ignite_trackers.core.keys import Patterns, as_patterns
+from ignite_trackers.core.keys import Patterns, as_patterns, under
 from ignite_trackers.handlers import running
 from ignite_trackers.handlers.attachment import Event, counts_iterations
 from ignite_trackers.handlers.context import EngineContext, context_of
@@ -17,7 +17,8 @@ from ignite_trackers.handlers.late_windows import WindowWrite
 from ignite_trackers.handlers.monitor_runner import WindowReport
 from ignite_trackers.handlers.optimizers import LearningRates, as_optimizers
 from ignite_trackers.handlers.reducer import FOR_MONITORS
-from ignite_trackers.handlers.state import StepTransform, state_metrics, state_times, step_for
+from ignite_trackers.handlers.state import state_metrics, state_times
+from ignite_trackers.handlers.steps import StepTransform, step_for
 from ignite_trackers.handlers.stock_sinks import sink_of
 from ignite_trackers.handlers.subscriptions import Subscriber, Subscription, Subscriptions
 from ignite_trackers.metrics.means import Means
@@ -44,6 +45,7 @@ class MetricLoggingHandler(Subscriber):
         exclude: glob patterns of keys to leave out, matched with and without the `loss-{tag}/` part.
         class_names: a vector of this length becomes a curve for each class, and a square matrix a heat map.
         derived: functions of a window's `Means` by name, logged as `metrics-{tag}/{name}`. They run in the background.
+        metric_names: the entries of `state.metrics` to log, as for Ignite's `OutputHandler`.
         clear_output: set `state.output` to None after writing. Later handlers then don't see it.
 
     Example:
@@ -65,6 +67,7 @@ class MetricLoggingHandler(Subscriber):
         class_names: Iterable[Any] | None = None,
         clear_output: bool = False,
         derived: Mapping[str, Callable[[Any], Any]] | None = None,
+        metric_names: str | Iterable[str] = "all",
     ) -> None:
         check_name(tag, "tag")
         check_function(global_step_transform, "global_step_transform")
@@ -85,6 +88,7 @@ class MetricLoggingHandler(Subscriber):
         self._awaits_loss = optimizer is not None and log_loss
         self._exclude = as_patterns(exclude, "exclude")
         self._class_names = _as_class_names(class_names)
+        self._metric_names = _as_metric_names(metric_names)
 
     def __call__(self, engine: Engine, logger: Any, event_name: Event) -> None:
         context = context_of(engine)
@@ -171,7 +175,8 @@ class MetricLoggingHandler(Subscriber):
             # At the end of an epoch or a run, all but the metrics that Ignite has just computed would be repeats.
             written = subscription.metrics_written
             new = {key: value for key, value in state.metrics.items() if written.get(key) is not value}
-            pending.add(f"metrics-{self.tag}/", state_metrics(engine, new) if self.log_metrics else {})
+            if self.log_metrics:
+                self._add_state_metrics(pending, engine, new)
         elif with_current:
             self._add_current(pending, engine, is_reduced=True)
         subscription.metrics_written = dict(state.metrics)
@@ -221,11 +226,11 @@ class MetricLoggingHandler(Subscriber):
                     pending.errors.report(
                         ("unreduced", key),
                         f"{key!r} is this rank's last value and no mean: the reducer takes only single numbers, "
-                        "and calls no function.",
+                        "and calls no function. Return the number itself.",
                     )
         if self.log_metrics:
-            if engine.state.metrics:
-                pending.add(f"metrics-{tag}/", state_metrics(engine, engine.state.metrics))
+            if engine.state.metrics or self._metric_names:
+                self._add_state_metrics(pending, engine, engine.state.metrics)
             if METRICS in groups:
                 pending.add(f"metrics-{tag}/", groups[METRICS], skip_scalars=is_reduced)
         if self.log_timings:
@@ -235,6 +240,13 @@ class MetricLoggingHandler(Subscriber):
                 pending.add(f"timing-{tag}/", times, skip_scalars=is_reduced)
         if self.optimizer is not None:
             pending.add(f"lr-{tag}/", self._rates.values())
+
+    def _add_state_metrics(self, pending: PendingRecord, engine: Engine, metrics: Mapping[Any, Any]) -> None:
+        names = self._metric_names
+        # A metric of the whole epoch is absent until the first has ended.
+        if names and (engine.state.epoch > 1 or engine.last_event_name in (Events.EPOCH_COMPLETED, Events.COMPLETED)):
+            _check_metric_names(names, engine, self.tag, pending.errors)
+        pending.add(f"metrics-{self.tag}/", state_metrics(engine, metrics, names))
 
     def _check_for_loss(self, engine: Engine, groups: Mapping[Any, Any], errors: ErrorReporter) -> None:
         """A trainer from which no number can be had is most likely a mistake."""
@@ -255,11 +267,7 @@ class MetricLoggingHandler(Subscriber):
             pending.add(f"{section}-{self.tag}/", {key: means[key] for key in means if (section, key) in recorded})
 
     def _derive_from_record(self, pending: PendingRecord) -> None:
-        def section(prefix: str) -> dict[str, float]:
-            scalars = pending.record.scalars
-            return {key.removeprefix(prefix): value for key, value in scalars.items() if key.startswith(prefix)}
-
-        sections = (section(f"{name}-{self.tag}/") for name in ("loss", "metrics", "timing"))
+        sections = (under(f"{name}-{self.tag}/", pending.record.scalars) for name in ("loss", "metrics", "timing"))
         self._add_derived(CurrentValues(pending.record.step, *sections), pending)
 
     def _add_derived(self, means: Any, pending: PendingRecord) -> None:
@@ -299,6 +307,23 @@ def _windows_of(context: EngineContext) -> Subscriptions | None:
     """The windows of the engine's reducer, unless there is none or it only serves monitors."""
     reducer = context.reducer
     return context.subscriptions if reducer and reducer.role != FOR_MONITORS else None
+
+
+def _as_metric_names(metric_names: str | Iterable[str]) -> list[str] | None:
+    """None stands for all."""
+    if metric_names == "all":
+        return None
+    if isinstance(metric_names, str) or not isinstance(metric_names, Iterable):
+        raise TypeError(f'metric_names must be a list of names or "all", not {metric_names!r}')
+    return list(metric_names)
+
+
+def _check_metric_names(names: list[str], engine: Engine, tag: str, errors: ErrorReporter) -> None:
+    known = list(engine.state.metrics)
+    for name in names:
+        if name not in known:
+            message = f"The engine {tag!r} has no metric {name!r}. Attach it, or choose metric_names among {known}."
+            errors.report(("metric_names", tag, name), message)
 
 
 def _as_class_names(class_names: Iterable[Any] | None) -> tuple[str, ...]:

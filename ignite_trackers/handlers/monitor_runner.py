@@ -96,7 +96,9 @@ class MonitorRunner:
             errors.attempt("Writing a late window", late_windows.write_arrived)
 
         if len(self._worker.jobs) >= _MOST_WAITING and result.has_arrived():
-            errors.report("slow monitors", "The monitors are slower than training, so they skip some windows.")
+            errors.report(
+                "slow monitors", "The monitors are slower than training, so they skip some windows. Use longer ones."
+            )
         elif self.monitors or check:
             report.done = False
             self._worker.submit(job)
@@ -164,7 +166,9 @@ def _wait_for(reports: list[WindowReport], arrived_at: float, errors: ErrorRepor
     """A monitor that hangs must not keep the losses from the trackers."""
     seconds = max(arrived_at + PATIENCE_SECONDS - time.monotonic(), _LEAST_WAIT_SECONDS)
     if reports and not wait_until(lambda: reports[-1].done, seconds):
-        errors.report("slow monitors", "A monitor is slower than training, so some records lack its values.")
+        errors.report(
+            "slow monitors", "A monitor is slower than training, so some records lack its values. Use longer windows."
+        )
     return WindowReport.of_several(reports)
 
 

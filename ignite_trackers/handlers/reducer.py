@@ -103,7 +103,7 @@ class DistributedReducer:
         self._means: tuple[object, Means | None] = (None, None)
         self._errors = ErrorReporter(strict)
         self._running = False
-        self._last_iteration = 0
+        self._began_at = self._last_iteration = 0
         self._last_window = RankPart([])
         self._restored: SavedWindows | None = None
         self._context = EngineContext()
@@ -201,6 +201,7 @@ class DistributedReducer:
         if self._running:
             if self._attachment is not None and (engine := self._attachment.engine()) is not None:
                 self._context.monitors.call("on_abort", self._errors, engine)
+                self._note_abandoned(engine)
             self._add_last_measurements("before_save")
             self._running = False
             self._last_window = RankPart(self._window.pieces())
@@ -222,6 +223,8 @@ class DistributedReducer:
         if not 0 < self._last_iteration <= iteration or (self._closes_only_at_end and self.role != FOR_MONITORS):
             self._window.clear()  # What a failed run left belongs only to a run that goes on from there.
         self._running = True
+        self._began_at = iteration
+        self._context.abandoned = -1
         self._loader: Any = self
         running.begin_run(engine)
         if engine.last_event_name == Events.STARTED:
@@ -263,8 +266,12 @@ class DistributedReducer:
                 self.close_window(engine)
 
     def _take_up(self, engine: Engine) -> None:
-        """The engine has started over, or goes on from a checkpoint."""
+        """The engine has started over, goes on from a checkpoint, or has left an iteration out."""
         saved = self._restored
+        # Ending an epoch at ITERATION_STARTED leaves that iteration out.
+        has_seen_the_start = self._last_iteration > 0 or self._began_at == 0
+        if not saved and has_seen_the_start and engine.state.iteration == self._last_iteration + 2:
+            return
         is_alone = self._closer.exchange is None
         reopens = self.reopens_window(engine) and is_alone
         restore_totals(self._context, saved, engine.state.iteration - 1, reopens)
@@ -313,11 +320,18 @@ class DistributedReducer:
             return
         self._running = False
         running.end_run(engine)
-        self._complete_window(engine.state.iteration)
+        iteration = engine.state.iteration - self._note_abandoned(engine)
+        self._complete_window(iteration)
         self._last_window = RankPart(self._window.pieces())
-        self._closer.end_run(engine, self._last_window)
+        self._closer.end_run(engine, self._last_window, iteration)
         self._closer.wait_for_monitors(self._strict)
         self._errors.raise_held()
+
+    def _note_abandoned(self, engine: Engine) -> bool:
+        """Whether the run ends in an iteration that has begun, but whose step never came to its end."""
+        if self._last_iteration == engine.state.iteration - 1:
+            self._context.abandoned = engine.state.iteration
+        return self._context.abandoned == engine.state.iteration
 
 
 def ensure_reducer(engine: Engine) -> None:
@@ -330,6 +344,7 @@ def ensure_reducer(engine: Engine) -> None:
 
 def _detach(context: EngineContext, engine: Engine | None) -> None:
     context.reducer = context.closer = context.subscriptions = context.observations = None
+    context.abandoned = -1
     running.end_run(engine)
     context.monitors.finish(0)
     context.monitors.sum_up()

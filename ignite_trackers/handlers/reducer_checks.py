@@ -42,9 +42,8 @@ def check_numbers(result: WindowResult, name: str | None, errors: ErrorReporter)
     for key, iteration, rank in result.nonfinite():
         if is_gradient_norm(key):
             continue
-        errors.report(
-            ("nonfinite", name, key), f"{key!r} was NaN or infinite at iteration {iteration}{of} on rank {rank}."
-        )
+        message = f"{key!r} was NaN or infinite at iteration {iteration}{of} on rank {rank}."
+        errors.report(("nonfinite", name, key), f"{message} Look at that batch, and at divisions and logarithms.")
 
 
 def check_views(result: WindowResult, errors: ErrorReporter) -> None:

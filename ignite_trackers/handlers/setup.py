@@ -8,7 +8,7 @@ from ignite.engine import Engine, Events
 
 from ignite_trackers.core.checks import as_step, check_function, check_name, check_seconds
 from ignite_trackers.core.config import as_mapping
-from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.errors import ErrorReporter, announce
 from ignite_trackers.core.keys import Patterns, as_patterns
 from ignite_trackers.core.ranks import global_rank
 from ignite_trackers.core.secrets import SecretMasker
@@ -29,7 +29,7 @@ from ignite_trackers.handlers.monitors.time_budget import TimeMonitor
 from ignite_trackers.handlers.optimizers import as_optimizers
 from ignite_trackers.handlers.reducer import BY_SETUP, DistributedReducer
 from ignite_trackers.handlers.reducer_checks import check_writer_in_group
-from ignite_trackers.handlers.state import StepTransform, step_for
+from ignite_trackers.handlers.steps import StepTransform, step_for
 from ignite_trackers.handlers.timing import add_time_handlers
 from ignite_trackers.handlers.visualization import VisualizationHandler, Visualizer
 from ignite_trackers.metrics.outputs import OutputTransform
@@ -67,12 +67,15 @@ def setup_tracking(
     backend: str | None = None,
     batch_size: Any = None,
     reductions: Mapping[str, str] | None = None,
-    serve: bool = False,
+    serve: bool | Mapping[str, Any] = False,
     rank: int = 0,
     strict: bool = False,
     on_existing: str = "auto",
     mask: Patterns = (),
     unmask: Patterns = (),
+    trainer_metric_names: str | Iterable[str] = "all",
+    evaluator_metric_names: str | Iterable[str] = "all",
+    **tensorboard_options: Any,
 ) -> TrackerLogger:
     """Attach timers, reducers, handlers and monitors to a trainer and its evaluators. Call it on every rank.
 
@@ -83,7 +86,7 @@ def setup_tracking(
         trainer: it is tagged "train".
         optimizers: an optimizer or a dict of them.
         evaluators: a dict of engines by tag, or one engine, which is tagged "val". Each of their runs gives one point,
-            at the trainer's step.
+            at the trainer's step. One that you tag "train" is logged as "train_eval".
         log_every_iters: the length of a window.
         log_every_secs: the length of a window in seconds, in place of `log_every_iters`.
         model: also log the norms of its gradients and weights.
@@ -96,15 +99,18 @@ def setup_tracking(
             the trainer's after each epoch.
         local_evaluators: the tags of evaluators that run on the writing rank alone.
         group, timeout, backend, batch_size, reductions: as for `DistributedReducer`.
-        serve: also start TensorBoard's server.
+        serve: also start TensorBoard's server. A dict gives the options of `TrackerLogger.serve`.
         trackers, config, name, rank, strict, on_existing, mask, unmask: as for `TrackerLogger`.
+        trainer_metric_names, evaluator_metric_names: the entries of `state.metrics` to log.
+        tensorboard_options: `flush_secs`, `filename_suffix` and `purge_step`, as for `TensorboardLogger`.
 
     Example:
         >>> with setup_tracking("runs/a", trainer, optimizer, {"val": evaluator}, trackers=["jsonl"]) as logger:
         ...     state = trainer.run(loader, max_epochs=2)
     """
     engines = _tag_engines(trainer, evaluators)
-    local = as_patterns(local_evaluators, "local_evaluators")
+    renamed = {_TRAIN: _tag_for_train(evaluators)} if isinstance(evaluators, Mapping) and _TRAIN in evaluators else {}
+    local = [renamed.get(tag, tag) for tag in as_patterns(local_evaluators, "local_evaluators")]
     visualizers = visualizers or {}
     if unknown := [tag for tag in (*local, *visualizers) if tag not in engines]:
         raise ValueError(f"{unknown[0]!r} is not the tag of an engine. The tags are: {', '.join(engines)}")
@@ -122,7 +128,9 @@ def setup_tracking(
     # All parts are made before any is attached, so that a wrong argument leaves the engines as they were.
     writer_options = WriterOptions(output_path, name, rank, on_existing, masker=SecretMasker(mask, unmask))
     config = None if config is None else as_mapping(config)
-    trackers = make_trackers(trackers)
+    purge_step = tensorboard_options.pop("purge_step", None)
+    purge_after = as_step(purge_step, "purge_step") - 1 if purge_step else None
+    trackers = make_trackers(trackers, tensorboard=_tracker_options(tensorboard_options))
     monitors = _choose_monitors(monitors, model, optimizers, ErrorReporter(strict))
     exclude = as_patterns(exclude, "exclude")
     if class_names is not None and not isinstance(class_names, Collection):
@@ -150,6 +158,7 @@ def setup_tracking(
             output_transform=output_transform if training else None,
             exclude=exclude,
             class_names=class_names,
+            metric_names=trainer_metric_names if training else evaluator_metric_names,
         )
         handler._derived = shared_derived
         handler._awaits_loss = training
@@ -173,6 +182,9 @@ def setup_tracking(
         unmask=unmask,
     )
     tracking.on_remove(logger.close)
+    logger._sink.launch.purge_after = purge_after
+    if renamed and rank == global_rank():
+        announce(f"{_TRAIN!r} is the trainer's tag, so the evaluator with that tag is logged as {renamed[_TRAIN]!r}.")
     attachments = logger._attachments
     attachments.follower.consider(trainer, _TRAIN, Confidence.CERTAIN)
     attachments.keep(add_time_handlers(trainer))
@@ -188,7 +200,7 @@ def setup_tracking(
             if (watching := monitor.on_evaluator(trainer, tag, evaluator)) is not None:
                 attachments.keep(watching)
     if serve:
-        logger.serve()
+        logger.serve(**(serve if isinstance(serve, Mapping) else {}))
     return logger
 
 
@@ -205,6 +217,13 @@ def _attach_evaluator(
         extras.on(_LONE_EPOCH, handler, Order.LAST_WRITE, (logger, _LONE_EPOCH))
 
 
+def _tracker_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Ignite's `setup_tb_logging` hands further keywords to `SummaryWriter`. Two of those mean nothing here."""
+    if unknown := options.keys() - {"flush_secs", "filename_suffix", "comment", "max_queue"}:
+        raise TypeError(f"setup_tracking() got an unexpected keyword argument {min(unknown)!r}")
+    return {name: value for name, value in options.items() if name in ("flush_secs", "filename_suffix")}
+
+
 def _choose_monitors(given: Iterable[Monitor], model: Any, optimizers: Any, errors: ErrorReporter) -> list[Monitor]:
     chosen: list[Monitor] = [TimeMonitor(), ThroughputMonitor(), SystemMonitor(), EnvironmentMonitor()]
     chosen += [HealthMonitor(), StallMonitor()]
@@ -218,7 +237,7 @@ def _choose_monitors(given: Iterable[Monitor], model: Any, optimizers: Any, erro
         replaced = [earlier for earlier in chosen if earlier is monitor or monitor.replaces(earlier)]
         if not all(earlier.is_default or earlier is monitor for earlier in replaced):
             kind = type(monitor).__name__
-            errors.report(kind, f"Two {kind}s would log the same keys, so only the later one is attached.")
+            errors.report(kind, f"Two {kind}s would log the same keys, so only the later one is attached. Pass one.")
         chosen = [earlier for earlier in chosen if not any(earlier is other for other in replaced)] + [monitor]
     for monitor in chosen:
         if isinstance(monitor, HealthMonitor) and not monitor.optimizers:
@@ -228,13 +247,22 @@ def _choose_monitors(given: Iterable[Monitor], model: Any, optimizers: Any, erro
 
 def _tag_engines(trainer: Engine, evaluators: Engine | Mapping[str, Engine] | None) -> dict[str, Engine]:
     check_engine(trainer, "trainer")
-    tagged = {} if evaluators is None else evaluators if isinstance(evaluators, Mapping) else {"val": evaluators}
+    tagged = {} if evaluators is None else evaluators
+    if not isinstance(tagged, Mapping):
+        tagged = {"val": tagged}
     for tag, evaluator in tagged.items():
         check_name(tag, "an evaluator's tag")
         check_engine(evaluator, "an evaluator")
-    if _TRAIN in tagged:
-        raise ValueError(f"{_TRAIN!r} is the trainer's tag. Give the evaluator another, such as 'train_eval'.")
-    engines = {_TRAIN: trainer, **tagged}
+    engines = {_TRAIN: trainer}
+    engines.update({_tag_for_train(tagged) if tag == _TRAIN else tag: evaluator for tag, evaluator in tagged.items()})
     if len(set(map(id, engines.values()))) < len(engines):
         raise ValueError("One engine was given under two tags, so each of its runs would be logged under both.")
     return engines
+
+
+def _tag_for_train(taken: Collection[str]) -> str:
+    """For an evaluator that the user has tagged like the trainer, whose losses and times would share its curves."""
+    tag = f"{_TRAIN}_eval"
+    while tag in taken:
+        tag += "_"
+    return tag

@@ -1,36 +1,14 @@
 """What handlers read from an engine's state."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ignite.engine import Engine, Events
 
-from ignite_trackers.core.checks import as_step
-from ignite_trackers.core.errors import ErrorReporter, TrackerError, TrackerWarning, describe
 from ignite_trackers.metrics.outputs import SECTIONS
-
-StepTransform = Callable[[Engine, Any], Any]
 
 RUN_TIME = Events.COMPLETED.name
 EPOCH_TIME = Events.EPOCH_COMPLETED.name
-
-
-def step_for(engine: Engine, event: Any, transform: StepTransform | None, errors: ErrorReporter) -> int:
-    """If the transform gives no integer, a float is rounded down, and Ignite's counter stands in for all else."""
-    if transform is not None:
-        step: Any = None
-        try:
-            step = transform(engine, event)
-            return as_step(step, "the result of global_step_transform")
-        except (TrackerError, TrackerWarning):
-            raise
-        except Exception as error:
-            is_float = isinstance(step, float) and abs(step) < 2**63
-            used = "It is rounded down; use // to say so" if is_float else "Ignite's own counter is used"
-            errors.report("global_step_transform", f"global_step_transform failed: {describe(error)}. {used}.", error)
-            if is_float:
-                return int(step // 1)
-    return as_step(engine.state.get_event_attrib_value(event))
 
 
 def state_times(engine: Engine, only_epoch: bool) -> dict[str, Any]:
@@ -44,12 +22,17 @@ def state_times(engine: Engine, only_epoch: bool) -> dict[str, Any]:
     return chosen
 
 
-def state_metrics(engine: Engine, chosen: Mapping[Any, Any]) -> dict[Any, Any]:
-    """The `chosen` of `state.metrics`, each once. Ignite stores a metric that is a mapping both whole and flattened."""
+def state_metrics(engine: Engine, chosen: Mapping[Any, Any], names: Collection[str] | None) -> dict[Any, Any]:
+    """The `chosen` of `state.metrics` that have one of the `names`, if any are given.
+
+    Each comes once, although Ignite stores a metric that is a mapping both whole and flattened.
+    """
     metrics = engine.state.metrics
+    if names is not None:
+        metrics = {name: metrics[name] for name in names if name in metrics}
     once = {}
     for name, value in chosen.items():
-        if name in SECTIONS and metrics is engine.state.output:  # type: ignore[comparison-overlap]
+        if name not in metrics or (name in SECTIONS and engine.state.metrics is engine.state.output):  # type: ignore[comparison-overlap]
             continue
         if isinstance(value, Mapping):
             value = {key: item for key, item in value.items() if metrics.get(key) is not item or item is value}

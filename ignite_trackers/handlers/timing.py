@@ -1,13 +1,12 @@
 """Times the engine's events and parts of its step."""
 
 import time
-import warnings
 from contextlib import AbstractContextManager
 
 from ignite.engine import Engine, Events
 
 from ignite_trackers.core.checks import check_name
-from ignite_trackers.core.errors import TrackerWarning
+from ignite_trackers.core.errors import warn
 from ignite_trackers.handlers.attachment import AnyEvents, Attachment, Order, check_engine, check_events
 from ignite_trackers.handlers.context import EngineContext, context_of, new_attachment
 from ignite_trackers.metrics.stopwatch import Stopwatch
@@ -34,7 +33,7 @@ class TimeHandler:
     def __init__(self, name: str, freq: bool = False, period: bool = False) -> None:
         check_name(name, "name")
         if not freq and not period:
-            warnings.warn(f"TimeHandler({name!r}) records nothing: set freq or period", TrackerWarning, stacklevel=2)
+            warn(f"TimeHandler({name!r}) records nothing: set freq or period")
         self.name = name
         self.freq = freq
         self.period = period

@@ -8,10 +8,10 @@ from ignite.engine import Engine
 from ignite.handlers.base_logger import BaseHandler
 
 from ignite_trackers.core.checks import check_function, check_name
-from ignite_trackers.core.errors import TrackerError, TrackerWarning, describe
+from ignite_trackers.core.errors import SEE_THE_TRACEBACK, TrackerError, TrackerWarning, describe
 from ignite_trackers.handlers.attachment import Event
 from ignite_trackers.handlers.context import context_of
-from ignite_trackers.handlers.state import StepTransform, step_for
+from ignite_trackers.handlers.steps import StepTransform, step_for
 from ignite_trackers.handlers.stock_sinks import sink_of
 from ignite_trackers.writer.pending import PendingRecord
 
@@ -54,7 +54,7 @@ class VisualizationHandler(BaseHandler):
         except Exception as error:
             where = inspect.trace(0)[-1]
             message = f"The visualizer of {self.tag!r} failed at {where.filename}:{where.lineno}: {describe(error)}"
-            sink.errors.report((self, type(error).__name__), message, error)
+            sink.errors.report((self, type(error).__name__), f"{message}. {SEE_THE_TRACEBACK}", error)
             return
         if isinstance(values, Mapping) and sink.is_active():
             pending = PendingRecord(step, sink.errors, self.tag)

@@ -13,6 +13,7 @@ from ignite_trackers.core.once import computed_once
 from ignite_trackers.media.encoding import Bins
 
 MAX_BINS = 512  # The most that W&B takes.
+DEFAULT_BINS = 64
 _HOST_CHUNK = 2**14  # Stays in the cache, and below the size at which torch would start its own threads.
 _DEVICE_CHUNK = 2**24  # Bounds the temporary memory.
 
@@ -29,7 +30,7 @@ class Histogram(Media):
     kind = "histogram"
     suffix = None
 
-    def __init__(self, data: Any, bins: int = 64) -> None:
+    def __init__(self, data: Any, bins: int = DEFAULT_BINS) -> None:
         if not isinstance(bins, int) or not 1 <= bins <= MAX_BINS:
             raise ValueError(f"bins must be an integer from 1 to {MAX_BINS}, not {bins!r}")
         values = real_array(data)
@@ -68,6 +69,43 @@ class Histogram(Media):
         else:
             edges = [*(2 * np.linspace(low / 2, high / 2, len(counts) + 1)[:-1]).tolist(), high]
         return Bins(edges, counts, low, high, total, squares, self._size - sum(counts))
+
+
+class EdgedHistogram(Histogram):
+    """With the user's own `edges`. Neighbouring bins are joined if there are more than `most_bins`."""
+
+    def __init__(self, data: Any, edges: Any, most_bins: int) -> None:
+        self._edges = np.asarray(edges.tolist() if hasattr(edges, "tolist") else edges, float)
+        if self._edges.ndim != 1 or len(self._edges) < 2 or not (np.diff(self._edges) > 0).all():
+            raise ValueError("bins must be a number, or at least two edges in rising order")
+        values = real_array(data)
+        self._bin_count = most_bins
+        self._size = math.prod(values.shape)
+        self._copy = HostCopy(values)
+        Media.__init__(self, self._copy.nbytes)
+
+    def metadata(self) -> dict[str, Any]:
+        return {**super().metadata(), "given_edges": True}
+
+    @computed_once
+    def bins(self) -> Bins:
+        values = self._copy.read().astype(np.float64).ravel()
+        finite = values[np.isfinite(values)]
+        if not len(finite):
+            return Bins([], [], 0.0, 0.0, 0.0, 0.0, self._size)
+        low = float(finite.min())
+        high = float(finite.max())
+        counts, edges = np.histogram(finite, self._edges)
+        # An infinite edge can't be stored or drawn, so it becomes the furthest value.
+        edges = np.nan_to_num(edges, neginf=min(low, edges[1]), posinf=max(high, edges[-2]))
+        if len(counts) > self._bin_count:
+            used = np.flatnonzero(counts) if counts.any() else np.arange(len(counts))
+            starts = np.arange(used[0], used[-1] + 1, math.ceil((used[-1] + 1 - used[0]) / self._bin_count))
+            counts = np.add.reduceat(counts, starts)
+            edges = edges[[*starts, used[-1] + 1]]
+        with np.errstate(over="ignore"):
+            sums = (float(finite.sum()), float(np.square(finite).sum()))
+        return Bins(edges.tolist(), counts.tolist(), low, high, *sums, self._size - len(finite))
 
 
 def _count_on_host(values: Array, bins: int) -> Array:

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ignite_trackers.core.device import Array, HostCopy, real_array
-from ignite_trackers.core.formatting import storable
+from ignite_trackers.core.formatting import distinct_hue, storable
 from ignite_trackers.media.fonts import font_for
 
 _IGNORED = 255  # The usual label for pixels that count for no class.
 _SMALLEST_SIDE_FOR_TEXT = 48  # In a smaller picture a label would cover it all.
-_GOLDEN_RATIO = 0.618  # Steps of this size round the colour wheel keep any number of classes apart.
 
 
 def is_coloured(number: Any) -> Any:
@@ -21,7 +20,7 @@ def is_coloured(number: Any) -> Any:
 
 
 def class_colour(number: int) -> tuple[int, ...]:
-    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(number * _GOLDEN_RATIO % 1, 0.85, 1))
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(distinct_hue(number), 0.85, 1))
 
 
 class Layers(NamedTuple):
@@ -88,7 +87,9 @@ class Boxes:
     def __init__(self, boxes: Any, labels: Any, count: int) -> None:
         is_nested = getattr(boxes, "ndim", 0) == 3 or any(_depth(each) == 2 for each in _if_list(boxes))
         boxes_of_each = boxes if is_nested else [boxes]
-        labels_of_each = [None] * len(boxes_of_each) if labels is None else labels if is_nested else [labels]
+        labels_of_each = labels if is_nested else [labels]
+        if labels is None:
+            labels_of_each = [None] * len(boxes_of_each)
         if not len(boxes_of_each) == len(labels_of_each) == count:
             raise ValueError(f"boxes and labels must have an entry for each of the {count} pictures")
         self._copies = [_copy_boxes(*pair) for pair in zip(boxes_of_each, labels_of_each, strict=True)]
@@ -101,13 +102,19 @@ class Boxes:
             found.append([])
             labels = labels.read().tolist() if isinstance(labels, HostCopy) else labels
             for (x1, y1, x2, y2), label in zip(corners.read().reshape(-1, 4).tolist(), labels, strict=True):
-                if isinstance(label, str):
-                    number, text = numbers.setdefault(label, max(numbers.values(), default=0) + 1), label
-                else:
-                    number, text = (1, "") if label is None else (int(label), class_names.get(label, str(int(label))))
+                number, text = _number_and_text(label, class_names, numbers)
                 if math.isfinite(x1 + y1 + x2 + y2):
                     found[-1].append(Box(min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2), number, text))
         return found
+
+
+def _number_and_text(label: Any, class_names: Mapping[int, str], numbers: dict[str, int]) -> tuple[int, str]:
+    """A name that is new gets the next free number, in `numbers` too."""
+    if label is None:
+        return 1, ""
+    if isinstance(label, str):
+        return numbers.setdefault(label, max(numbers.values(), default=0) + 1), label
+    return int(label), class_names.get(label, str(int(label)))
 
 
 def _if_list(value: Any) -> Any:

@@ -31,7 +31,8 @@ class PointCloud(Media):
         clouds = _split(data)
         tints: list[Any] = [None] * len(clouds) if colors is None else _split(colors)
         if colors is None and all(cloud.shape[1] == 6 for cloud in clouds):
-            clouds, tints = [cloud[:, :3] for cloud in clouds], [cloud[:, 3:] for cloud in clouds]
+            tints = [cloud[:, 3:] for cloud in clouds]
+            clouds = [cloud[:, :3] for cloud in clouds]
         if any(cloud.shape[1] != 3 or not len(cloud) for cloud in clouds):
             raise ValueError(f"a point cloud has the shape (N, 3), not {[tuple(c.shape) for c in clouds[:3]]}")
         if colors is not None and [tuple(t.shape) for t in tints] != [tuple(c.shape) for c in clouds]:

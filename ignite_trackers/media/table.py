@@ -138,7 +138,8 @@ class Curve(Media):
     suffix = "json"
 
     def __init__(self, x: Any, y: Any, *, x_label: str | None = None, y_label: str | None = None) -> None:
-        x, y = real_array(x), real_array(y)
+        x = real_array(x)
+        y = real_array(y)
         if x.ndim != 1 or tuple(x.shape) != tuple(y.shape) or not len(x):
             raise ValueError(f"x and y must be vectors of one length, not {tuple(x.shape)} and {tuple(y.shape)}")
         if len(x) > MAX_POINTS:

@@ -13,7 +13,7 @@ from ignite_trackers.media.encoding import EncodedImage
 from ignite_trackers.media.fonts import font_for
 
 _PLOT = (640, 440)
-_MARGINS = (86, 16, 24, 60)  # Left, top, right and bottom.
+_AXES = (86, 16, _PLOT[0] - 24, _PLOT[1] - 60)  # Their left, top, right and bottom edge.
 _TICKS = 5
 
 
@@ -91,7 +91,7 @@ class CurveData(NamedTuple):
         canvas = PIL.Image.new("RGB", _PLOT, "white")
         draw = PIL.ImageDraw.Draw(canvas)
         font = font_for(self.x_label + self.y_label, 14)
-        left, top, right, bottom = _MARGINS[0], _MARGINS[1], _PLOT[0] - _MARGINS[2], _PLOT[1] - _MARGINS[3]
+        left, top, right, bottom = _AXES
         x, x_ticks = _spread(self.x, left, right)
         y, y_ticks = _spread(self.y, bottom, top)
         for at, value in x_ticks:
@@ -104,8 +104,9 @@ class CurveData(NamedTuple):
         for stretch in np.split(np.column_stack([x, y]), np.flatnonzero(~is_finite)):  # A NaN leaves a gap.
             points = stretch[np.isfinite(stretch).all(1)]
             draw.line(points.ravel().tolist(), "#1f77b4", 2)
-            for centre in points if len(points) < 30 else ():
-                draw.ellipse([*(centre - 3), *(centre + 3)], "#1f77b4")
+            if len(points) < 30:
+                for centre in points:
+                    draw.ellipse([*(centre - 3), *(centre + 3)], "#1f77b4")
         draw.text(((left + right) / 2, _PLOT[1] - 8), " ".join(self.x_label.split()), "black", font, "md")
         side = PIL.Image.new("RGB", (bottom - top, 20), "white")
         PIL.ImageDraw.Draw(side).text((side.width / 2, 10), " ".join(self.y_label.split()), "black", font, "mm")
@@ -120,6 +121,8 @@ def _spread(values: list[float], first: int, last: int) -> tuple[Any, list[tuple
     finite = halves[np.isfinite(halves)]
     low, high = (finite.min(), finite.max()) if len(finite) else (0, 0)
     if low == high:
-        low, high = low - max(abs(low) / 100, 0.25), high + max(abs(low) / 100, 0.25)
+        margin = max(abs(low) / 100, 0.25)
+        low -= margin
+        high += margin
     ticks = zip(np.linspace(first, last, _TICKS).tolist(), (2 * np.linspace(low, high, _TICKS)).tolist(), strict=True)
     return first + (halves - low) / (high - low) * (last - first), list(ticks)

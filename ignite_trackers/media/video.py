@@ -20,7 +20,8 @@ class Video(Media):
 
     Args:
         data: frames as (T, H, W), (T, C, H, W) or (T, H, W, C), a batch of those with colour, a list of pictures,
-            or the path of a GIF, MP4, WebM or Ogg file. Pixels are read as for `Image`.
+            or a GIF, MP4, WebM or Ogg file, as its path or as bytes in that `format`.
+            Pixels are read as for `Image`.
         fps: frames per second, for frames.
         format: "gif", or "mp4", which is much smaller and needs the `video` extra.
         caption, layout, value_range: as for `Image`; T is time.
@@ -51,6 +52,8 @@ class Video(Media):
             if self.format not in FILE_FORMATS:
                 raise ValueError(f"a video file must end in one of {FILE_FORMATS}, unlike {os.fspath(data)!r}")
             self.data = read_bounded(data)
+        elif isinstance(data, bytes) and self.format in FILE_FORMATS:
+            self.data = data
         elif self.format in ("gif", "mp4"):
             if self.format == "mp4":
                 import_extra("av", "video")

@@ -29,7 +29,10 @@ def weigh(batch: Any, batch_size: Callable[[Any], Any], errors: ErrorReporter) -
         fault = f"returned {size!r:.80}, which is no number of samples"
     except Exception as error:
         fault = f"failed: {describe(error)}"
-    errors.report(("batch_size", id(batch_size)), f"The reducer's batch_size {fault}. It uses the default weight.")
+    errors.report(
+        ("batch_size", id(batch_size)),
+        f"The reducer's batch_size {fault}. It uses the default weight. Have it return a count.",
+    )
     return count_samples(batch)
 
 
@@ -65,7 +68,9 @@ class BatchSizes:
         has_array = any(is_array for _, is_array in shapes)
         is_split = isinstance(batch, list) and all(isinstance(item, Mapping) for item in batch)
         sizes = [len(batch)] if is_split else []
-        sizes += [guess] * has_array + first_axes + second_axes + [shape[0] for shape, _ in shapes[:1]]
+        if has_array:
+            sizes.append(guess)
+        sizes += first_axes + second_axes + [shape[0] for shape, _ in shapes[:1]]
         for size in sizes:
             if size in self._expected:
                 return size

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ignite_trackers.core.errors import ErrorReporter, describe
+from ignite_trackers.core.errors import SEE_THE_TRACEBACK, ErrorReporter, describe
 from ignite_trackers.core.flatten import PLAIN_TENSORS, as_scalar
 from ignite_trackers.core.shapes import named_values
 from ignite_trackers.metrics.stats import MetricKey
@@ -27,7 +27,9 @@ def find_groups(
         try:
             output = transform(output)
         except Exception as error:
-            errors.report(("transform", transform), f"output_transform failed: {describe(error)}", error)
+            errors.report(
+                ("transform", transform), f"output_transform failed: {describe(error)}. {SEE_THE_TRACEBACK}", error
+            )
             return []
     if type(output) is not dict:
         if _is_scalar(output):

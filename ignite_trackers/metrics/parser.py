@@ -85,7 +85,9 @@ class OutputParser:
         for row in recorded.rows:
             for group, values in row.groups.items():
                 for name in [name for name in values if (group.section, name) in returned]:
-                    errors.report_value(name, "the step both returns and records it, and the returned value was kept")
+                    errors.report_value(
+                        name, "the step both returns and records it, and the returned value was kept. Rename one"
+                    )
                     del values[name]
             self.feed_row(row.groups.items(), weight if row.weight is None else row.weight, iteration, errors)
         for key, values, weights in recorded.vectors:
@@ -135,7 +137,10 @@ class OutputParser:
             seen_at, kind = non_scalars.get((key.section, key.name, key.view), (iteration, ""))
             if seen_at != iteration:
                 message = f"{key.name!r} was no real number at iteration {seen_at}, but of type {kind}."
-                errors.report(("mixed types", key.name), f"{message} Its mean covers the other iterations.")
+                errors.report(
+                    ("mixed types", key.name),
+                    f"{message} Its mean covers the other iterations. Return a number, or None.",
+                )
 
     def _flatten(
         self, group: MetricKey, values: Mapping[Any, Any], iteration: int, errors: ErrorReporter

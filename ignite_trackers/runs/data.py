@@ -16,7 +16,7 @@ from ignite_trackers.runs.event_files import EventHistory
 from ignite_trackers.runs.findings import CURVE_KINDS, findings_in_curves, stored_findings, training_losses
 from ignite_trackers.runs.history import History
 from ignite_trackers.storage.disk import write_whole
-from ignite_trackers.storage.status import read_launches, status_of
+from ignite_trackers.storage.status import read_launches, status_of, that_trained
 
 
 class RunData:
@@ -96,8 +96,9 @@ class RunData:
 
     @property
     def last_launch(self) -> dict[str, Any]:
-        """The last that trained, or an empty dict. A job that only added scores doesn't say how training ended."""
-        return dict(*[launch for launch in self.launches if not launch["only_adds"]][-1:])
+        """The last that trained, or an empty dict."""
+        trained = that_trained(self.launches)
+        return trained[-1] if trained else {}
 
     @property
     def status(self) -> str:
@@ -126,7 +127,8 @@ class RunData:
     @property
     def stacks(self) -> list[dict[str, Any]]:
         """Each rank's `rank`, `phase`, `iteration`, `line` and `stack` at the last stall."""
-        return list(*self._noted("stacks")[-1:])
+        noted = self._noted("stacks")
+        return list(noted[-1]) if noted else []
 
     @property
     def checked(self) -> list[str]:
@@ -147,7 +149,8 @@ class RunData:
     @property
     def environment(self) -> dict[str, Any]:
         """The command, git commit, versions and hardware of the run's latest start."""
-        return dict(*self._noted("environment")[-1:])
+        noted = self._noted("environment")
+        return dict(noted[-1]) if noted else {}
 
     @property
     def seconds(self) -> dict[str, float]:

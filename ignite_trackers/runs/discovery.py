@@ -4,12 +4,12 @@ import fnmatch
 import glob
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from ignite_trackers.core.errors import TrackerWarning, announce, as_shown
+from ignite_trackers.core.errors import announce, as_shown, warn
+from ignite_trackers.core.formatting import some_of
 from ignite_trackers.runs.event_files import EventHistory, event_files_of
 from ignite_trackers.runs.history import History
 from ignite_trackers.runs.locations import fetch_run
@@ -63,7 +63,7 @@ def _say_why_the_lines_are_not_read(folder: Path) -> None:
         if (folder / layout.METRICS).is_file():
             History.read(folder)
     except ValueError as error:
-        warnings.warn(f"Only the event files are read. {error}", TrackerWarning, stacklevel=4)
+        warn(f"Only the event files are read. {error}")
 
 
 def read_each(locations: Iterable[Location], read: Callable[[str], T]) -> tuple[list[T], list[str]]:
@@ -78,8 +78,14 @@ def read_each(locations: Iterable[Location], read: Callable[[str], T]) -> tuple[
     if not found:
         raise errors[0] if errors else FileNotFoundError("No folder of runs was given.")
     for skipped in errors:
-        warnings.warn(f"A folder was skipped. {skipped}", TrackerWarning, stacklevel=3)
+        warn(f"A folder was skipped. {skipped}")
     return found, list(map(str, errors))
+
+
+def _expand(path: Path) -> list[Path]:
+    """The folders that a glob matches. A path that exists or that matches nothing stays as it is."""
+    matched = [] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)), key=_by_number)
+    return [match for match in matched if match.is_dir()] if matched else [path]
 
 
 def find_runs(locations: Iterable[Location]) -> list[str]:
@@ -90,12 +96,8 @@ def find_runs(locations: Iterable[Location]) -> list[str]:
         if url:
             found += _runs_at(url) or [url]
             continue
-        is_glob = not path.exists() and glob.has_magic(str(path))
-        for match in sorted(map(Path, glob.glob(str(path), recursive=True)), key=_by_number) if is_glob else [path]:
-            if match.is_dir() or not is_glob:
-                found += list(map(str, _runs_in(match))) or [str(match)]
-        if is_glob and not glob.glob(str(path), recursive=True):
-            found.append(str(path))
+        for folder in _expand(path):
+            found += list(map(str, _runs_in(folder))) or [str(folder)]
     found = list({os.path.realpath(each) if "://" not in each else each: each for each in found}.values())
     # A run that a later one moved aside would count as one more seed.
     earlier = [each for each in found if _EARLIER.fullmatch(os.path.basename(each))]
@@ -177,7 +179,7 @@ def _what_is_in(folder: Path) -> str:
     if runs := list(_runs_in(folder)):
         return f"{folder} is no run, but holds {len(runs)}, such as {runs[0]}. Name one, or use read_runs."
     known = [what for pattern, what in _OTHER_FORMATS.items() if fnmatch.filter(names, pattern)]
-    listed = ", ".join(names[:_MOST_NAMES]) + (" and more" if len(names) > _MOST_NAMES else "")
+    listed = some_of(names, _MOST_NAMES)
     return f"{opening} The folder holds {listed or 'nothing'}" + (
         f": {', '.join(known)}, which can't be read." if known else "."
     )

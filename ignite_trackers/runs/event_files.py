@@ -4,7 +4,6 @@ import bisect
 import math
 import re
 import struct
-import warnings
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ignite_trackers.core.errors import TrackerWarning
+from ignite_trackers.core.errors import warn
 from ignite_trackers.core.formatting import encode_float
 from ignite_trackers.runs.history import History
 from ignite_trackers.runs.series import Series
@@ -98,7 +97,7 @@ class EventHistory(History):
         self.lines.extend(range(self.starts[-1] + 1, len(self.times) + 1))
         if damaged:
             self.damage.append(f"{path} is damaged or cut off at byte {damaged[0]:,}. The rest was read.")
-            warnings.warn(self.damage[-1], TrackerWarning, stacklevel=5)
+            warn(self.damage[-1])
 
     def _continue(self, key: str, step: int) -> Series:
         series = self.scalars.setdefault(key, Series(array("d")))
@@ -164,6 +163,7 @@ def _hparams(content: bytes) -> dict[str, Any]:
     settings = {}
     for name, value in sorted(HParamsPluginData.FromString(content).session_start_info.hparams.items()):
         setting = getattr(value, value.WhichOneof("kind") or "string_value")
-        is_whole = isinstance(setting, float) and setting.is_integer()  # They are all stored as floats.
-        settings[name] = int(setting) if is_whole else encode_float(setting) if isinstance(setting, float) else setting
+        if isinstance(setting, float):  # Whole numbers are stored as floats too.
+            setting = int(setting) if setting.is_integer() else encode_float(setting)
+        settings[name] = setting
     return settings

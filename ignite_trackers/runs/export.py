@@ -28,7 +28,9 @@ def curve_rows(runs: Runs, patterns: Sequence[str]) -> Rows:
             by_step: dict[int, list[list[Any]]] = {}
             own = set(run.keys())
             for column, key in enumerate(keys):
-                for step, value in run.scalars(key) if key in own else ():
+                if key not in own:
+                    continue
+                for step, value in run.scalars(key):
                     at_step = by_step.setdefault(step, [])
                     row = next((each for each in at_step if each[column] is None), None)
                     if row is None:

@@ -88,6 +88,7 @@ _NOTES: dict[str, Check] = {
     "seconds": lambda value: {part: checked(part, _finite, seconds) for part, seconds in _mapping(value).items()},
     "findings": _list_of(_FINDING),
     "checked": _list_of(_text),
+    "trial": _object({"name": _text, "config": _mapping}, {}),
     "stacks": _list_of(_object({"rank": whole_number, "phase": _text, "line": _text, "stack": _text}, {})),
 }
 START = _object({"run_id": _text}, {"name": _text, "resume_after": _finite, "replaces": _text})

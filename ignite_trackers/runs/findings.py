@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ignite_trackers.core.finding import Finding
+from ignite_trackers.core.finding import Finding, stored_finding
 from ignite_trackers.core.keys import is_diagnostic, sounds_like_evaluation, sounds_like_training_loss
 from ignite_trackers.diagnosis.curves import is_a_loss
 from ignite_trackers.diagnosis.losses import LossWatch
@@ -28,7 +28,7 @@ def stored_findings(history: History) -> list[Finding]:
     for line, noted in zip(series.lines, series.values, strict=True):
         start = bisect.bisect(history.starts, line)
         for entry in noted:
-            finding = Finding(*(entry.get(name) for name in Finding._fields))
+            finding = stored_finding(entry)
             identity = repr([finding.kind, finding.key, finding.step if finding.kind in _INCIDENTS else None])
             if first_found_in.setdefault(identity, start) != start or finding in findings or finding.kind == "failed":
                 continue

@@ -15,7 +15,7 @@ from ignite_trackers.runs.locations import fetch_run
 from ignite_trackers.storage import layout
 from ignite_trackers.storage.bucket import split_location
 from ignite_trackers.storage.manifest import manifest_fields
-from ignite_trackers.storage.status import read_launches, status_of
+from ignite_trackers.storage.status import read_launches, status_of, that_trained
 from ignite_trackers.storage.tail import chunks_backward, parse_or_none
 
 _RECENT_RECORDS = 80
@@ -72,7 +72,7 @@ def glance_at(location: str) -> Glance:
     for _, _, scalars in reversed(points):
         for key, value in scalars.items():
             recent.setdefault(key, []).append(_number(value))
-    launches = [each for each in read_launches(folder, manifest_fields(folder).get("run_id")) if not each["only_adds"]]
+    launches = that_trained(read_launches(folder, manifest_fields(folder).get("run_id")))
     launch = launches[-1] if launches else {}
     steps = [*(step for step, _, _ in points), *filter(None, [launch.get("step")])]
     times = [*(at for _, at, _ in points if at), *filter(None, [launch.get("seen")])]

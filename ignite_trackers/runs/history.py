@@ -122,8 +122,9 @@ class History:
         """An attached file gives up its name to a newer version."""
         for entry in media.values():
             if entry["kind"] == "file" and "path" in entry:
-                for older in self._attached.pop(entry["path"], ()) if entry.get("previous") else ():
-                    older["path"] = entry["previous"]
+                if entry.get("previous"):
+                    for older in self._attached.pop(entry["path"], ()):
+                        older["path"] = entry["previous"]
                 self._attached.setdefault(entry["path"], []).append(entry)
 
     def _start(self, number: int, start: Line, is_part: bool) -> None:

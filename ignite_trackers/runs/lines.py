@@ -1,13 +1,12 @@
 """Reads `metrics.jsonl` line by line, and says what is wrong with the lines that it can't use."""
 
 import json
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ignite_trackers.core.errors import TrackerWarning
-from ignite_trackers.core.formatting import printable
+from ignite_trackers.core.errors import warn
+from ignite_trackers.core.formatting import printable, some_of
 from ignite_trackers.runs.fields import START, WrongField, checked, drop_wrong_fields, whole_number
 from ignite_trackers.storage.run_format import FORMAT
 
@@ -52,13 +51,13 @@ def read_lines(path: Path, damage: list[str]) -> Iterator[tuple[int, dict[str, A
         raise ValueError(f"No line of {path} is a record. {_cause(damaged)}")
     if damaged:
         damage.append(f"{path} is damaged at {_describe(damaged)}")
-        warnings.warn(damage[-1], TrackerWarning, stacklevel=5)
+        warn(damage[-1])
     if torn:
         message = (
             f"The last line of {path}, line {torn}, is incomplete and was skipped: its run was killed or is writing."
         )
         damage.append(message)
-        warnings.warn(message, TrackerWarning, stacklevel=5)
+        warn(message)
 
 
 def _cause(damaged: dict[int, str]) -> str:
@@ -70,9 +69,9 @@ def _cause(damaged: dict[int, str]) -> str:
 
 def _describe(damaged: dict[int, str]) -> str:
     named = list(damaged)[:_MOST_LINES_NAMED]
-    more = f" and {len(damaged) - len(named)} more" if len(damaged) > len(named) else ""
+    where = some_of([f"line {number}" for number in damaged], _MOST_LINES_NAMED)
     reasons = " ".join(f"In line {number}, {printable(damaged[number])}." for number in named)
-    return f"{', '.join(f'line {number}' for number in named)}{more}. The rest was read. {reasons}"
+    return f"{where}. The rest was read. {reasons}"
 
 
 class _NewerFormat(Exception):

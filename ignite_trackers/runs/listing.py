@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from ignite_trackers.core.failures import failure_message
-from ignite_trackers.core.formatting import encode_float, number, printable
+from ignite_trackers.core.formatting import encode_float, number, printable, shortened
 from ignite_trackers.core.keys import is_diagnostic, matches
 from ignite_trackers.runs.discovery import read_each
 from ignite_trackers.runs.glance import Glance, glance_at
 from ignite_trackers.runs.sweep import short_names
-from ignite_trackers.runs.terminal import shortened, show, table, terminal_width
+from ignite_trackers.runs.terminal import show, table, terminal_width
 from ignite_trackers.storage import layout
 from ignite_trackers.storage.bucket import split_location
 from ignite_trackers.storage.tail import parse_or_none
@@ -41,7 +41,8 @@ def list_as_text(glances: dict[str, Glance], patterns: Sequence[str]) -> str:
         keys = list(dict.fromkeys(key for each in glances.values() for key in each.recent if matches(key, patterns)))
     else:
         counts = Counter(key for each in glances.values() for key in each.headline()[:_HEADLINE_KEYS])
-        keys = [key for key, _ in counts.most_common(_HEADLINE_KEYS)]
+        # Runs that share no loss still share the learning rate's key, which says the least about them.
+        keys = sorted(counts, key=lambda key: (key.startswith("lr-"), -counts[key]))[:_HEADLINE_KEYS]
     rows = [
         [
             name,
@@ -112,7 +113,8 @@ class _FindingsSoFar:
             return []
         offset, found = self._read.get(location, (0, []))
         if path.stat().st_size < offset:  # Another run has taken the folder.
-            offset, found = 0, []
+            offset = 0
+            found = []
         with path.open("rb") as file:
             file.seek(offset)
             for text in file:
@@ -157,7 +159,8 @@ def _trend(values: list[float]) -> str:
     values = values[-min(_TREND_LENGTH, terminal_width() // 3) :]
     finite = [value / 2 for value in values if math.isfinite(value)]
     bars = _BARS if "utf" in (sys.stdout.encoding or "utf").lower() else "_.-^"
-    low, span = min(finite, default=0), max(finite, default=0) - min(finite, default=0)
+    low = min(finite, default=0)
+    span = max(finite, default=0) - low
     return "".join(
         bars[int((v / 2 - low) / (span or 1) * (len(bars) - 1))] if math.isfinite(v) else "x" for v in values
     )

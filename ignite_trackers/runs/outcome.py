@@ -6,6 +6,7 @@ from typing import Any
 
 from ignite_trackers.core.formatting import number
 from ignite_trackers.runs.data import RunData
+from ignite_trackers.storage.status import that_trained
 
 _ENDINGS = {"running": "running", "killed": "killed, with no chance to close"}
 _NEARLY_FULL_PERCENT = 90
@@ -14,7 +15,7 @@ _NEARLY_FULL_PERCENT = 90
 def outcome_rows(run: RunData) -> dict[str, str]:
     rows = {"Status": _status(run), "Checked": _checked(run)}
     if run.resumes:
-        earlier = [launch["status"] for launch in run.launches if not launch["only_adds"]][:-1]
+        earlier = [launch["status"] for launch in that_trained(run.launches)][:-1]
         endings = f"; the earlier launches ended as {', '.join(earlier)}" if earlier else ""
         rows["Resumed"] = f"after step {', '.join(f'{step:,}' for step in run.resumes)}{endings}"
     if run.damage:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ignite_trackers.core.config import config_rows
-from ignite_trackers.core.formatting import number, short_time
+from ignite_trackers.core.formatting import distinct_hue, number, short_time
 from ignite_trackers.core.libraries import require_extra
 from ignite_trackers.runs import report
 from ignite_trackers.runs.data import RunData
@@ -17,7 +17,6 @@ from ignite_trackers.runs.page_curves import chart_data
 from ignite_trackers.runs.page_media import media_data
 from ignite_trackers.runs.sweep import differing_settings, run_names
 
-_GOLDEN_ANGLE = 137.5  # Steps of this size round the colour wheel keep any number of runs apart.
 _MOST_SETTINGS = 6
 _MOST_HEADLINE_KEYS = 4
 
@@ -34,7 +33,7 @@ def render(
     environment.filters.update(number=number, short_time=short_time, rows=config_rows)
     names = run_names(runs)
     colours = [
-        f"hsl({(210 + place * _GOLDEN_ANGLE) % 360:.1f}, 70%, {(48, 62, 38)[place // 8 % 3]}%)"
+        f"hsl({(210 - 360 * distinct_hue(place)) % 360:.1f}, 70%, {(48, 62, 38)[place // 8 % 3]}%)"
         for place in range(len(runs))
     ]
     notices = [f"A folder was skipped. {why}" for why in skipped]

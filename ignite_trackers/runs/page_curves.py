@@ -6,28 +6,28 @@ from typing import Any
 
 import numpy as np
 
+from ignite_trackers.core.formatting import some_of
 from ignite_trackers.runs.data import RunData
-from ignite_trackers.runs.plots import charts, thin
+from ignite_trackers.runs.plots import LARGEST, charts, range_keys, thin
 
 _POINTS_IN_ALL = 200_000
 _MOST_POINTS = 2000
 _FEWEST_POINTS = 40
-_LARGEST = 1e300  # The charts' own arithmetic would overflow near the largest float.
 _TOTALS = {"samples": "throughput-train/samples_seen", "tokens": "throughput-train/tokens_seen"}
 
 
 def chart_data(runs: Sequence[RunData], full: bool, notices: list[str]) -> list[dict[str, Any]]:
     """A loss's range is its band, and no chart of its own."""
     found = {title: curves for title, curves in charts(runs, ["*"]).items() if not title.startswith("range-")}
-    count = sum(1 + 2 * _has_band(run, key) for curves in found.values() for run, key, _ in curves)
+    count = sum(3 if range_keys(run, key) else 1 for curves in found.values() for run, key, _ in curves)
     most = None if full else max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS_IN_ALL // max(count, 1)))
     curves = [(key, np.asarray(run.curve(key)[1])) for each in found.values() for run, key, _ in each]
     if thinned := sum(most is not None and len(values) > most for _, values in curves):
         notices.append(
             f"{thinned:,} curves are thinned to about {most:,} points, with their extremes kept. --full keeps all."
         )
-    if huge := [key for key, values in curves if (np.isfinite(values) & (np.abs(values) > _LARGEST)).any()]:
-        notices.append(f"Values beyond 1e300 can't be drawn, and are marked like infinity: in {', '.join(huge[:5])}.")
+    if huge := [key for key, values in curves if (np.isfinite(values) & (np.abs(values) > LARGEST)).any()]:
+        notices.append(f"Values beyond 1e300 can't be drawn, and are marked like infinity: in {some_of(huge)}.")
     places = {run: place for place, run in enumerate(runs)}
     return [
         {
@@ -40,28 +40,22 @@ def chart_data(runs: Sequence[RunData], full: bool, notices: list[str]) -> list[
 
 def _curve(run: RunData, key: str, most: int | None) -> dict[str, Any]:
     steps, values = map(np.asarray, run.curve(key))
-    values = np.where(np.abs(values) > _LARGEST, np.inf, values)
+    values = np.where(np.abs(values) > LARGEST, np.inf, values)
     kept = thin(values, most)
     axes = {"step": steps[kept], "time": np.asarray(run.x_values(key, "time"))[kept]}
     axes.update({name: run.x_values(key, total)[kept] for name, total in _TOTALS.items() if run.has(total)})
     curve: dict[str, Any] = {"key": key, "y": _packed(values[kept])}
     curve["x"] = {name: _packed(axis) for name, axis in axes.items()}
-    if _has_band(run, key):
-        band = [
-            _extremes_at(steps[kept], *run.curve(f"range{key[4:]}/{end}"), pick)
-            for end, pick in (("min", np.fmin), ("max", np.fmax))
-        ]
-        curve["band"] = [_packed(np.where(np.abs(edge) < _LARGEST, edge, values[kept])) for edge in band]
+    if ends := range_keys(run, key):
+        picks = zip(ends, (np.fmin, np.fmax), strict=True)
+        band = [_extremes_at(steps[kept], *run.curve(end), pick) for end, pick in picks]
+        curve["band"] = [_packed(np.where(np.abs(edge) < LARGEST, edge, values[kept])) for edge in band]
     curve["findings"] = [
         {"step": finding["step"], "text": finding["kind"]}
         for finding in run.findings
         if finding["step"] is not None and _is_about(finding["key"], key)
     ]
     return curve
-
-
-def _has_band(run: RunData, key: str) -> bool:
-    return key.startswith("loss-") and run.has(f"range{key[4:]}/min") and run.has(f"range{key[4:]}/max")
 
 
 def _extremes_at(kept_steps: Any, steps: Any, values: Any, pick: Any) -> Any:

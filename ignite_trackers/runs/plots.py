@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ignite_trackers.core.errors import announce
-from ignite_trackers.core.formatting import printable
+from ignite_trackers.core.formatting import distinct_hue, printable
 from ignite_trackers.core.keys import is_diagnostic
 from ignite_trackers.core.libraries import import_extra
 from ignite_trackers.runs.data import RunData
@@ -23,7 +23,7 @@ Array = npt.NDArray[Any]
 _MOST_POINTS = 1000
 _MOST_CHARTS = 60
 _MOST_INSIDE = 6  # A longer legend goes beside the axes.
-_LARGEST = 1e300  # Matplotlib's own arithmetic would overflow near the largest float.
+LARGEST = 1e300  # A charting library's own arithmetic would overflow near the largest float.
 _PHASED = re.compile(r"(loss|metrics|lr|timing|throughput|grad|health)-([^/]+)/(.*)", re.DOTALL)
 
 
@@ -44,8 +44,9 @@ def thin(values: Any, most: int | None = _MOST_POINTS) -> Array:
 def _drawable(x: Any, y: Any) -> tuple[Array, Array, Array]:
     """The thinned points that can be drawn, and the x of those that can't."""
     kept = thin(y)
-    x, y = np.asarray(x)[kept], np.asarray(y)[kept]
-    is_drawable = np.abs(y) < _LARGEST
+    x = np.asarray(x)[kept]
+    y = np.asarray(y)[kept]
+    is_drawable = np.abs(y) < LARGEST
     return x[is_drawable], y[is_drawable], x[~is_drawable]
 
 
@@ -69,12 +70,18 @@ def charts(runs: Sequence[RunData], patterns: Sequence[str] | None) -> dict[str,
     return {title: found[title] for title in order}
 
 
+def range_keys(run: RunData, key: str) -> tuple[str, str] | None:
+    """Those of a loss's lowest and highest value in each window, if the run has them."""
+    low, high = (f"range-{key.removeprefix('loss-')}/{end}" for end in ("min", "max"))
+    return (low, high) if key.startswith("loss-") and run.has(low) and run.has(high) else None
+
+
 def draw(axes: Any, title: str, curves: Sequence[tuple[RunData, str, str]]) -> None:
     lines = []
     for run, key, _ in curves:
         lines.append(_line(axes, *run.curve(key)))
-        if key.startswith("loss-") and run.has(f"range{key[4:]}/min") and run.has(f"range{key[4:]}/max"):
-            axes.fill_between(*_band(run, f"range{key[4:]}"), color=lines[-1].get_color(), alpha=0.18, linewidth=0)
+        if ends := range_keys(run, key):
+            axes.fill_between(*_band(run, *ends), color=lines[-1].get_color(), alpha=0.18, linewidth=0)
     # Users' keys are text, not TeX.
     axes.set_title(printable(title), fontsize=10, loc="left", parse_math=False)
     _finish(axes, lines, [phase for _, _, phase in curves])
@@ -104,7 +111,7 @@ def plot_groups(groups: Sequence[Group], names: dict[RunData, str], key: str, x:
     lines = []
     labels = []
     for place, group in enumerate(groups):
-        colour = f"C{place}" if len(groups) <= 10 else colorsys.hsv_to_rgb(place * 0.618 % 1, 0.8, 0.8)
+        colour = f"C{place}" if len(groups) <= 10 else colorsys.hsv_to_rgb(distinct_hue(place), 0.8, 0.8)
         if group.runs:
             at, mean, std = _mean_curve(group.runs, key, x)
             lines.append(_line(axes, at, mean, color=colour, marker=None if len(at) > 1 else "o"))
@@ -138,9 +145,9 @@ def _mean_curve(runs: Sequence[RunData], key: str, x: str) -> tuple[Array, Array
         return at, values.mean(0), values.std(0, ddof=1)
 
 
-def _band(run: RunData, prefix: str) -> tuple[Array, Array, Array]:
-    steps, low, _ = _drawable(*run.curve(f"{prefix}/min"))
-    high_steps, high, _ = _drawable(*run.curve(f"{prefix}/max"))
+def _band(run: RunData, low_key: str, high_key: str) -> tuple[Array, Array, Array]:
+    steps, low, _ = _drawable(*run.curve(low_key))
+    high_steps, high, _ = _drawable(*run.curve(high_key))
     if not len(steps) or not len(high_steps):
         return steps[:0], steps[:0], steps[:0]
     both = np.union1d(steps, high_steps)

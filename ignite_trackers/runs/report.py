@@ -9,6 +9,7 @@ import numpy as np
 
 from ignite_trackers.core.config import config_rows
 from ignite_trackers.core.formatting import encode_float, number, printable, short_time
+from ignite_trackers.core.keys import under
 from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.direction import Directions
 from ignite_trackers.runs.keys import chosen_keys
@@ -82,7 +83,7 @@ def time_budget(run: RunData) -> list[Share]:
         return []
     shares = []
     for part, label in _PARTS.items():
-        within = {key.removeprefix("step/"): value for key, value in seconds.items() if key.startswith(f"{part}/")}
+        within = under(f"{part}/", seconds)
         for name, value, nested in [
             (label, seconds.get(part, 0.0), False),
             *((*item, True) for item in within.items()),

@@ -1,7 +1,6 @@
 """Takes back what a launch hid or moved. What is in the folder now is kept as an earlier run."""
 
 import contextlib
-import json
 import math
 import shutil
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from ignite_trackers.runs.history import History
 from ignite_trackers.storage import layout
-from ignite_trackers.storage.disk import write_whole
+from ignite_trackers.storage.disk import write_json
 from ignite_trackers.storage.folder import lock_folder
 from ignite_trackers.storage.manifest import read_manifest, write_manifest
 from ignite_trackers.storage.moves import finish_moves, free_earlier_folder, move_run
@@ -54,8 +53,7 @@ def restore_before(folder: Path, time: float) -> Path:
             with metrics.open("r+b") as file:
                 file.truncate(offset)
             if (folder / layout.CONFIG).exists():
-                config = json.dumps(History.read(metrics).config, indent=2, ensure_ascii=False)
-                write_whole(folder / layout.CONFIG, config.encode() + b"\n")
+                write_json(folder / layout.CONFIG, History.read(metrics).config)
     return copy
 
 

@@ -3,14 +3,14 @@
 import math
 import os
 import re
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ignite_trackers.core.config import config_rows
-from ignite_trackers.core.errors import TrackerWarning, announce
+from ignite_trackers.core.errors import announce, warn
+from ignite_trackers.core.formatting import some_of
 from ignite_trackers.core.keys import words_of
 from ignite_trackers.runs.data import RunData
 
@@ -89,9 +89,7 @@ def summarize(groups: Sequence[Group], key: str, at: str) -> list[Summary]:
 
 def warn_of_left_out(groups: Sequence[Group], names: dict[RunData, str]) -> None:
     if left_out := [f"{names[run]} ({why})" for group in groups for run, why in group.left_out.items()]:
-        more = f" and {len(left_out) - 8} more" if len(left_out) > 8 else ""
-        message = f"These runs are in no mean: {', '.join(left_out[:8])}{more}. unfinished=True counts unfinished ones."
-        warnings.warn(message, TrackerWarning, stacklevel=3)
+        warn(f"These runs are in no mean: {some_of(left_out)}. unfinished=True counts unfinished ones.")
 
 
 def _settings_without(runs: Sequence[RunData], over: str) -> dict[str, list[Any]]:

@@ -2,11 +2,10 @@
 
 import shutil
 import sys
-import unicodedata
 from collections.abc import Sequence
 
 from ignite_trackers.core.errors import as_shown
-from ignite_trackers.core.formatting import encodable, printable
+from ignite_trackers.core.formatting import encodable, printable, shortened, width_of
 
 _GAP = "  "
 _NARROWEST = 14
@@ -19,20 +18,6 @@ def show(text: str) -> None:
 
 def terminal_width() -> int:
     return shutil.get_terminal_size((_WIDTH_OF_A_FILE, 24)).columns
-
-
-def width_of(text: str) -> int:
-    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
-
-
-def shortened(text: str, width: int) -> str:
-    """Without its middle, since names and keys mostly differ at an end."""
-    kept = min(len(text), width)
-    short = text
-    while width_of(short) > width and kept > 1:
-        kept -= 1
-        short = f"{text[: kept // 2]}~{text[len(text) - (kept + 1) // 2 :]}"
-    return short
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

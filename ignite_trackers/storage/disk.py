@@ -1,5 +1,6 @@
 """Files that stay whole through a full disk, a deleted folder and a kill."""
 
+import json
 import os
 import re
 import uuid
@@ -98,16 +99,16 @@ class AppendFile:
     def _opened(self) -> BinaryIO:
         if self._exists and not self.path.exists():
             self._release()
-            self._errors.report(
-                "deleted", f"{self.path} was deleted during the run. Logging goes on in a new file of that name."
-            )
+            message = f"{self.path} was deleted during the run. Logging goes on in a new file of that name."
+            self._errors.report("deleted", f"{message} Keep runs where nothing cleans up.")
             self._chunks.appendleft((self._header(), False))
             self._exists = False
             self._done = 0
         if self._file is None:
             os.makedirs(self.path.parent, exist_ok=True)
             # Unbuffered, so that a forked worker has no copy of unwritten data to write a second time.
-            self._file, self._exists = open(self.path, "ab", buffering=0), True  # noqa: SIM115
+            self._file = open(self.path, "ab", buffering=0)  # noqa: SIM115
+            self._exists = True
         return self._file
 
     def _release(self) -> None:
@@ -115,3 +116,8 @@ class AppendFile:
         self._file = None
         if file:
             file.close()
+
+
+def write_json(path: Path, content: object) -> None:
+    """For people to read."""
+    write_whole(path, json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n")

@@ -56,6 +56,11 @@ def read_launches(folder: Path, run_id: str | None) -> list[Launch]:
         return []
 
 
+def that_trained(launches: list[Launch]) -> list[Launch]:
+    """A job that only added scores doesn't say how training ended."""
+    return [launch for launch in launches if not launch["only_adds"]]
+
+
 def write_launches(folder: Path, run_id: str, launches: list[Launch]) -> None:
     content = {"format": 1, "run_id": run_id, "launches": launches}
     write_whole(folder / STATUS, json.dumps(content, indent=1).encode() + b"\n")

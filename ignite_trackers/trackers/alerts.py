@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ignite_trackers.core.errors import describe
-from ignite_trackers.core.finding import Finding
+from ignite_trackers.core.finding import Finding, stored_finding
 from ignite_trackers.core.keys import as_patterns, is_diagnostic
 from ignite_trackers.core.libraries import import_extra
 from ignite_trackers.core.record import Record
@@ -15,7 +15,6 @@ from ignite_trackers.trackers.base import BaseTracker
 
 _BURST = 5
 _SECONDS_PER_ALERT = 60.0
-_ALWAYS_AT_ONCE = ("nonfinite", "failed", "stall")  # The first of each.
 _MOST_WAITING = 100
 _MOST_SUMMED_UP = 5
 
@@ -50,7 +49,7 @@ class AlertTracker(BaseTracker):
 
     def write(self, record: Record) -> None:
         """Queue the record's findings, which `flush` sends."""
-        findings = [Finding(*map(each.get, Finding._fields)) for each in (record.notes or {}).get("findings", ())]
+        findings = [stored_finding(each) for each in (record.notes or {}).get("findings", ())]
         if "nonfinite" not in {*self._seen, *(finding.kind for finding in findings)}:
             findings += _first_nonfinite(record)
         for finding in findings:

@@ -137,6 +137,9 @@ class BaseTracker:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back the result of `state_dict`. The `open_run` of the resume follows."""
 
+    def show_start(self, message: str) -> None:
+        """Gets a sentence on where the run is and whether it is resumed, and another if that changes."""
+
     def wants_progress(self) -> bool:
         """Whether to call `show_progress`."""
         return overrides(self, "show_progress")

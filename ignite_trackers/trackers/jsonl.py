@@ -9,7 +9,7 @@ from typing import Any
 
 from ignite_trackers.core.media import Media
 from ignite_trackers.core.record import Record
-from ignite_trackers.storage.disk import set_tail_aside, write_whole
+from ignite_trackers.storage.disk import set_tail_aside, write_json
 from ignite_trackers.storage.layout import CONFIG, metrics_path, part_path, part_paths
 from ignite_trackers.storage.media_files import store_media
 from ignite_trackers.storage.run_format import POINTS, TAILS, UNSTEPPED_KINDS, record_line, start_line
@@ -91,7 +91,7 @@ class JsonlTracker(FileTracker):
         with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
             stored = json.loads(path.read_bytes())
             config = {**stored, **config, **(stored if self._run.replaces == POINTS else {})}
-        write_whole(path, json.dumps(config, indent=2, ensure_ascii=False).encode() + b"\n")
+        write_json(path, config)
 
 
 def _reaches_past(paths: list[Path], position: float) -> bool:

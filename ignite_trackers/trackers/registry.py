@@ -16,11 +16,11 @@ _BUILT_IN = {
     "mlflow": "ignite_trackers.trackers.mlflow.tracker:MLflowTracker",
     "clearml": "ignite_trackers.trackers.clearml:ClearMLTracker",
     "jsonl": "ignite_trackers.trackers.jsonl:JsonlTracker",
-    "console": "ignite_trackers.trackers.console:ConsoleTracker",
+    "console": "ignite_trackers.trackers.console.tracker:ConsoleTracker",
 }
 
 
-def make_trackers(trackers: Any) -> list[BaseTracker]:
+def make_trackers(trackers: Any, **options_by_name: dict[str, Any]) -> list[BaseTracker]:
     """Nothing is opened or created yet. A name or an object that is given twice counts once."""
     if isinstance(trackers, (str, Tracker)) or not isinstance(trackers, Iterable):
         trackers = [trackers]
@@ -29,7 +29,7 @@ def make_trackers(trackers: Any) -> list[BaseTracker]:
         if not isinstance(tracker, str):
             unique[id(tracker)] = tracker
         elif (name := tracker.strip().lower()) != "none":
-            unique[name] = _entry_point(name).load()()
+            unique[name] = _entry_point(name).load()(**options_by_name.get(name, {}))
     for tracker in unique.values():
         if not isinstance(tracker, Tracker) or isinstance(tracker, type):
             raise TypeError(f"A tracker is a name or an object with write, flush and close, unlike {tracker!r}")

@@ -119,7 +119,7 @@ class AsyncWriter:
         self._errors.report(
             (self, "stalled"),
             f"{self.name} has made no progress for {self._timeout:g} s, as with a dead network or mount. "
-            "Training goes on, and it catches up if it recovers.",
+            "Training goes on, and it catches up if it recovers. If it is only slow, raise tracker_timeout.",
         )
         return True
 

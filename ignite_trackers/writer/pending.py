@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ignite_trackers.core.callers import SourceLine, users_line
 from ignite_trackers.core.device import HostCopies, gather
 from ignite_trackers.core.errors import ErrorReporter, describe
 from ignite_trackers.core.flatten import DUPLICATE, FlatValues, read_plain
@@ -69,6 +70,7 @@ class PendingRecord:
         self._on_device: dict[str, torch.Tensor] = {}
         self._deferred: list[Fill] = []
         self._finishing = threading.Lock()
+        self._logged_at: SourceLine | None = None  # For warnings about its media, which come from the background.
 
     def __bool__(self) -> bool:
         record = self.record
@@ -109,6 +111,7 @@ class PendingRecord:
         if self.record.media:
             self.media = self.record.media
             self.record.media = {}
+            self._logged_at = users_line()
             self.nbytes += sum(media.nbytes for media in self.media.values())
 
     def without_media(self) -> "PendingRecord":
@@ -201,10 +204,12 @@ class PendingRecord:
                 json.dumps(media.metadata(), allow_nan=False)
             warning = media.warning()
         except Exception as error:
-            self.errors.report_value(key, describe(error))
+            self.errors.report_value(key, describe(error), self._logged_at)
             return False
         if warning:
-            self.errors.report(("incomplete", key), f"The {media.kind} {key!r} was logged, but {warning}")
+            self.errors.report(
+                ("incomplete", key), f"The {media.kind} {key!r} was logged, but {warning}", at=self._logged_at
+            )
         return True
 
 

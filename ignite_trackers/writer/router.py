@@ -17,6 +17,7 @@ from ignite_trackers.trackers.file_tracker import FileTracker
 from ignite_trackers.writer import resume
 from ignite_trackers.writer.async_writer import AsyncWriter
 from ignite_trackers.writer.curves import CurveCounter
+from ignite_trackers.writer.opening import Opening
 from ignite_trackers.writer.pending import PendingRecord
 from ignite_trackers.writer.resume import Evidence, Launch, Seen, Sign, Start
 from ignite_trackers.writer.status import LaunchStatus
@@ -40,16 +41,24 @@ class RecordRouter:
     Args:
         info: what the trackers are told at each start, apart from what the start decides.
         on_resume: called after a start that may hide or move stored records.
+        opening: tells the trackers that show it what kind of start this is.
     """
 
     def __init__(
-        self, folder: RunFolder, writers: list[AsyncWriter], mode: str, info: RunInfo, on_resume: Callable[[], object]
+        self,
+        folder: RunFolder,
+        writers: list[AsyncWriter],
+        mode: str,
+        info: RunInfo,
+        on_resume: Callable[[], object],
+        opening: Opening,
     ) -> None:
         self.launch = Launch(folder.stored, mode)
         self._folder = folder
         self._writers = writers
         self._info = info
         self._on_resume = on_resume
+        self._opening = opening
         self._receiving = [writer for writer in writers if not writer.needs_run]
         self._writing_part: list[AsyncWriter] = []
         self._held: list[_Held] = []
@@ -77,15 +86,22 @@ class RecordRouter:
             launch.position = trainer.iteration()
         is_score = self._only_adds and trainer is None and self._is_new_curve(pending)
         pending.record.position = 0 if is_score else launch.position
-        for writer in self._receiving:
-            writer.put(pending)
         if launch.placed:
+            for writer in self._receiving:
+                writer.put(pending)
             if has_step:
                 self._count(pending)
-            return
+        else:
+            self._hold(pending, has_step, trainer)
+
+    def _hold(self, pending: PendingRecord, has_step: bool, trainer: Trainer | None) -> None:
+        receiving = self._receiving
         self._held.append(_Held(pending, has_step))
         if has_step:
-            self._weigh(pending, trainer)
+            self._weigh(pending, trainer)  # First, so that a console can open with the result.
+            self._opening.say_undecided(self.launch)
+        for writer in receiving:
+            writer.put(pending)
 
     def route_notes(self, pending: PendingRecord, trainer: Trainer | None) -> None:
         """A finding is worth starting for, once the trainer has finished an iteration."""
@@ -106,6 +122,8 @@ class RecordRouter:
         launch.position = iteration
         if launch.run is None:
             self.confirm_beginning(None)
+        if self._beginning:  # A bar shows the trainer's progress long before the start is confirmed.
+            self._open_with(resume.decide(launch, self._beginning[1]), self._beginning[1])
         if launch.placed and not self._beginning:
             launch.loaded = None
 
@@ -158,6 +176,7 @@ class RecordRouter:
             self._start(Evidence(Sign.GOES_ON), trainer is not None)
         if self.launch.placed:
             self._update_manifest()
+        self._opening.say_no_step()
 
     def _weigh(self, pending: PendingRecord, trainer: Trainer | None) -> None:
         """Start, if the step that has just been held shows where."""
@@ -219,6 +238,7 @@ class RecordRouter:
             earlier = launch.run
             start = resume.decide(launch, evidence)
             self._folder.claim()
+            self._open_with(start, evidence)
             self._only_adds = start.replaces in (POINTS, NOTHING)
             if launch.placed and self._counter:
                 start = start._replace(run=self._counter.run())
@@ -237,6 +257,10 @@ class RecordRouter:
                 self._on_resume()
         finally:
             self._is_starting = False
+
+    def _open_with(self, start: Start, evidence: Evidence) -> None:
+        loaded = self.launch.loaded.position if self.launch.loaded and evidence.sign is Sign.GOES_ON else 0
+        self._opening.say(start, start.resume_after or evidence.resume_after or loaded)
 
     def _set_positions(self, start: Start) -> None:
         """Give the held records of a plain loop the positions that they would have had, had the start been known."""

@@ -16,12 +16,13 @@ from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.keys import by_class_name
 from ignite_trackers.core.record import Progress
 from ignite_trackers.core.secrets import SecretMasker
-from ignite_trackers.storage.bucket import open_file_system, split_location
+from ignite_trackers.storage.bucket import Bucket, open_file_system, split_location
 from ignite_trackers.storage.folder import RunFolder
 from ignite_trackers.storage.status import SECONDS_BETWEEN_HEARTBEATS
 from ignite_trackers.trackers.base import BaseTracker, RunInfo, class_of, overrides
 from ignite_trackers.writer import resume
 from ignite_trackers.writer.async_writer import AsyncWriter
+from ignite_trackers.writer.opening import Opening
 from ignite_trackers.writer.pending import PendingRecord
 from ignite_trackers.writer.router import RecordRouter, Trainer
 from ignite_trackers.writer.sink import Sink
@@ -54,9 +55,13 @@ class WriterOptions:
             raise ValueError("rank and max_queue_bytes can't be negative")
 
     def check_folder(self, trackers: list[BaseTracker]) -> None:
-        """Raise now if the trackers need a folder that can't be made."""
+        """Raise now if the trackers need a folder that can't be made, or a bucket that can't be read."""
         url, path = split_location(self.log_dir)
-        if url is None and any(overrides(tracker, "open_run") for tracker in trackers):
+        if not any(overrides(tracker, "open_run") for tracker in trackers):
+            return
+        if url:
+            Bucket(url, path).download(is_wanted=lambda _: False)
+        else:
             path.mkdir(parents=True, exist_ok=True)
 
 
@@ -115,7 +120,10 @@ class RunWriter(Sink):
             for name, tracker in self._trackers.items()
         }
         info = RunInfo(self.log_dir, self.requested_dir, "", options.name, errors=self.errors, masker=self.masker)
-        self._router = RecordRouter(self._folder, list(writers.values()), self.on_existing, info, self.on_resume)
+        opening = Opening(list(writers.values()), self._location_as_given)
+        self._router = RecordRouter(
+            self._folder, list(writers.values()), self.on_existing, info, self.on_resume, opening
+        )
         self.launch = self._router.launch
         self._writers = writers
 
@@ -124,6 +132,10 @@ class RunWriter(Sink):
         if self.url is None:
             return self.log_dir
         return "/".join([self.url, *self.log_dir.relative_to(self.requested_dir).parts])
+
+    def _location_as_given(self) -> str:
+        inner = self._folder.path.relative_to(self.requested_dir).parts
+        return os.path.join(self.masker.text(os.fspath(self._options.log_dir), "the URL"), *inner)
 
     def is_forked(self) -> bool:
         return self._pid != os.getpid()
@@ -137,11 +149,12 @@ class RunWriter(Sink):
             return self.has_trackers
         if self.is_forked():
             message = "A forked process, such as a DataLoader worker, can't log; its values are dropped."
-            self.errors.report("fork", message)
+            self.errors.report("fork", f"{message} Return them with the batch.")
         elif self.reopen:
             self.reopen()
         else:
-            self.errors.report("closed", "This logger has been closed, so what is logged to it is dropped.")
+            message = "This logger has been closed, so what is logged to it is dropped."
+            self.errors.report("closed", f"{message} Log inside its `with` block, or make a new one.")
         return self.is_open()
 
     def submit(self, pending: PendingRecord, has_step: bool = True) -> None:
@@ -275,7 +288,8 @@ class RunWriter(Sink):
                 self._uploader.close(max(deadline - time.monotonic(), self._options.tracker_timeout))
         losses = [_describe_loss(name, self.missed[name], writer.queue.trimmed) for name, writer in writers.items()]
         if any(losses):
-            self.errors.report(("missed", *losses), " ".join(filter(None, losses)))
+            advice = "If metrics.jsonl has them, `ignite-trackers replay` can send the run again."
+            self.errors.report(("missed", *losses), " ".join([*filter(None, losses), advice]))
 
 
 def _describe_loss(name: str, missed: int, trimmed: int) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from ignite_trackers.core.checks import as_step
 from ignite_trackers.core.config import plain_config
 from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.formatting import storable
 from ignite_trackers.core.secrets import SecretMasker
 from ignite_trackers.trackers.tensorboard.graph import trace_graph
 from ignite_trackers.writer.pending import PendingRecord
@@ -46,18 +47,32 @@ class Sink:
         step = self._last_step if step is None else as_step(step)
         if self.is_active():
             pending = PendingRecord(step, self.errors)
-            pending.record.time = walltime or pending.record.time
+            if walltime is not None:
+                pending.record.time = float(walltime)
             pending.add("", values)
             self.submit(pending, has_step)
 
     def log_config(self, config: Any) -> None:
         if self.is_active():
-            self._config = {**self._config, **self.masker.config(plain_config(config, self.errors))}
-            self.masker.arguments(sys.argv)  # A monitor may store the command later, and one notice names both.
-            self.masker.announce()
             pending = PendingRecord(self._last_step, self.errors)
-            pending.record.config = self._config
+            self._add_config(pending, config)
             self.submit(pending, has_step=False)
+
+    def log_trial(self, name: str, config: Any, metrics: Mapping[Any, Any], step: int | None) -> None:
+        """Settings with their results. TensorBoard shows them as a sub-run, and elsewhere they are the run's own."""
+        if self.is_active():
+            pending = PendingRecord(self._last_step if step is None else step, self.errors)
+            pending.record.notes = {"trial": {"name": storable(name), "config": self._add_config(pending, config)}}
+            pending.add("", metrics)
+            self.submit(pending)
+
+    def _add_config(self, pending: PendingRecord, config: Any) -> dict[str, Any]:
+        """The record gets all settings so far. Gives the new ones."""
+        added = self.masker.config(plain_config(config, self.errors))
+        self.masker.arguments(sys.argv)  # A monitor may store the command later, and one notice names both.
+        self.masker.announce()
+        pending.record.config = self._config = {**self._config, **added}
+        return added
 
     def log_graph(self, model: Any, inputs: Any) -> None:
         self.log({"graph": lambda: trace_graph(model, inputs)}, has_step=False)

@@ -1,17 +1,19 @@
 """`SummaryWriter`'s calls, for code that was written against it, sent to every tracker that can show them."""
 
 import functools
+import numbers
+import time
 from collections.abc import Callable
 from typing import Any
 
 from ignite_trackers.core.errors import describe
 from ignite_trackers.media.audio import Audio
-from ignite_trackers.media.files import Summary
-from ignite_trackers.media.histogram import MAX_BINS, Histogram
+from ignite_trackers.media.histogram import DEFAULT_BINS, MAX_BINS, EdgedHistogram, Histogram
 from ignite_trackers.media.image import Figure, Image
 from ignite_trackers.media.point_cloud import PointCloud
 from ignite_trackers.media.text import Text
 from ignite_trackers.media.video import Video
+from ignite_trackers.writer.file_writer import FileWriterAdapter, writers_step
 from ignite_trackers.writer.sink import Sink
 
 
@@ -20,9 +22,11 @@ class SummaryWriterAdapter:
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
+        self._has_hparams = False
+        self.file_writer = FileWriterAdapter(sink)
 
     def _log(self, tag: str, value: Any, step: Any, walltime: float | None) -> None:
-        self._sink.log({tag: value}, step, walltime)
+        self._sink.log({tag: value}, writers_step(step, self._sink.errors), walltime)
 
     def add_scalar(
         self, tag: str, scalar_value: Any, global_step: Any = None, walltime: float | None = None, *_: Any, **__: Any
@@ -43,8 +47,13 @@ class SummaryWriterAdapter:
         walltime: float | None = None,
         max_bins: int | None = None,
     ) -> None:
-        count = min(bins if isinstance(bins, int) else 64, max_bins or MAX_BINS, MAX_BINS)
-        self._log(tag, lambda: Histogram(values, count), global_step, walltime)
+        most = min(max_bins or MAX_BINS, MAX_BINS)
+        if bins is None or isinstance(bins, str):
+            bins = DEFAULT_BINS
+        if isinstance(bins, numbers.Integral):
+            self._log(tag, lambda: Histogram(values, min(int(bins), most)), global_step, walltime)
+        else:
+            self._log(tag, lambda: EdgedHistogram(values, bins, most), global_step, walltime)
 
     def add_image(
         self, tag: str, img_tensor: Any, global_step: Any = None, walltime: Any = None, dataformats: str | None = None
@@ -100,19 +109,55 @@ class SummaryWriterAdapter:
     def add_graph(self, model: Any, input_to_model: Any = None, *_: Any, **__: Any) -> None:
         self._sink.log_graph(model, input_to_model)
 
-    def add_hparams(self, hparam_dict: Any, metric_dict: Any, *_: Any, global_step: Any = None, **__: Any) -> None:
-        self._sink.log_config(hparam_dict)
-        self._sink.log(metric_dict, global_step)
+    def add_hparams(
+        self,
+        hparam_dict: Any,
+        metric_dict: Any,
+        hparam_domain_discrete: Any = None,
+        run_name: str | None = None,
+        global_step: Any = None,
+        *,
+        name: str | None = None,
+    ) -> None:
+        """TensorBoard's table has one row for each run, so all but the first call, and any with a name, get a sub-run.
+
+        `name` is tensorboardX's word for `run_name`.
+        """
+        sink = self._sink
+        step = writers_step(global_step, sink.errors)
+        run_name = run_name or name
+        if run_name in (".", "./", self.get_logdir()) or not (run_name or self._has_hparams):
+            self._has_hparams = True
+            sink.log_config(hparam_dict)
+            sink.log(metric_dict, step)
+        else:
+            sink.log_trial(str(run_name or time.time()), hparam_dict, metric_dict, step)
+
+    def add_summary(self, summary: Any, global_step: Any = None, walltime: float | None = None) -> None:
+        self.file_writer.add_summary(summary, global_step, walltime)
 
     def get_logdir(self) -> str:
         return str(self._sink.log_dir)
 
     log_dir = logdir = property(get_logdir)
 
+    def _get_file_writer(self) -> FileWriterAdapter:
+        return self.file_writer
+
+    @property
+    def all_writers(self) -> dict[str, FileWriterAdapter]:
+        return {self.get_logdir(): self.file_writer}
+
     def flush(self) -> None:
         self._sink.flush()
 
     close = flush  # The trackers belong to the logger.
+
+    def __enter__(self) -> "SummaryWriterAdapter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SummaryWriterAdapter, (self._sink,)
@@ -140,8 +185,5 @@ class SummaryWriterAdapter:
         """torch's writer over us in place of a file. Its `_get_file_writer` is the one place where summaries leave."""
         from torch.utils.tensorboard import SummaryWriter
 
-        writer_class = type("Diverted", (SummaryWriter,), {"_get_file_writer": lambda _: self})
+        writer_class = type("Diverted", (SummaryWriter,), {"_get_file_writer": lambda _: self.file_writer})
         return writer_class(self.get_logdir())
-
-    def add_summary(self, summary: Any, global_step: Any = None, walltime: float | None = None) -> None:
-        self._log(summary.value[0].tag, Summary(summary.SerializeToString()), global_step, walltime)

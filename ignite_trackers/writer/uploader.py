@@ -121,4 +121,4 @@ class Uploader:
     def _divert(self, why: str) -> None:
         self._bucket.divert(f"job-{uuid.uuid4().hex[:8]}")
         self._has_claimed = False
-        self._errors.report("diverted", f"{why}, so this one's run goes on in {self._bucket.url}.")
+        self._errors.report("diverted", f"{why}, so this one's run goes on in {self._bucket.url}. Read it there.")

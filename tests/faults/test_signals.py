@@ -3,19 +3,18 @@
 import faulthandler
 import os
 import random
-import re
 import signal
 import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import pytest
 from ignite.engine import Engine, Events
 
 from ignite_trackers import BaseTracker, TrackerLogger, read_run, setup_tracking
 from tests.support.engines import our_warnings
+from tests.support.manual import recipes
 from tests.support.processes import in_process
 from tests.support.stored import curve, flat, loop
 
@@ -121,8 +120,7 @@ optimizer = torch.optim.SGD(model.parameters(), 0.1)
 
 
 def test_the_manuals_recipe_for_slurm_gives_one_curve(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs" / "resume.md").read_text(encoding="utf-8")
-    (recipe,) = [code for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "SIGTERM" in code]
+    recipe = recipes()["Slurm"]
     scontrol = tmp_path / "scontrol"  # It stands in for Slurm, which ends a job when it requeues it.
     scontrol.write_text('#!/bin/sh\necho "$@" >> asked\nkill -KILL $PPID\n')
     scontrol.chmod(0o755)

@@ -4,9 +4,11 @@ import socket
 
 import psutil
 import pytest
+import torch
 
-from ignite_trackers import TrackerLogger, read_run
-from tests.support.engines import our_warnings
+from ignite_trackers import Image, TrackerLogger, read_run, setup_tracking
+from ignite_trackers.trackers.tensorboard.server import server_flags
+from tests.support.engines import echo, our_warnings
 from tests.support.processes import free_port, in_process
 from tests.support.tensorboard_server import Dashboard
 from tests.support.waiting import eventually
@@ -59,3 +61,27 @@ def test_it_can_be_turned_off(tmp_path, monkeypatch, value):
     monkeypatch.setenv("DISABLE_TENSORBOARD", value)
     with TrackerLogger(tmp_path) as logger:
         assert logger.serve() is None
+
+
+def test_it_keeps_every_image_and_takes_tensorboards_options(tmp_path):
+    trainer = echo()
+    options = {"path_prefix": "/mine", "samples_per_plugin": "scalars=3", "reload_interval": 1}
+    with setup_tracking(tmp_path, trainer, serve=options) as logger:
+        for step in range(25):
+            logger.log({"image": Image(torch.ones(2, 2)), "number": step}, step)
+        logger.flush()
+        dashboard = Dashboard(logger.serve().wait())
+        assert dashboard.url.endswith("/mine/")
+        eventually(lambda: len(dashboard.ask("images/images", tag="image", run=".") or ()) == 25)
+        assert len(dashboard.scalars("number")) == 3
+
+
+def test_the_servers_flags():
+    assert server_flags("127.0.0.1", {"load_fast": False, "samples_per_plugin": {"images": 5}}) == [
+        "--host=127.0.0.1",
+        "--load_fast=false",
+        "--samples_per_plugin=images=5",
+    ]
+    assert server_flags("127.0.0.1", {"bind_all": True}) == ["--bind_all", "--samples_per_plugin=images=0"]
+    with pytest.raises(TypeError, match="logdir"):
+        server_flags("127.0.0.1", {"logdir": "elsewhere"})

@@ -76,9 +76,12 @@ class LoggerAttachments:
         attachment.on_remove(lambda: loggers.remove(self))
         # On a rank that doesn't write, Ignite's own handlers would read weights from the device for nothing.
         is_ours = isinstance(handler, (MetricLoggingHandler, VisualizationHandler))
-        if is_ours or self._writer.is_open() or not type(handler).__module__.startswith("ignite."):
-            for event in events:
-                attachment.on(event, handler, order, (self._logger, event, *args), kwargs)
+        is_needed = is_ours or self._writer.is_open() or not type(handler).__module__.startswith("ignite.")
+        for event in events:
+            if is_needed:
+                attachment.on(event, handler, order, (self._logger, event, *args), kwargs, stands_for=handler)
+            else:
+                attachment.on(event, lambda _: None, stands_for=handler)
         if isinstance(handler, MetricLoggingHandler):
             attachment.on(Events.STARTED, running.begin_run, Order.REDUCE)
             attachment.on(RUN_ENDS, running.end_run, Order.REDUCE)
@@ -105,7 +108,7 @@ class LoggerAttachments:
             self.detach()
             if not self._writer.launch.placed:
                 message = f"This logger replaces another for {self._writer.log_dir}, whose handlers were removed."
-                errors.report("replaced", message)
+                errors.report("replaced", f"{message} To keep both, give each a folder of its own.")
 
     def log_notes(self, notes: dict[str, Any], step: int | None) -> None:
         self._writer.log_notes(notes, step)
@@ -200,7 +203,9 @@ class LoggerAttachments:
             yield
 
     def _write_unread(self, repeating: _RepeatingHandler) -> None:
-        repeating.handler.write_unread(repeating.engine, self._logger, self._writer, repeating.event)
+        engine, handler, event = repeating
+        if engine.has_event_handler(handler, event):  # The user may have taken it off the engine.
+            handler.write_unread(engine, self._logger, self._writer, event)
 
     def _hand_windows_over(self, running_engine: Engine | None = None) -> None:
         """Tried again at each epoch's start, since handlers and reducers may be attached after the state is loaded."""

@@ -53,7 +53,9 @@ class TrainerFollower:
         self._confidence = Confidence.NONE
         self._attachments: list[Attachment] = []
         self._iteration = -1
-        self._has_run = False
+        self._has_run = self._has_ended = False
+        self._epoch_start = 0  # The iterations before the current epoch.
+        self._last_epoch_length = 0
         self._leads = False  # Whether the engine's iteration is the run's position.
         self._next_update = 0.0
         self._pace_origin: tuple[float, int] | None = None  # The time and the iteration from which the rate counts.
@@ -92,15 +94,31 @@ class TrainerFollower:
             return None
         state = engine.state
         done = state.iteration - running_step
-        total = getattr(state, "max_iters", None)  # Older releases of Ignite have none.
-        if not total and state.max_epochs and state.epoch_length:
-            total = state.max_epochs * state.epoch_length
+        total = self._expected_total(engine, done)
         began, done_before = origin
         seconds = time.perf_counter() - began
         rate = (done - done_before) / seconds if done > done_before and seconds > 0 else None
         eta = max(total - done, 0) / rate if total and rate else None
+        if eta and (self._has_ended or engine.should_terminate):
+            eta = 0
         dashboard = self.server.url if self.server else None
         return Progress(self._phase, state.epoch, state.max_epochs, done, total or None, rate, eta, dashboard)
+
+    def _expected_total(self, engine: Engine, done: int) -> int | None:
+        """Epochs may be cut short, as by `terminate_epoch`. The coming ones are taken to be as long as the last."""
+        state = engine.state
+        most: int | None = getattr(state, "max_iters", None)  # Older releases of Ignite have none.
+        if self._has_ended and not engine.should_terminate:
+            return done
+        if not (state.max_epochs and state.epoch_length):
+            return most
+        length = self._last_epoch_length or state.epoch_length
+        in_epoch = done - self._epoch_start
+        if engine.should_terminate_single_epoch:
+            length = in_epoch
+        elif in_epoch > length:
+            length = max(state.epoch_length, in_epoch)
+        return most or self._epoch_start + (state.max_epochs - state.epoch + 1) * length
 
     def _follow(self, engine: Engine, tag: str | None, confidence: Confidence) -> None:
         self.detach()
@@ -118,6 +136,7 @@ class TrainerFollower:
 
     def _begin_run(self, engine: Engine) -> None:
         self._has_run = True
+        self._has_ended = False
         self._pace_origin = None
         self._next_update = 0.0
         is_trial = _searches_learning_rate(engine)
@@ -127,14 +146,22 @@ class TrainerFollower:
             announce("The trainer is searching for a learning rate. That is no part of the run, and isn't logged.")
 
     def _end_run(self, engine: Engine) -> None:
+        self._has_ended = True
         if self._leads:
             self._writer.end_run()
 
     def _begin_epoch(self, engine: Engine) -> None:
         """The rate starts here and not with the run, where another handler may still load a checkpoint."""
+        state = engine.state
         if self._pace_origin is None:
-            self._iteration = engine.state.iteration
-            self._pace_origin = (time.perf_counter(), self._iteration)
+            self._iteration = state.iteration
+            self._pace_origin = (time.perf_counter(), state.iteration)
+            self._last_epoch_length = 0
+            # A resume may begin in the middle of an epoch.
+            self._epoch_start = min(state.iteration, (state.epoch - 1) * (state.epoch_length or state.iteration))
+        else:
+            self._last_epoch_length = state.iteration - self._epoch_start
+            self._epoch_start = state.iteration
 
     def _begin_iteration(self, engine: Engine) -> None:
         iteration = engine.state.iteration

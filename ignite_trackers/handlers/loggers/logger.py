@@ -4,7 +4,6 @@ import contextlib
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -17,7 +16,7 @@ from ignite.engine import Engine, Events
 from ignite_trackers.core import at_exit
 from ignite_trackers.core.checks import as_step, check_name
 from ignite_trackers.core.config import as_mapping
-from ignite_trackers.core.errors import ErrorReporter, TrackerError, TrackerWarning
+from ignite_trackers.core.errors import ErrorReporter, TrackerError, TrackerWarning, warn
 from ignite_trackers.core.keys import Patterns
 from ignite_trackers.core.ranks import global_rank, is_distributed, launch
 from ignite_trackers.core.secrets import SecretMasker
@@ -29,12 +28,13 @@ from ignite_trackers.handlers.monitor_runner import PATIENCE_SECONDS
 from ignite_trackers.media.files import File, read_bounded
 from ignite_trackers.metrics.spans import Spans
 from ignite_trackers.trackers.registry import Trackers, make_trackers
-from ignite_trackers.trackers.tensorboard.server import Server, is_disabled
+from ignite_trackers.trackers.tensorboard.server import Server, is_disabled, server_flags
 from ignite_trackers.writer.pending import PendingRecord
 from ignite_trackers.writer.run_writer import RunWriter, WriterOptions
 from ignite_trackers.writer.summary_writer import SummaryWriterAdapter
 
 STATE_FORMAT = 1
+_OF_THE_WRITER = ("get_logdir", "logdir", "file_writer", "_get_file_writer", "all_writers")
 
 
 # Ignite's TensorBoard handlers accept only instances of its own logger.
@@ -161,14 +161,18 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
         self._sink.log_graph(model, inputs)
 
-    def serve(self, host: str = "127.0.0.1", port: int | None = None) -> Server | None:
+    def serve(self, host: str = "127.0.0.1", port: int | None = None, **options: Any) -> Server | None:
         """Start TensorBoard on the run's folder in the background, until `close`, and print or embed its address.
 
         The port is by default `TENSORBOARD_PORT`, or else a free one. The result's `wait()` gives the address. It is
         None on ranks that don't write, and with `DISABLE_TENSORBOARD=1`.
+
+        Other keywords are TensorBoard's flags, such as `reload_interval=1`. It keeps every image, unless
+        `samples_per_plugin`, a string or a dict, gives a number for `images`.
         """
+        flags = server_flags(host, options)
         if self._follower.server is None and not is_disabled() and self._sink.is_active():
-            self._follower.server = Server(self._sink.log_dir, host, port, self._errors)
+            self._follower.server = Server(self._sink.log_dir, port, flags, self._errors)
         return self._follower.server
 
     def flush(self) -> None:
@@ -270,10 +274,10 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
                 raise
             # The user's own error matters more, and must be the one that reaches them.
             with contextlib.suppress(TrackerWarning):
-                warnings.warn(str(error), TrackerWarning, stacklevel=2)
+                warn(str(error))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("add_") or name == "get_logdir":  # As on Ignite's logger.
+        if name.startswith("add_") or name in _OF_THE_WRITER:  # As on Ignite's logger.
             return getattr(self.writer, name)
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 

@@ -17,6 +17,7 @@ from ignite_trackers.handlers.monitor_runner import finding_line, running
 from ignite_trackers.handlers.reducer import FOR_MONITORS, ensure_reducer
 from ignite_trackers.metrics.means import Means
 from ignite_trackers.metrics.stats import MetricKey
+from ignite_trackers.writer.run_writer import RunWriter
 
 
 class Monitor:
@@ -185,7 +186,7 @@ class Monitor:
     def _pending_notes(self, only_stock: bool = False) -> list[dict[str, Any]]:
         subscriptions = self._context.subscriptions if self._context else None
         by_logger = subscriptions.by_logger() if subscriptions else []
-        return [each.notes for logger, each in by_logger if not (only_stock and "_attachments" in vars(logger))]
+        return [each.notes for logger, each in by_logger if not (only_stock and _is_ours(logger))]
 
     def _is_reader(self) -> bool:
         """Whether this rank reads the windows. One that doesn't leaves it to those that do to store what it finds."""
@@ -224,3 +225,8 @@ def _remove(monitor: Monitor, context: EngineContext) -> None:
     runner.monitors = [other for other in runner.monitors if other is not monitor]
     if not runner.monitors and not context.recorded and context.reducer and context.reducer.role == FOR_MONITORS:
         context.remove_part("reducer")
+
+
+def _is_ours(logger: object) -> bool:
+    """The loggers' modules import this one, so their class can't be named here."""
+    return isinstance(vars(logger).get("_sink"), RunWriter)

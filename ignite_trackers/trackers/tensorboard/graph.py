@@ -29,8 +29,10 @@ class Model(torch.nn.Module):
 def _tensors_in(output: Any) -> Iterator[torch.Tensor]:
     if isinstance(output, torch.Tensor):
         yield output
-    elif isinstance(output, (Mapping, list, tuple)):
-        for item in output.values() if isinstance(output, Mapping) else output:
+    elif isinstance(output, Mapping):
+        yield from _tensors_in(list(output.values()))
+    elif isinstance(output, (list, tuple)):
+        for item in output:
             yield from _tensors_in(item)
     elif hasattr(output, "__dataclass_fields__"):
         yield from _tensors_in(vars(output))
@@ -44,9 +46,10 @@ def trace_graph(model: Any, inputs: Any) -> Graph:
     if any(map(is_dtensor, model.parameters())) or any("FullySharded" in type(m).__name__ for m in model.modules()):
         raise TypeError("a sharded model can't be traced on one rank; draw it before you shard it")
     keywords = isinstance(inputs, Mapping) and inputs.keys() <= inspect.signature(model.forward).parameters.keys()
-    arguments = (
-        tuple(inputs.values()) if keywords else tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,)
-    )
+    if keywords:
+        arguments = tuple(inputs.values())
+    else:
+        arguments = tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,)
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with _left_as_it_is(model), torch.random.fork_rng(gpus), torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # That the trace holds for these inputs only, which is all that is asked.

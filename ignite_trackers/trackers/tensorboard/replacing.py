@@ -116,8 +116,10 @@ class CurveEditor:
     def _find(self, tags: set[str], step: int) -> tuple[dict[str, list[Point]], set[str]]:
         """The points at the end of each curve from `step` on, the last first, and the tags that have one before."""
         later: dict[str, list[Point]] = defaultdict(list)
+        if not tags:
+            return later, tags
         sought = {tag: tag.encode() for tag in tags}
-        for path, stored in self._points_backward(sought) if tags else ():
+        for path, stored in self._points_backward(sought):
             for tag in sought.keys() & {value.tag for value in stored.event.summary.value}:
                 if stored.event.step < step:
                     del sought[tag]

@@ -3,10 +3,12 @@
 import contextlib
 import os
 import re
+import shlex
 import subprocess
 import sys
 import threading
 from collections import deque
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +31,31 @@ def is_disabled() -> bool:
     return os.environ.get("DISABLE_TENSORBOARD", "").lower() not in ("", "0", "false", "no")
 
 
+def server_flags(host: str, options: Mapping[str, Any]) -> list[str]:
+    """By default TensorBoard keeps only ten images of each key. With 0 it keeps them all."""
+    if taken := options.keys() & {"logdir", "logdir_spec"}:
+        raise TypeError(f"The server shows the run's folder, so it takes no {taken.pop()}")
+    samples = options.get("samples_per_plugin") or {}
+    if isinstance(samples, str):
+        samples = dict(pair.strip().partition("=")[::2] for pair in samples.split(","))
+    listed = ",".join(f"{plugin}={count}" for plugin, count in {"images": 0, **samples}.items())
+    flags = {**options, "samples_per_plugin": listed}
+    # The one flag that takes no value stands in place of the host.
+    address = "--bind_all" if flags.pop("bind_all", False) else f"--host={host}"
+    return [address, *(f"--{name}={_flag_text(value)}" for name, value in flags.items() if value is not None)]
+
+
+def _flag_text(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
 class Server:
     """`url` is its address once it is up. `wait` waits for that, and gives None if it could not start."""
 
-    def __init__(self, folder: Path, host: str, port: int | None, errors: ErrorReporter) -> None:
+    def __init__(self, folder: Path, port: int | None, flags: list[str], errors: ErrorReporter) -> None:
         self.url: str | None = None
         self._folder = folder
-        self._host = host
+        self._flags = flags
         self._errors = errors
         self._port = os.environ.get("TENSORBOARD_PORT") or "0" if port is None else str(port)
         self._cell = _reserve_notebook_output()
@@ -79,13 +99,16 @@ class Server:
                     raise RuntimeError(last_words or "it printed nothing")
         except (OSError, RuntimeError) as error:
             what = "stopped" if self.url else "could not start"
-            self._errors.report("server", f"TensorBoard's server {what}, and training goes on. {describe(error)}")
+            advice = f"Check the options of serve(), or run: tensorboard --logdir {shlex.quote(str(self._folder))}"
+            self._errors.report(
+                "server", f"TensorBoard's server {what}, and training goes on. {describe(error)}\n{advice}"
+            )
         finally:
             self.url = None
             self._settled.set()
 
     def _run_once(self) -> str:
-        command = [sys.executable, "-c", _MAIN, f"--logdir={self._folder}", f"--host={self._host}"]
+        command = [sys.executable, "-c", _MAIN, f"--logdir={self._folder}", *self._flags]
         with self._lock:
             if self._stopping:
                 return ""

@@ -14,7 +14,7 @@ import numpy as np
 from ignite_trackers.core.config import config_rows
 from ignite_trackers.core.errors import ErrorReporter, describe
 from ignite_trackers.core.record import Record
-from ignite_trackers.media.encoding import Bins, EncodedImage
+from ignite_trackers.media.encoding import EncodedImage
 from ignite_trackers.media.tabular import MediaCell, cell_text
 from ignite_trackers.storage.media_files import store_media
 
@@ -74,9 +74,13 @@ def _image(key: str, picture: EncodedImage) -> Value:
     }
 
 
-def _histogram(key: str, bins: Bins) -> Value:
+def _histogram(key: str, histogram: Any) -> Value:
+    """TensorBoard stores upper edges, and takes the lowest value for the first edge. An empty bin holds another."""
+    bins = histogram.bins
     fields = {"min": bins.min, "max": bins.max, "num": sum(bins.counts), "sum": bins.sum}
     buckets = {"bucket_limit": bins.edges[1:] or [0.0], "bucket": bins.counts or [0]}
+    if bins.counts and histogram.metadata().get("given_edges"):
+        buckets = {"bucket_limit": bins.edges, "bucket": [0, *bins.counts]}
     return {"tag": key, "histo": {**fields, **buckets, "sum_squares": bins.sum_squares}}
 
 
@@ -162,7 +166,7 @@ _FORMS: dict[str, Callable[[str, Any], Iterable[Value]]] = {
     "image": lambda key, image: [_image(key, image.png)],
     "video": lambda key, video: [_image(key, video.gif)],
     "text": lambda key, text: [_text(key, text.text if text.markdown else literal(text.text))],
-    "histogram": lambda key, histogram: [_histogram(key, histogram.bins)],
+    "histogram": lambda key, histogram: [_histogram(key, histogram)],
     "audio": lambda key, audio: [_audio(key, audio.wav)],
     "point cloud": _mesh,
     "table": _markdown_table,

@@ -1,5 +1,6 @@
 """The TensorBoard destination."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -91,6 +92,9 @@ class TensorboardTracker(FileTracker):
 
     def _write(self, record: Record) -> None:
         phase = record.phase if self._split_phases and record.phase else ""
+        if trial := (record.notes or {}).get("trial"):
+            self._write_trial(trial["name"], dataclasses.replace(record, config=trial["config"]))
+            return
         if phase:
             record = _without_phase(record, phase)
         events = self._events(record)
@@ -101,8 +105,17 @@ class TensorboardTracker(FileTracker):
             event, moved = self._editors[phase].make_room(self._format.Event.FromString(events[0]))
             events[0] = event.SerializeToString()
         if events:
-            marker = self._format.position_marker(record.position, record.step, record.time)
-            self._file_of(phase).append(b"".join([moved, *(marker + self._format.framed(event) for event in events)]))
+            self._file_of(phase).append(moved + self._framed(record, events))
+
+    def _write_trial(self, name: str, record: Record) -> None:
+        file = self._file_of(name)
+        file.append(self._framed(record, self._events(record)))
+        with contextlib.suppress(OSError):  # The record is taken, and the next flush tries again.
+            file.close()  # A search may have more trials than a process has descriptors.
+
+    def _framed(self, record: Record, events: list[bytes]) -> bytes:
+        marker = self._format.position_marker(record.position, record.step, record.time)
+        return b"".join([marker + self._format.framed(event) for event in events])
 
     def _events(self, record: Record) -> list[bytes]:
         if (

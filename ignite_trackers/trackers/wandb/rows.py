@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.finding import URGENT_KINDS
 from ignite_trackers.core.record import Record
 from ignite_trackers.media.tabular import MediaCell
 from ignite_trackers.storage.disk import safe_name
@@ -52,7 +53,7 @@ class WandbRows:
         for finding in (record.notes or {}).get("findings", ()):
             self.run.summary[f"findings/{finding['kind']}"] = finding["message"]
             if record.time > self._began - _SECONDS_OF_NEWS:  # A replay brings old news.
-                level = "ERROR" if finding["kind"] in ("failed", "nonfinite", "stall") else "WARN"
+                level = "ERROR" if finding["kind"] in URGENT_KINDS else "WARN"
                 self.run.alert(finding["kind"][:_LONGEST_TITLE], finding["message"][:_LONGEST_ALERT], level)
         if not record.media:
             self._log(dict(record.scalars), record)
@@ -144,7 +145,9 @@ class WandbRows:
                 clouds = [wandb.Object3D(points, caption=media.caption) for points in media.points]
                 return clouds[0] if len(clouds) == 1 else clouds
             case "graph" | "tensorboard summary":
-                message = f"W&B can't show a {media.kind}, so it leaves out {key!r} and its like."
+                message = (
+                    f"W&B can't show a {media.kind}, so it leaves out {key!r} and its like. See them in TensorBoard."
+                )
                 self._errors.report(("W&B", media.kind), message)
             case "file":
                 self._upload(Path(FILES, safe_name(key)), media.data)
