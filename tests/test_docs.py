@@ -3,7 +3,6 @@
 import doctest
 import math
 import re
-import signal
 from pathlib import Path
 
 import pytest
@@ -13,13 +12,14 @@ from ignite.engine import Engine, Events
 import ignite_trackers
 from ignite_trackers.core import at_exit
 from ignite_trackers.metrics.means import Means
+from tests.support.manual import RECIPES, ROOT, snippets_in
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPETS = {
     f"{page.stem}-{index}": code
     for page in PAGES
-    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+    if page != RECIPES  # Those have tests of their own.
+    for index, code in enumerate(snippets_in(page.read_text(encoding="utf-8")))
 }
 PUBLIC = {name: getattr(ignite_trackers, name) for name in ignite_trackers.__all__}
 
@@ -39,9 +39,7 @@ def namespace(tmp_path, monkeypatch):
 
     given = {"model": model, "optimizer": optimizer, "loader": [torch.rand(2, 3, 8, 8)] * 4, "rank": 0}
     engines = {"trainer": Engine(step), "evaluator": Engine(step), "logger": ignite_trackers.TrackerLogger("runs/docs")}
-    on_sigterm = signal.getsignal(signal.SIGTERM)
     yield {**PUBLIC, **given, **engines, "Engine": Engine, "math": math, "torch": torch, "Events": Events, "Path": Path}
-    signal.signal(signal.SIGTERM, on_sigterm)
     for logger in at_exit.open_owners():
         logger.close()
 
@@ -60,5 +58,9 @@ def test_a_public_name_has_an_example_that_works(name, namespace):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)", page.read_text(encoding="utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]

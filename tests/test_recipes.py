@@ -1,0 +1,123 @@
+"""The manual's recipes as they are printed, and what they log. The one for Slurm is among the tests of signals."""
+
+import math
+import shlex
+
+import pytest
+import torch
+
+import ignite_trackers
+from ignite_trackers import TrackerLogger, read_run
+from ignite_trackers.runs.cli import main
+from tests.support.manual import recipes
+
+
+@pytest.fixture
+def cook(tmp_path, monkeypatch):
+    """Runs a recipe, and gives its variables."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(heading):
+        torch.manual_seed(0)
+        exec(recipes()[heading], variables := {"__name__": "recipe"})
+        return variables
+
+    return run
+
+
+def overhear(monkeypatch, name, wanted):
+    """The values that are recorded under one key."""
+    heard, record = [], getattr(ignite_trackers, name)
+
+    def listen(key, value, **options):
+        if key == wanted:
+            heard.append(value.detach().clone())
+        record(key, value, **options)
+
+    monkeypatch.setattr(ignite_trackers, name, listen)
+    return heard
+
+
+def values_of(run, key):
+    return [value for _, value in run.scalars(key)]
+
+
+def test_there_is_no_recipe_without_a_test():
+    assert len(recipes()) == 7
+
+
+def test_a_language_model(cook, monkeypatch):
+    losses = overhear(monkeypatch, "record_loss", "ce")
+    cook("A language model")
+    run = read_run("runs/language")
+    means = (torch.stack(losses).view(5, 3) @ torch.tensor([12.0, 28, 60]) / 100).tolist()
+    assert values_of(run, "loss-train/ce") == pytest.approx(means, rel=1e-5)
+    assert values_of(run, "metrics-train/perplexity") == pytest.approx([*map(math.exp, means)], rel=1e-5)
+    assert values_of(run, "throughput-train/tokens_seen") == [100, 200, 300, 400, 500]
+    assert max(values_of(run, "metrics-train/grad_norm")) > 1
+    assert run.findings == []
+
+
+def test_a_gan(cook):
+    models = cook("A GAN")["models"]
+    run = read_run("runs/gan")
+    for name, model in models.items():
+        norm = torch.nn.utils.parameters_to_vector(model.parameters()).norm().item()
+        assert values_of(run, f"grad-train/{name}/weight_norm")[-1] == pytest.approx(norm, rel=1e-5)
+        assert values_of(run, f"lr-train/{name}/0") == [0.01] * 3
+        assert len(run.scalars(f"loss-train/{name}")) == len(run.scalars(f"grad-train/{name}/norm")) == 3
+    assert [step for step, _ in run.media["train/samples"]] == [10, 20, 30]
+    assert run.findings == []
+
+
+def test_reinforcement_learning(cook, monkeypatch):
+    returns = overhear(monkeypatch, "record_metric", "return")
+    cook("Reinforcement learning")
+    run = read_run("runs/rl")
+    assert {0, 1, 2} <= set(map(len, returns))
+    means = [pytest.approx(torch.cat(window).mean().item()) for window in (returns[:100], returns[100:])]
+    assert run.scalars("metrics-train/return") == list(zip([3200, 6400], means, strict=True))
+    assert run.findings == []
+
+
+def test_segmentation(cook):
+    metrics = cook("Segmentation")["evaluator"].state.metrics
+    run = read_run("runs/segmentation")
+    logged = [run.scalars(f"metrics-val/iou/{name}") for name in ("road", "tree", "sky")]
+    assert logged == [[(30, pytest.approx(value))] for value in metrics["iou"].tolist()]
+    assert values_of(run, "metrics-val/miou")[0] > 0.7
+    pictures = {key for key, points in run.media.items() if points[0][1]["kind"] == "image"}
+    assert pictures == {"metrics-val/confusion", "val/predicted", "val/true"}
+
+
+def test_a_sweep(cook, capsys, tmp_path):
+    summary = cook("A sweep")["summary"]
+    starts = [torch.randn(8, generator=torch.Generator().manual_seed(seed)).square().mean() for seed in range(3)]
+    for lr, mean, count in summary.reset_index()[["lr", "mean", "count"]].to_numpy():
+        shrunk = sum((1 - lr / 4) ** (2 * step) for step in range(20, 30)) / 10
+        assert (mean, count) == (pytest.approx(sum(starts).item() / 3 * shrunk, rel=1e-4), 3)
+    assert (tmp_path / "sweep.pdf").read_bytes().startswith(b"%PDF")
+    capsys.readouterr()
+    assert main(shlex.split("compare runs/sweep --by mse --over seed")) == 0
+    assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()] == ["lr", "0.1", "0.001"]
+
+
+def test_hugging_faces_trainer_also_after_a_resume(cook):
+    given = cook("Hugging Face's Trainer")
+
+    def assert_same_as(trainer):
+        run = read_run("runs/hf")
+        for ours, theirs in {"train/loss": "loss", "val/loss": "eval_loss", "train/grad_norm": "grad_norm"}.items():
+            assert run.scalars(ours) == [
+                (row["step"], row[theirs]) for row in trainer.state.log_history if theirs in row
+            ]
+        assert [step for step, _ in run.scalars("train/loss")] == [2, 4, 6, 8, 10, 12]
+        assert (run.status, run.config["logging_steps"], run.findings) == ("finished", 2, [])
+
+    assert_same_as(given["trainer"])
+    other = [{"input_ids": torch.arange(8, 16), "labels": torch.arange(8, 16)}] * 32
+    with TrackerLogger("runs/hf") as logger:
+        options = {"train_dataset": other, "eval_dataset": other, "callbacks": [given["TrackerCallback"](logger)]}
+        trainer = given["Trainer"](given["model"], given["args"], **options)
+        trainer.train(resume_from_checkpoint="checkpoints/checkpoint-4")
+    assert_same_as(trainer)
