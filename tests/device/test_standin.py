@@ -17,6 +17,8 @@ from ignite_trackers import (
     TrackerError,
     TrackerLogger,
     read_run,
+    record_loss,
+    record_metric,
     setup_tracking,
     timed,
 )
@@ -223,3 +225,26 @@ def test_a_collective_that_never_ends_is_aborted_and_leaves_the_job_alone():
     for rank, (outcome, (warning,)) in enumerate(run_ranks(stuck_collective, 2)):
         assert outcome == ([(rank + 1, True), (1.5, False)], 1, False)
         assert "in the middle of combining a window" in warning
+
+
+def recorded_on_the_device(rank, folder):
+    put = standin.install()
+    loss, weight, returns = put(0.0), put(1), put([10.0, 20.0])
+
+    def step(engine, batch):
+        record_loss("by batch", loss)
+        record_loss("by weight", loss, weight=weight)
+        record_metric("return", returns)
+        record_metric("most", returns, reduction="max")
+        loss.add_(10), weight.add_(2), returns.add_(10)
+
+    trainer = Engine(step)
+    with setup_tracking(folder, trainer, trackers="jsonl"):
+        trainer.run([torch.zeros(9), torch.zeros(1)])
+        return list(stats.waits)
+
+
+def test_recording_never_waits_for_the_device(folder):
+    assert on_standin(recorded_on_the_device, folder) == [[]]
+    keys = ("loss-train/by batch", "loss-train/by weight", "metrics-train/return", "metrics-train/most")
+    assert [read_run(folder).scalars(key) for key in keys] == [[(2, value)] for value in (1, 7.5, 20, 30)]

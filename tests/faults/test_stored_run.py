@@ -358,3 +358,13 @@ def test_event_files_of_release_0_1_in_a_folder_of_their_own_are_resumed(tmp_pat
     with TrackerLogger(folder, ["jsonl", TensorboardTracker(tmp_path / "board")]) as logger:
         loop(logger, 2, 3, 4)
     assert EventFiles(tmp_path / "board").scalars("a") == flat(1, 1, 2) + flat(2, 3, 4)
+
+
+def test_crashes_in_the_first_step_of_a_new_folder_do_not_pile_up(tmp_path, folder):
+    for _ in range(4):
+        with pytest.raises(ZeroDivisionError):
+            train(folder, lambda: 1 / 0, 3)
+    assert read_run(folder).status == "failed"
+    train(folder, 1, 3)
+    assert (curve(folder, LOSS), read_run(folder).status, read_run(folder).findings) == (flat(1, 1, 3), "finished", [])
+    assert [path.parent for path in tmp_path.rglob("metrics*.jsonl")] == [folder]

@@ -13,6 +13,7 @@ from ignite_trackers import (
     MetricLogger,
     MetricLoggingHandler,
     ThroughputMonitor,
+    TrackerError,
     TrackerLogger,
     read_run,
     record_loss,
@@ -202,3 +203,31 @@ def send_meters(rank):
 def test_a_metric_logger_sends_its_weighted_means_since_the_last_time():
     assert send_meters(0) == (pytest.approx([2, math.nan, 3.5], nan_ok=True), 8)
     assert run_ranks(send_meters, 2)[0].value == (pytest.approx([3.5, math.nan, 4.5], nan_ok=True), 8)
+
+
+@pytest.mark.parametrize(
+    ("value", "derive", "cause"), [("a", lambda means: 1, "'recorded'"), (1, lambda means: 1 / 0, "ZeroDivisionError")]
+)
+def test_strict_raises_for_a_recorded_or_derived_value(folder, value, derive, cause):
+    trainer = Engine(lambda engine, batch: record_metric("recorded", value) or 1.0)
+    with (
+        pytest.raises(TrackerError, match=cause),
+        setup_tracking(folder, trainer, trackers="jsonl", derived={"derived": derive}, strict=True),
+    ):
+        trainer.run([0])
+
+
+def record_on_two_ranks(rank, folder):
+    def step(engine, batch):
+        record_loss("ce", (1, 3)[rank])
+        record_metric("return", ([10, 20, 30], [100])[rank])
+
+    trainer = Engine(step)
+    with setup_tracking(folder, trainer, trackers="jsonl", derived={"square": lambda means: means.losses["ce"] ** 2}):
+        trainer.run([torch.zeros((3, 1)[rank])])
+
+
+def test_recorded_values_are_weighted_over_the_ranks_before_anything_is_derived(folder):
+    assert run_ranks(record_on_two_ranks, 2, folder) == [(None, [])] * 2
+    keys = ("loss-train/ce", "metrics-train/square", "metrics-train/return")
+    assert [read_run(folder).scalars(key) for key in keys] == [[(1, 1.5)], [(1, 2.25)], [(1, 40)]]

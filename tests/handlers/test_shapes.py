@@ -171,3 +171,13 @@ def test_masked_values_are_skipped_and_a_metric_object_gets_advice(tmp_path, red
     logged, warned = one_window(tmp_path, [{"metrics_dict": values}], reduce, class_names=["x", "y"], log_timings=False)
     assert logged == {"metrics-t/c/y": 2}
     assert ["log its compute()" in text for text in warned] == [True]
+
+
+def test_a_nan_loss_beside_a_metrics_dict_is_logged_and_found(folder):
+    trainer = echo()
+    with our_warnings(), setup_tracking(folder, trainer, trackers="jsonl"):
+        trainer.run([{"loss": loss, "metrics_dict": {"accuracy": 0.5}} for loss in (1.0, np.nan)])
+    run = read_run(folder)
+    assert run.scalars("loss-train/loss") == [(2, pytest.approx(np.nan, nan_ok=True))]
+    assert run.scalars("metrics-train/accuracy") == [(2, 0.5)]
+    assert [(finding["kind"], finding["step"]) for finding in run.findings] == [("nonfinite", 2)]

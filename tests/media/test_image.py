@@ -4,10 +4,12 @@ import types
 import matplotlib.pyplot as plt
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 import pytest
 import torch
 
 from ignite_trackers import Figure, Image
+from ignite_trackers.media.fonts import font_for
 from ignite_trackers.media.heat_map import HeatMap
 from tests.support.events import decode
 
@@ -108,7 +110,16 @@ def test_a_heat_map_of_any_size_with_nan_stays_small(count):
     assert max(shown(HeatMap(torch.full((count, count), torch.nan), ["n" * 99] * count)).shape) < 1500
 
 
-@pytest.mark.parametrize("names", [("café", "cafè"), ("кошка", "мышка")])
+@pytest.mark.parametrize("names", [("café", "cafè"), ("größe", "grüße"), ("кошка", "мышка")])
 def test_names_beyond_ascii_are_letters_and_not_boxes(names):
     first, second = (shown(HeatMap(np.eye(2), [name, "a long name"])) for name in names)
     assert not np.array_equal(first, second)
+
+
+def test_a_heat_map_titles_its_axes():
+    picture = PIL.Image.fromarray(shown(HeatMap(np.eye(2), ["größe", "кошка"]))).convert("L")
+    font = font_for("größe", 22)
+    for word, turned in (("predicted", picture), ("true", picture.rotate(90, expand=True))):
+        top = 0 if word == "true" else turned.height - 26
+        ink = PIL.ImageOps.invert(turned.crop((0, top, turned.width, top + 26)))
+        assert ink.crop(ink.getbbox()).size == pytest.approx(font.getmask(word).size, abs=3)

@@ -162,3 +162,26 @@ def test_memory_is_a_share_of_the_cgroups_limit(tmp_path, own, folder, files):
     (group / files[1]).write_text("1000\n")
     (group / "memory.stat").write_text(f"anon 5\n{files[2]} 10\n")
     assert host_memory(tmp_path).percent == 99
+
+
+def findings_in(folder, outputs):
+    trainer = echo()
+    with our_warnings() as warned, setup_tracking(folder, trainer, trackers="jsonl"):
+        trainer.run(outputs)
+    return [finding["message"] for finding in read_run(folder).findings], warned
+
+
+def test_a_nan_in_the_same_window_does_not_cost_a_spike_its_value(folder):
+    (spike, _), _ = findings_in(folder, CURVES["a spike and a NaN in one window"][0])
+    assert "jumped to 9 at iteration 210" in spike
+
+
+def test_a_rare_regulariser_gets_one_remark_that_fits(folder):
+    (message,), warned = findings_in(folder, CURVES["a regulariser every 300th step"][0])
+    assert ("XXX" in message, warned) == (True, []), message
+
+
+def test_an_infinite_gradient_norm_among_the_metrics_gets_one_remark_that_fits(folder):
+    norms = [1, math.inf, 1] * 100
+    (message,), warned = findings_in(folder, [{"loss": 1.0, "metrics_dict": {"grad_norm": norm}} for norm in norms])
+    assert ("AMP" in message, warned) == (True, [])

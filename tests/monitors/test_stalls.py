@@ -132,3 +132,16 @@ def test_the_limit_follows_the_runs_own_pace(folder, monkeypatch):
     with setup_tracking(folder, trainer, trackers="jsonl"):
         trainer.run(range(1, 7))
     assert [(finding["kind"], finding["step"]) for finding in read_run(folder).findings] == [("stall", 6)]
+
+
+def test_the_report_on_a_run_that_still_hangs_says_where(folder):
+    def step(engine, n):
+        if n == 3 and wait_until(lambda: is_reported(folder), 30):
+            reports.append(as_text([read_run(folder)]))
+
+    trainer, reports = Engine(step), []
+    with tracked(folder, trainer):
+        trainer.run(range(1, 4))
+    (text,) = reports
+    assert all(part in text for part in ("Status: running", "stall: ", "if n == 3 and wait_until"))
+    assert "No findings." not in text

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from ignite_trackers import Audio, Histogram, Image, TrackerLogger, TrackerWarning, read_runs
+from ignite_trackers import Audio, Histogram, Image, TrackerLogger, TrackerWarning, Video, read_runs
 from ignite_trackers.runs.page import render
 from ignite_trackers.runs.plots import thin
 from tests.support.engines import our_warnings
+from tests.support.values import FRAMES
 
 
 def page_of(location):
@@ -64,3 +65,13 @@ def test_nan_hides_no_number_when_a_curve_is_thinned():
     kept = values[thin(values)]
     assert 500 in kept
     assert np.isfinite(kept).sum() > np.isnan(kept).sum() / 2 > 0
+
+
+def test_sound_video_and_histograms_are_in_the_page_itself(folder):
+    media = {"audio/wav": Audio(torch.zeros(8), 8000), "image/gif": Video(FRAMES)}
+    media["video/mp4"] = Video(FRAMES, format="mp4")
+    write(folder, {**media, "weights": Histogram(torch.arange(100), bins=4)})
+    items = {each["key"]: each["items"][0] for each in page_of(folder)[1]["media"]}
+    assert items["weights"]["counts"] == [25] * 4
+    for kind, value in media.items():
+        assert items[kind]["url"] == f"data:{kind};base64,{base64.b64encode(value.data).decode()}"

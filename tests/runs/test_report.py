@@ -173,3 +173,34 @@ def test_a_run_with_nothing_in_it(tmp_path, capsys):
     (tmp_path / "metrics.jsonl").touch()
     assert main(["report", str(tmp_path), "--html", str(tmp_path / "page.html")]) == 0
     assert "Checked: nothing" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "extremes"),
+    [
+        ([], {("lowest", "1"), ("highest", "9")}),
+        (["--lower", "temp*"], {("lowest", "1")}),
+        (["--higher", "temp*"], {("highest", "9")}),
+    ],
+)
+def test_a_name_that_does_not_tell_has_both_extremes_unless_the_user_says(folder, capsys, options, extremes):
+    with TrackerLogger(folder, "jsonl") as logger:
+        for step, value in enumerate([1, 9, 5]):
+            logger.log({"metrics-val/temperature": value}, step)
+    assert main(["report", str(folder), *options]) == 0
+    assert set(re.findall(r"(lowest|highest) (\d)", capsys.readouterr().out)) == extremes
+
+
+LINES_OF_EACH_NUMBER = """cells => cells.filter(cell => cell.innerText.includes("1.23")).map(cell => {
+    const range = document.createRange();
+    range.selectNodeContents(cell);
+    return new Set([...range.getClientRects()].map(box => box.top)).size;
+})"""
+
+
+def test_a_long_key_on_a_phone_breaks_no_number(folder, open_page):
+    with TrackerLogger(folder, "jsonl") as logger:
+        logger.log({"metrics-val/" + "decoder_layer_" * 12 + "error": -1.234e-8}, 1_000_000)
+    page = open_page(folder, viewport={"width": 390, "height": 700})
+    assert set(page.eval_on_selector_all("td", LINES_OF_EACH_NUMBER)) == {1}
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390

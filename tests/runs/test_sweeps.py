@@ -7,7 +7,7 @@ import re
 import pyarrow.parquet
 import pytest
 
-from ignite_trackers import TrackerLogger, TrackerWarning, read_runs
+from ignite_trackers import JsonlTracker, Record, TrackerLogger, TrackerWarning, read_runs
 from ignite_trackers.runs.cli import main
 from ignite_trackers.runs.direction import Directions
 from tests.support.engines import our_warnings
@@ -128,3 +128,28 @@ def test_watch_sees_a_run_that_is_being_written(folder, capsys):
 )
 def test_which_is_better(key, best):
     assert Directions().best_of(key) == best
+
+
+@pytest.mark.parametrize(("at", "mean"), [("last", 5), ("min", 2), ("max", 8)])
+def test_a_summary_at_each_runs_own_extreme(tmp_path, at, mean):
+    for seed, values in enumerate([(1, 9, 4), (7, 3, 6)]):
+        with TrackerLogger(tmp_path / str(seed), "jsonl", config={"seed": seed}) as logger:
+            for step, value in enumerate(values):
+                logger.log({"score": value}, step)
+    summary = read_runs(tmp_path / "0", tmp_path / "1").summary("score", at=at)
+    assert summary[["mean", "count"]].to_numpy().tolist() == [[mean, 2]]
+
+
+def test_the_figure_by_time_has_a_line_for_each_run(tmp_path):
+    for pace in (1, 3):
+        tracker = JsonlTracker(tmp_path / str(pace))
+        for step in range(3):
+            tracker.write(Record(step, {"loss": pace + step}, time=1e9 * pace + 10 * pace * step))
+        tracker.close()
+    (axes,) = read_runs(tmp_path).plot("loss", x="time").axes
+    lines = [line.get_xydata() for line in axes.get_lines() if len(line.get_ydata())]
+    assert [(line - [line[0, 0], 0]).tolist() for line in lines] == [
+        [[0, 1], [10, 2], [20, 3]],
+        [[0, 3], [30, 4], [60, 5]],
+    ]
+    assert axes.get_xlabel() == "seconds"

@@ -128,3 +128,13 @@ def test_without_a_uri_it_uses_a_local_database(tmp_path, monkeypatch):
         logger.log({"a": math.nan}, 1)
     ((_, value),) = curve(mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db"), tracker.run_id, "a")
     assert (math.isnan(value), logging.root.handlers) == (True, handlers)
+
+
+def test_a_given_run_is_continued_under_the_given_name_and_gets_no_secret(folder, server, client):
+    run_id = client.create_run("0").info.run_id
+    tracker = MLflowTracker(tracking_uri=server.url, run_id=run_id, name="chosen", tags={"hub_token": "s3cr3tValue"})
+    with TrackerLogger(folder, [tracker], config={"api_key": "s3cr3tOther", "max_tokens": 5}) as logger:
+        logger.log({"a": 1}, 3)
+    run = client.get_run(run_id)
+    assert (curve(client, run_id, "a"), run.info.run_name, run.info.status) == ([(3, 1)], "chosen", "FINISHED")
+    assert (run.data.params, run.data.tags["hub_token"]) == ({"api_key": "***", "max_tokens": "5"}, "***")

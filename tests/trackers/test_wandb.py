@@ -24,9 +24,11 @@ from ignite_trackers import (
     read_run,
     setup_tracking,
 )
+from ignite_trackers.runs.cli import main
 from tests.support.engines import echo, our_warnings
 from tests.support.events import decode
 from tests.support.processes import free_port, in_process
+from tests.support.waiting import eventually
 from tests.support.wandb_runs import offline_runs
 
 ITERATION = Events.ITERATION_COMPLETED
@@ -243,3 +245,35 @@ def test_the_oldest_client_that_we_allow(tmp_path):
     for name in ("own", "joined"):
         (run,) = offline_runs(tmp_path / name)
         assert (run.curve("a"), run.config, run.last("table.nrows")) == ([(8, 1)], {"lr": 1}, 2)
+
+
+def test_a_replay_keeps_the_records_times_and_has_finished_when_it_returns(folder, tmp_path):
+    with TrackerLogger(folder, "jsonl") as logger:
+        logger.writer.add_scalar("a", 1, 1, walltime=1700000000.5)
+    assert main(["replay", str(folder), "--to", "wandb", "--out", str(tmp_path / "out")]) == 0
+    (run,) = offline_runs(tmp_path / "out")
+    assert (run.last("_timestamp"), len(run.of("exit"))) == (1700000000.5, 1)
+
+
+def test_a_fork_is_passed_on(tmp_path):
+    with TrackerLogger(tmp_path, [tracker := WandbTracker(fork_from="parent?_step=3")], strict=True) as logger:
+        logger.log({"a": 1}, 4)
+        logger.flush()
+        settings = eventually(lambda: tracker.run).settings
+    assert (settings.fork_from.run, settings.fork_from.value, settings.resume) == ("parent", 3, None)
+
+
+def as_a_sweeps_trial(folder):
+    """With what W&B's agent gives the processes that it starts."""
+    (parameters := folder / "trial.yaml").write_text("wandb_version: 1\nlr:\n  value: 0.5\n")
+    os.environ.update(WANDB_SWEEP_ID="search", WANDB_RUN_ID="trial", WANDB_SWEEP_PARAM_PATH=str(parameters))
+    os.environ.pop("WANDB_SERVICE", None)
+    with TrackerLogger(folder, "wandb", config={"depth": 2}, strict=True) as logger:
+        logger.log({"a": 1}, 1)
+
+
+def test_a_sweeps_trial_keeps_its_id_and_its_settings(tmp_path):
+    assert in_process(as_a_sweeps_trial, tmp_path) == 0
+    (run,) = offline_runs(tmp_path)
+    assert (run.info["run_id"], run.info["sweep_id"]) == ("trial", "search")
+    assert (run.config, run.curve("a")) == ({"lr": 0.5, "depth": 2}, [(1, 1)])

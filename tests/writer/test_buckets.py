@@ -1,5 +1,6 @@
 """A URL as the run's folder: in memory, and with s3fs against moto."""
 
+import json
 import os
 import shlex
 import signal
@@ -10,7 +11,7 @@ import fsspec
 import pytest
 import torch
 
-from ignite_trackers import Image, JsonlTracker, TrackerLogger, read_run, setup_tracking
+from ignite_trackers import Image, JsonlTracker, TrackerLogger, read_run, read_runs, setup_tracking
 from ignite_trackers.core import at_exit
 from ignite_trackers.core.threads import wait_until
 from ignite_trackers.runs.cli import main
@@ -174,3 +175,19 @@ def test_what_is_wrong_with_a_url_is_named(tmp_path, monkeypatch):
     with pytest.raises(FileNotFoundError, match="no run at memory://nothing"):
         read_run("memory://nothing")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_commands_for_many_runs_take_a_url(capsys):
+    def printed(*arguments):
+        assert main(list(arguments)) == 0
+        return capsys.readouterr().out
+
+    url = f"memory://lab/{uuid.uuid4().hex}"
+    for name, loss in (("a", 0.75), ("b", 0.25)):
+        with TrackerLogger(f"{url}/{name}", "jsonl") as logger:
+            logger.log({"loss": loss}, 1)
+    assert read_runs(f"{url}/*").table()["loss"].tolist() == [0.75, 0.25]
+    assert [row["values"]["loss"] for row in json.loads(printed("ls", url, "--json"))] == [0.75, 0.25]
+    assert [row["mean"] for row in json.loads(printed("compare", url, "--by", "loss", "--json"))] == [0.25, 0.75]
+    assert printed("export", url).splitlines()[1:] == ["a,finished,1,0.75", "b,finished,1,0.25"]
+    assert "0.25" in printed("watch", f"{url}/b")
