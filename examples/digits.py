@@ -84,6 +84,7 @@ with setup_tracking(
     trainer.run(train_loader, max_epochs=args.epochs)
 
 if rank == 0:
-    print(f"To see the run: tensorboard --logdir {shlex.quote(args.log_dir)}")
+    print(f"For a page of the run: ignite-trackers report {shlex.quote(args.log_dir)} --html report.html")
+    print(f"For TensorBoard: tensorboard --logdir {shlex.quote(args.log_dir)}")
 if world > 1:
     dist.destroy_process_group()

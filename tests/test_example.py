@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +18,7 @@ def test_the_example_learns_and_logs(tmp_path, ranks):
     command = [sys.executable, *launcher, EXAMPLE, "--log-dir", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout.count(f"tensorboard --logdir {tmp_path}") == 1
-    assert done.stdout.count("val  step") == 5
+    assert len(re.findall(r"val +step", done.stdout)) == 5
     assert "TrackerWarning" not in done.stderr
     run = EventFiles(tmp_path)
     losses, accuracy = run.scalars("loss-train/cross_entropy"), run.scalars("metrics-val/accuracy")

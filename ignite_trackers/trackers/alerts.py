@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ignite_trackers.core.errors import describe
-from ignite_trackers.core.finding import Finding, stored_finding
+from ignite_trackers.core.finding import URGENT_KINDS, Finding, stored_finding
 from ignite_trackers.core.keys import as_patterns, is_diagnostic
 from ignite_trackers.core.libraries import import_extra
 from ignite_trackers.core.record import Record
@@ -53,7 +53,7 @@ class AlertTracker(BaseTracker):
         if "nonfinite" not in {*self._seen, *(finding.kind for finding in findings)}:
             findings += _first_nonfinite(record)
         for finding in findings:
-            is_urgent = finding.kind in _ALWAYS_AT_ONCE and finding.kind not in self._seen
+            is_urgent = finding.kind in URGENT_KINDS and finding.kind not in self._seen
             self._seen.add(finding.kind)
             if self._kinds is None or finding.kind in self._kinds:
                 if is_urgent or (not self._held and self._may_send()):
@@ -111,7 +111,7 @@ class AlertTracker(BaseTracker):
 
         def send(finding: Finding) -> None:
             title = f"{self.run_name}: {finding.kind}" if self.run_name else finding.kind
-            level = "failure" if finding.kind in _ALWAYS_AT_ONCE else "warning"
+            level = "failure" if finding.kind in URGENT_KINDS else "warning"
             if not service.notify(finding.message, title, level, body_format="text"):
                 raise ConnectionError(f"the service of target {number} can't be reached, or refused it")
 

@@ -178,7 +178,7 @@ def test_a_nan_in_the_same_window_does_not_cost_a_spike_its_value(folder):
 
 def test_a_rare_regulariser_gets_one_remark_that_fits(folder):
     (message,), warned = findings_in(folder, CURVES["a regulariser every 300th step"][0])
-    assert ("XXX" in message, warned) == (True, []), message
+    assert ("added only now and then" in message, warned) == (True, [])
 
 
 def test_an_infinite_gradient_norm_among_the_metrics_gets_one_remark_that_fits(folder):

@@ -177,6 +177,15 @@ def test_what_is_wrong_with_a_url_is_named(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_url_that_cant_be_opened_leaves_the_working_logger_as_it_is(tmp_path):
+    trainer = echo()
+    with setup_tracking(tmp_path, trainer, log_every_iters=1, trackers="jsonl"):
+        with pytest.raises(ModuleNotFoundError, match="gcsfs"):
+            setup_tracking("gs://lab/run", trainer)
+        trainer.run([1.0, 2.0])
+    assert read_run(tmp_path).scalars("loss-train/loss") == [(1, 1), (2, 2)]
+
+
 def test_the_commands_for_many_runs_take_a_url(capsys):
     def printed(*arguments):
         assert main(list(arguments)) == 0
