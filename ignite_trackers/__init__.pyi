@@ -32,8 +32,8 @@ from .media.table import Curve as Curve
 from .media.table import Table as Table
 from .media.text import Text as Text
 from .media.video import Video as Video
-from .meters.smoothing import MetricLogger as MetricLogger
-from .meters.smoothing import SmoothedValue as SmoothedValue
+from .meters.metric_logger import MetricLogger as MetricLogger
+from .meters.smoothed_value import SmoothedValue as SmoothedValue
 from .runs.live import NotebookTracker as NotebookTracker
 from .runs.run import read_run as read_run
 from .runs.runs import read_runs as read_runs
