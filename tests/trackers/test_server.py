@@ -63,9 +63,10 @@ def test_it_can_be_turned_off(tmp_path, monkeypatch, value):
         assert logger.serve() is None
 
 
-def test_it_keeps_every_image_and_takes_tensorboards_options(tmp_path):
+@pytest.mark.parametrize("loader", ["auto", False])
+def test_it_keeps_every_image_and_takes_tensorboards_options(tmp_path, loader):
     trainer = echo()
-    options = {"path_prefix": "/mine", "samples_per_plugin": "scalars=3", "reload_interval": 1}
+    options = {"path_prefix": "/mine", "samples_per_plugin": "scalars=3", "reload_interval": 1, "load_fast": loader}
     with setup_tracking(tmp_path, trainer, serve=options) as logger:
         for step in range(25):
             logger.log({"image": Image(torch.ones(2, 2)), "number": step}, step)
@@ -82,6 +83,7 @@ def test_the_servers_flags():
         "--load_fast=false",
         "--samples_per_plugin=images=5",
     ]
-    assert server_flags("127.0.0.1", {"bind_all": True}) == ["--bind_all", "--samples_per_plugin=images=0"]
+    assert server_flags("127.0.0.1", {"bind_all": True}) == ["--bind_all", "--samples_per_plugin=images=1000000"]
+    assert server_flags("::1", {"samples_per_plugin": "images=2,text=0"})[1].endswith("=images=2,text=1000000")
     with pytest.raises(TypeError, match="logdir"):
         server_flags("127.0.0.1", {"logdir": "elsewhere"})

@@ -25,6 +25,8 @@ runpy.run_module("tensorboard.main", run_name="__main__")
 """
 _ADDRESS = re.compile(r"TensorBoard \S+ at (http://\S+:(\d+)\S*)")
 _STOP_SECONDS = 5
+# TensorBoard's help says that 0 samples means all, but its dashboards then show none.
+_ALL_SAMPLES = 1_000_000
 
 
 def is_disabled() -> bool:
@@ -32,13 +34,14 @@ def is_disabled() -> bool:
 
 
 def server_flags(host: str, options: Mapping[str, Any]) -> list[str]:
-    """By default TensorBoard keeps only ten images of each key. With 0 it keeps them all."""
+    """By default TensorBoard keeps only ten images of each key."""
     if taken := options.keys() & {"logdir", "logdir_spec"}:
         raise TypeError(f"The server shows the run's folder, so it takes no {taken.pop()}")
     samples = options.get("samples_per_plugin") or {}
     if isinstance(samples, str):
         samples = dict(pair.strip().partition("=")[::2] for pair in samples.split(","))
-    listed = ",".join(f"{plugin}={count}" for plugin, count in {"images": 0, **samples}.items())
+    samples = {"images": 0, **samples}
+    listed = ",".join(f"{plugin}={int(count) or _ALL_SAMPLES}" for plugin, count in samples.items())
     flags = {**options, "samples_per_plugin": listed}
     # The one flag that takes no value stands in place of the host.
     address = "--bind_all" if flags.pop("bind_all", False) else f"--host={host}"
