@@ -36,6 +36,8 @@ def stored_records(history: History, errors: ErrorReporter) -> Iterator[Record]:
         if number in blanks:
             blanks[number] = copy.deepcopy(record)
         record.notes = line.get("notes")
+        if _has_trials(history):
+            record.config = line.get("config")
         record.scalars = dict(_in_order(history.scalars, line["scalars"], number))
         for key, entry in _in_order(history.media, line.get("media", {}), number):
             add_media(record, key, entry)
@@ -48,6 +50,11 @@ def stored_records(history: History, errors: ErrorReporter) -> Iterator[Record]:
             else:
                 add_media(record, key, value)
             yield record
+
+
+def _has_trials(history: History) -> bool:
+    """Each call of `add_hparams` has its own settings, so they are sent as they were logged, and not merged."""
+    return "trial" in history.notes
 
 
 def _in_order(by_key: dict[str, Series], keys: Iterable[str], line: int) -> Iterator[tuple[str, Any]]:
@@ -69,7 +76,7 @@ def replay(history: History, tracker: BaseTracker, folder: Path, run_id: str | N
         run = RunInfo(folder, folder, run_id or new_run_id(), history.name, None, errors)
         tracker.run_name = history.name or history.path.parent.name
         tracker.open_run(run)
-        if history.config:
+        if history.config and not _has_trials(history):
             tracker.write(Record(0, config=run.masker.config(history.config)))  # Release 0.1.0 masked nothing.
             run.masker.announce()
         records = tqdm(stored_records(history, errors), total=len(history.lines), unit=" records", desc="Replaying")

@@ -36,7 +36,7 @@ def content(plugin, array):
         return [np.asarray(frame.convert("RGB")).tolist() for frame in frames]
     if plugin == "histograms":
         return [bucket for bucket in array.tolist() if bucket[2]]
-    return array.tolist()
+    return array.ravel().tolist() if plugin == "text" else array.tolist()
 
 
 def as_tensorboard_reads(folder, times=False):
@@ -49,6 +49,8 @@ def as_tensorboard_reads(folder, times=False):
             if plugin.plugin_name == "hparams":
                 settings = HParamsPluginData.FromString(plugin.content).session_start_info.hparams
                 read.update({(run, "hparams", name): value.number_value for name, value in settings.items()})
+                continue
+            if tag == "config":  # Ours alone shows the settings as text too.
                 continue
             read[run, plugin.plugin_name, tag.removesuffix("/text_summary")] = [
                 (point.step, times and point.wall_time, content(plugin.plugin_name, make_ndarray(point.tensor_proto)))
@@ -89,10 +91,10 @@ def histograms(writer):
 
 
 def for_tensorboard_alone(writer):
+    writer.add_custom_scalars({"losses": {"both": ["Multiline", ["a", "b"]]}})
     writer.add_text("text", "**bold**", 1)
     writer.add_pr_curve("pr", torch.tensor([0, 1, 1]), torch.tensor([0.2, 0.7, 0.4]), 2, num_thresholds=5)
     writer.add_mesh("mesh", torch.eye(3)[None], faces=torch.tensor([[[0, 1, 2]]]), global_step=3)
-    writer.add_custom_scalars({"losses": {"both": ["Multiline", ["a", "b"]]}})
 
 
 def file_writer(writer):
@@ -189,7 +191,7 @@ def test_each_call_of_add_hparams_is_a_row_of_the_table_also_after_a_replay(tmp_
     assert trials_in(tmp_path / "ours") == trials_in(tmp_path / "torch")
     assert read_run(tmp_path / "ours").scalars("score") == [(0, 2), (0, 4), (0, 8)]
     assert main(["replay", str(tmp_path / "ours"), "--to", "tensorboard", "--out", str(tmp_path / "again")]) == 0
-    assert trials_in(tmp_path / "again").items() >= {0.25: [(0, False, 4)]}.items()
+    assert trials_in(tmp_path / "again") == trials_in(tmp_path / "torch")
 
 
 def test_a_trials_name_stays_inside_the_folder(tmp_path):
