@@ -68,6 +68,11 @@ def width_of(text: str) -> int:
     return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
 
 
+def padded(text: str, width: int) -> str:
+    """Like `str.ljust`, in a terminal's columns."""
+    return text + " " * (width - width_of(text))
+
+
 def shortened(text: str, width: int) -> str:
     """Without its middle, since names and keys mostly differ at an end."""
     kept = min(len(text), width)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from ignite_trackers.core.errors import as_shown
-from ignite_trackers.core.formatting import encodable, printable, shortened, width_of
+from ignite_trackers.core.formatting import encodable, padded, printable, shortened, width_of
 
 _GAP = "  "
 _NARROWEST = 14
@@ -33,9 +33,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     lines = []
     for row in cells:
         shown = [shortened(cell, width) for cell, width in zip(row, widths, strict=False)]
-        lines.append(
-            _GAP.join(cell + " " * (width - width_of(cell)) for cell, width in zip(shown, widths, strict=True)).rstrip()
-        )
+        lines.append(_GAP.join(map(padded, shown, widths)).rstrip())
     if len(widths) < len(header):
         lines.append(shortened(f"({len(header) - len(widths)} more columns with --json)", room))
     return "\n".join(lines)

@@ -124,7 +124,7 @@ def test_the_last_line_is_the_outcome(tmp_path, stream, error, outcome):
 
 def test_columns_line_up_whatever_the_values_and_if_one_is_missing(tmp_path):
     trainer, stream = echo(), io.StringIO()
-    rows = [{"损失": value, "b": 1 / value, "last": 1} for value in (1, 1234.5, 0.00012345, 3e-9, 0.5)] * 3
+    rows = [{"损失": value, "b": 1 / value, "last": 1} for value in (1, 1234.5, 0.00012345, 3e-6, 0.5)] * 3
     del rows[1]["b"]
     with setup_tracking(tmp_path, trainer, log_every_iters=1, trackers=[ConsoleTracker(stream)]):
         trainer.run([{"metrics_dict": row} for row in rows])

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ignite_trackers.core.formatting import clock_time, number, short_time
+from ignite_trackers.core.formatting import clock_time, number, short_time, width_of
 from ignite_trackers.core.keys import under
 from ignite_trackers.core.record import Progress, Record
 from ignite_trackers.trackers.console.columns import Cell
@@ -17,7 +17,7 @@ _OWN_LABELS = ("epoch", "iter", "step", "eta", "peak", *TIMES)
 
 
 def _labelled(label: str, value: str, width: int = _NUMBER_WIDTH) -> Cell:
-    return Cell(label, f"{label} {value}", len(label) + 1 + width)
+    return Cell(label, f"{label} {value}", width_of(label) + 1 + width)
 
 
 def _rate(value: float, unit: str) -> Cell:

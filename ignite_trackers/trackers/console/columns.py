@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ignite_trackers.core.formatting import shortened, width_of
+from ignite_trackers.core.formatting import padded, shortened, width_of
 
 GAP = "  "
 _MOST_COLUMNS = 48
@@ -35,8 +35,8 @@ class Columns:
         for name, text, least in cells:
             if name:
                 widths[name] = max(widths.get(name, 0), width_of(text), least)
-        padded = [texts.get(name, "") + " " * (width - width_of(texts.get(name, ""))) for name, width in widths.items()]
-        return padded + [cell.text for cell in cells if not cell.name]
+        columns = [padded(texts.get(name, ""), width) for name, width in widths.items()]
+        return columns + [cell.text for cell in cells if not cell.name]
 
 
 def wrapped(parts: Sequence[str], width: int | None) -> list[str]:
