@@ -316,8 +316,11 @@ class Exchange:
             self._leave_alone(window)
 
     def _collective_failed(self, how: str) -> None:
-        self._collective.abort()
-        self._report("collective", f"A rank died or stalled in the middle of combining a window ({how}).")
+        # The abort comes last, since it frees readers who may then close the logger before a strict error is held.
+        try:
+            self._report("collective", f"A rank died or stalled in the middle of combining a window ({how}).")
+        finally:
+            self._collective.abort()
 
     def _report_missing(self, missing: dict[int, Absence]) -> None:
         for absence in dict.fromkeys(missing.values()):

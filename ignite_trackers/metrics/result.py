@@ -232,9 +232,10 @@ class WindowResult:
         }
 
     def nonfinite(self) -> list[Occurrence]:
-        """The first NaN or infinity of each loss and metric that had one, the earliest first."""
+        """The first NaN or infinity of each loss and metric that had one: the earliest first, then losses first."""
         found = []
-        for column in np.flatnonzero(self.stats[BAD_AT] < math.inf).tolist():
+        columns = np.flatnonzero(self.stats[BAD_AT] < math.inf).tolist()
+        for column in sorted(columns, key=lambda column: self.keys[column].section != "loss"):
             if self.keys[column].section in ("loss", "metrics"):
                 rank = self.ranks[self.rank_stats[BAD_AT, :, column].argmin()]
                 found.append(Occurrence(self.keys[column].name, int(self.stats[BAD_AT, column]), rank))

@@ -188,9 +188,10 @@ class HealthMonitor(SingleMonitor):
         return [finding for finding in in_order if finding.kind == "nonfinite" or self._losses.is_news(finding)]
 
     def _nonfinite_in(self, layout: Layout, numbers: list[float], iteration: int) -> Iterable[Finding | None]:
-        for key, value in zip(layout.keys, numbers, strict=True):
-            if key.section in ("loss", "metrics") and not math.isfinite(value):
-                yield self._losses.nonfinite(key.name, key.section == "loss", iteration, self._own_rank)
+        for section in ("loss", "metrics"):  # If both are hit, the finding names the loss.
+            for key, value in zip(layout.keys, numbers, strict=True):
+                if key.section == section and not math.isfinite(value):
+                    yield self._losses.nonfinite(key.name, section == "loss", iteration, self._own_rank)
 
     def _hear(self, content: list[Any]) -> None:
         finding = Finding(*content[0])
