@@ -19,7 +19,8 @@ def test_the_example_learns_and_logs(tmp_path, ranks):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout.count(f"tensorboard --logdir {tmp_path}") == 1
     assert len(re.findall(r"val +step", done.stdout)) == 5
-    assert "TrackerWarning" not in done.stderr
+    # A healthy run prints only its progress. The launcher has remarks of its own.
+    assert "TrackerWarning" not in done.stderr if launcher else done.stderr == ""
     run = EventFiles(tmp_path)
     losses, accuracy = run.scalars("loss-train/cross_entropy"), run.scalars("metrics-val/accuracy")
     assert losses[-1][1] < losses[0][1] / 2

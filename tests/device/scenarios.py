@@ -4,7 +4,17 @@ import numpy as np
 import torch
 from ignite.engine import Engine, Events
 
-from ignite_trackers import Audio, Histogram, Image, MetricLoggingHandler, PointCloud, Video, read_run, setup_tracking
+from ignite_trackers import (
+    Audio,
+    Histogram,
+    Image,
+    MetricLoggingHandler,
+    PointCloud,
+    Video,
+    read_run,
+    record_metric,
+    setup_tracking,
+)
 from tests.support.events import EventFiles
 
 
@@ -24,6 +34,7 @@ class EveryPath:
         self.loss += 1
         self.picture += 0.2
         self.optimizer.step()
+        record_metric("recorded", self.loss, weight=self.tokens)
         losses = {"a": self.loss, "half": self.half, "host": 2.0}
         return {"loss_dict": losses, "metrics_dict": {"count": self.count, "per_class": self.values[:3]}}
 
@@ -53,6 +64,7 @@ class EveryPath:
         assert run.scalars("loss-train/a") == [(2, 1.5 + offset), (4, 3.5 + offset), (5, 5 + offset)]
         assert run.scalars("range-train/a/max")[0] == (2, 2 + 2 * offset)
         assert run.scalars("loss-val/loss") == [(3, 3 + offset)]
+        assert run.scalars("metrics-train/recorded") == run.scalars("loss-train/a")
         assert run.scalars("direct") == [(1, 1)]
         last = {key: run.scalars(key)[-1][1] for key in run.keys()}  # noqa: SIM118
         assert (last["loss-train/half"], last["loss-train/host"], last["metrics-train/count"]) == (1, 2, 2**40 + 1)

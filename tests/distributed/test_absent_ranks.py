@@ -11,7 +11,10 @@ import torch.distributed as dist
 from ignite.engine import Events
 
 from ignite_trackers import (
+    MemoryTracker,
+    MetricLogger,
     TrackerError,
+    TrackerLogger,
     read_run,
     setup_tracking,
 )
@@ -251,3 +254,22 @@ def interrupted_at_the_end(rank):
 
 def test_ctrl_c_while_the_reducers_thread_ends():
     assert run_ranks(interrupted_at_the_end, 2) == [((2, {"loss": 0.5}, []), [])] * 2
+
+
+def meters_on_rank_0(rank, folder, sends):
+    meters = MetricLogger()
+    meters.update(loss=rank + 1)
+    with TrackerLogger(folder, [memory := MemoryTracker()]) as logger:
+        if rank == 0 and sends:
+            meters.log_to(logger, 5, timeout=1)
+        elif rank == 0:
+            meters.synchronize_between_processes(timeout=1)
+        dist.barrier()
+    return meters.loss.global_avg, memory.scalars("loss")
+
+
+@pytest.mark.parametrize("sends", [False, True])
+def test_meters_go_on_without_a_rank_that_never_synchronizes(folder, sends):
+    first, second = run_ranks(meters_on_rank_0, 2, folder, sends)
+    assert (first.value, second) == ((1, [(5, 1)] if sends else []), ((2, []), []))
+    assert ["rank 1" in warning for warning in first.warnings] == [True]

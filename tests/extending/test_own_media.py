@@ -8,23 +8,8 @@ from ignite_trackers import Media, MetricLoggingHandler, TrackerLogger, read_run
 from ignite_trackers.runs.cli import main
 from tests.support.engines import echo, our_warnings
 from tests.support.events import EventFiles
+from tests.support.values import Molecule
 from tests.support.wandb_runs import offline_runs
-
-
-class Molecule(Media):
-    kind = "molecule"
-    suffix = "smi"
-
-    def __init__(self, smiles, caption=None):
-        super().__init__(len(smiles), caption)
-        self.smiles, self.encodings = smiles, 0
-
-    def encode(self):
-        self.encodings += 1
-        return self.smiles.encode()
-
-    def metadata(self):
-        return {"atoms": len(self.smiles)}
 
 
 def files(folder):

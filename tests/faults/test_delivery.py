@@ -81,7 +81,7 @@ def test_a_record_that_is_always_refused_does_not_block_the_rest(tmp_path):
         for step in range(8):
             logger.log({"a": "text" if step in (1, 2, 5, 7) else step}, step)
     assert steps(picky) == [0, 3, 4, 6]
-    assert warned[1:] == ["Troubled missed 4 records."]
+    assert [text.partition(".")[0] for text in warned[1:]] == ["Troubled missed 4 records"]
 
 
 def test_a_slow_tracker_holds_training_back_and_loses_nothing(tmp_path):
@@ -103,7 +103,7 @@ def test_a_hung_tracker_stops_neither_training_nor_the_others_nor_the_exit(tmp_p
     assert (steps(hung), steps(healthy)) == ([0, 1, 2], list(range(500)))
     released.set()
     assert "Troubled has made no progress for 1 s" in warned[0]
-    assert warned[1:] == ["Troubled missed 497 records."]
+    assert [text.partition(".")[0] for text in warned[1:]] == ["Troubled missed 497 records"]
     assert logger.missed == {"Troubled": 497, "MemoryTracker": 0}
 
 
@@ -125,7 +125,8 @@ def test_media_are_dropped_before_numbers(tmp_path):
     with_media = [record.step for record in failing.records if record.media]
     assert steps(failing) == list(range(50))
     assert with_media[-1] == 49
-    assert warned[1:] == [f"Troubled missed 0 records, and the media of {50 - len(with_media)} more."]
+    assert len(warned) == 2
+    assert warned[1].startswith(f"Troubled missed 0 records, and the media of {50 - len(with_media)} more.")
 
 
 def test_memory_stays_bounded_and_the_count_is_exact(tmp_path):

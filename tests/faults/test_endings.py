@@ -104,6 +104,7 @@ def test_running_out_of_memory_keeps_the_figures(folder):
     run = read_run(folder)
     assert 0 < run.error["memory"]["process_gib"] < run.error["memory"]["host_limit_gib"]
     assert "Out of memory" in run.findings[0]["message"]
+    assert run.status == "failed"
 
 
 @pytest.mark.parametrize("done", [4, 5])

@@ -367,4 +367,19 @@ def test_crashes_in_the_first_step_of_a_new_folder_do_not_pile_up(tmp_path, fold
     assert read_run(folder).status == "failed"
     train(folder, 1, 3)
     assert (curve(folder, LOSS), read_run(folder).status, read_run(folder).findings) == (flat(1, 1, 3), "finished", [])
-    assert [path.parent for path in tmp_path.rglob("metrics*.jsonl")] == [folder]
+    # One attempt is kept, for its traceback.
+    assert sorted(path.parent.name for path in tmp_path.rglob("metrics*.jsonl")) == ["run", "run.earlier-1"]
+
+
+def test_a_search_for_the_learning_rate_before_a_fresh_run_leaves_one_curve(tmp_path, folder):
+    train(folder, 2.0, 8, before=find_learning_rate)
+    assert curve(folder, LOSS) == flat(2, 1, 8)
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_launch_that_only_adds_says_so_once_with_the_argument_that_settles_it(folder, caplog):
+    scored_run(folder)
+    with TrackerLogger(folder) as logger:
+        logger.log({"test/acc": 1}, 0)
+        logger.log({"test/f1": 1}, 0)
+    assert caplog.text.count('pass on_existing="new"') == 1

@@ -46,7 +46,8 @@ def test_bad_keys_without_end_hide_no_other_fault(tmp_path):
         logger.log({"x": 1}, 2)
     assert len(warned) == 1003
     assert "this is the last" in warned[1000]
-    assert (warned[1001].startswith("Dead failed"), warned[1002]) == (True, "Dead missed 1 record.")
+    assert warned[1001].startswith("Dead failed")
+    assert warned[1002].startswith("Dead missed 1 record.")
 
 
 @pytest.mark.parametrize("part", ["reducer", "monitor"])

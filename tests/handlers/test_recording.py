@@ -231,3 +231,22 @@ def test_recorded_values_are_weighted_over_the_ranks_before_anything_is_derived(
     assert run_ranks(record_on_two_ranks, 2, folder) == [(None, [])] * 2
     keys = ("loss-train/ce", "metrics-train/square", "metrics-train/return")
     assert [read_run(folder).scalars(key) for key in keys] == [[(1, 1.5)], [(1, 2.25)], [(1, 40)]]
+
+
+def record_a_nan_on_rank_1(rank, folder):
+    def step(engine, batch):
+        value = math.nan if (rank, engine.state.iteration) == (1, 3) else 1.0
+        record_loss("ce", value)
+        record_metric("most", [0, value], reduction="max")
+
+    trainer = Engine(step)
+    with setup_tracking(folder, trainer, log_every_iters=2, trackers="jsonl"):
+        trainer.run([0] * 6)
+
+
+def test_one_recorded_nan_on_one_rank_is_the_value_of_its_window_alone(folder):
+    run_ranks(record_a_nan_on_rank_1, 2, folder)
+    run = read_run(folder)
+    for key in ("loss-train/ce", "metrics-train/most"):
+        np.testing.assert_equal(run.scalars(key), [(2, 1), (4, math.nan), (6, 1)])
+    assert {(finding["kind"], finding["step"], finding["rank"]) for finding in run.findings} == {("nonfinite", 3, 1)}

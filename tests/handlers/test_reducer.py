@@ -36,7 +36,8 @@ def test_nan_spike_and_last_partial_window(logger, written):
     assert run.steps("loss-train/loss") == [10, 20, 25]
     assert [value for _, value in run.scalars("loss-train/loss")] == approx([math.nan, 100.9, 1], nan_ok=True)
     assert run.scalars("range-train/loss/max")[1] == (20, 1000)
-    assert warned == ["'loss' was NaN or infinite at iteration 7 on rank 0."]
+    (warning,) = warned
+    assert warning.startswith("'loss' was NaN or infinite at iteration 7 on rank 0. Look at")
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))

@@ -110,7 +110,7 @@ def test_two_ranks_and_an_evaluator_on_one(tmp_path):
         {"log_every_secs": -1},
         {"optimizers": "adam"},
         {"evaluators": [echo()]},
-        {"evaluators": {"train": echo()}},
+        {"evaluators": {"val": "engine"}},
         {"local_evaluators": ["val"]},
         {"trackers": ["nope"]},
         {"reductions": {"a": "b"}},
@@ -212,3 +212,17 @@ def test_all_of_setup_tracking_only_observes(tmp_path):
         return [t.tolist() for t in tensors], repr(output), model.training, random.random(), np.random.rand(), process
 
     assert train(False) == train(True)
+
+
+@pytest.mark.parametrize(
+    ("output", "second_length", "config", "cause"),
+    [
+        (object(), 3, None, "loss"),
+        (1.0, 1, None, "batch_size"),
+        (1.0, 3, type("Opaque", (), {})(), "config"),
+    ],
+)
+def test_strict_raises_where_it_would_have_to_guess(tmp_path, output, second_length, config, cause):
+    trainer = Engine(lambda engine, batch: output)
+    with pytest.raises(TrackerError, match=cause), setup_tracking(tmp_path, trainer, config=config, strict=True):
+        trainer.run([[torch.zeros(2)], [torch.zeros(3), torch.zeros(second_length)]])

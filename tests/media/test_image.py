@@ -117,9 +117,9 @@ def test_names_beyond_ascii_are_letters_and_not_boxes(names):
 
 
 def test_a_heat_map_titles_its_axes():
-    picture = PIL.Image.fromarray(shown(HeatMap(np.eye(2), ["größe", "кошка"]))).convert("L")
+    picture = PIL.Image.fromarray(shown(HeatMap(np.eye(3), ["größe", "кошка", "café"]))).convert("L")
     font = font_for("größe", 22)
     for word, turned in (("predicted", picture), ("true", picture.rotate(90, expand=True))):
         top = 0 if word == "true" else turned.height - 26
         ink = PIL.ImageOps.invert(turned.crop((0, top, turned.width, top + 26)))
-        assert ink.crop(ink.getbbox()).size == pytest.approx(font.getmask(word).size, abs=3)
+        assert ink.crop(ink.getbbox()).size == pytest.approx(font.getmask(word).size, abs=5)

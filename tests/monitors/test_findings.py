@@ -69,7 +69,7 @@ def test_nan_in_an_evaluation_is_found_and_does_not_hide_one_in_the_loss(tmp_pat
     with our_warnings() as warned, setup_tracking(tmp_path, trainer, None, evaluator, 2, trackers=["jsonl"]):
         trainer.run([1] * 6 + [math.nan] * 3)
     assert [(f["kind"], f["step"]) for f in read_run(tmp_path).findings] == [("nonfinite", 3), ("nonfinite", 7)]
-    assert warned[0] == "'loss' was NaN or infinite at iteration 2 of 'val' on rank 0."
+    assert warned[0].startswith("'loss' was NaN or infinite at iteration 2 of 'val' on rank 0.")
 
 
 def test_a_loaders_start_and_a_falling_loss_are_no_findings(tmp_path, clock):

@@ -1,6 +1,7 @@
 """Each stall here lasts until it has been reported, so no test depends on the machine's speed."""
 
 import os
+import re
 import signal
 import time
 
@@ -59,7 +60,7 @@ def test_the_rank_that_is_stuck_in_its_loader_is_named(folder):
     (finding,) = [finding for finding in run.findings if finding["kind"] == "stall"]
     assert finding["rank"] == 1
     assert "wait for rank 1, which is loading a batch" in finding["message"]
-    assert "in loader: " in finding["message"]
+    assert re.search(r"test_stalls.py\S+ in loader: (while rank == 1|time.sleep)", finding["message"])
     assert [(place["rank"], place["phase"]) for place in run.stacks] == [
         (0, "in the step"),
         (1, "loading a batch"),

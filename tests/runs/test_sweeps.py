@@ -153,3 +153,17 @@ def test_the_figure_by_time_has_a_line_for_each_run(tmp_path):
         [[0, 3], [30, 4], [60, 5]],
     ]
     assert axes.get_xlabel() == "seconds"
+
+
+@pytest.mark.parametrize("settled", [[], ["--lower", "tokens"]])
+def test_compare_says_when_it_cannot_tell_which_is_better(sweep, capsys, caplog, settled):
+    assert "tokens" in printed(capsys, "compare", sweep, "--by", "tokens", *settled)
+    assert caplog.text.count("--lower KEY") == (0 if settled else 1)
+
+
+def test_a_summary_over_another_setting_than_the_seed(tmp_path):
+    for fold, seed in [(0, 0), (1, 0), (0, 1), (1, 1)]:
+        with TrackerLogger(tmp_path / f"{fold}-{seed}", "jsonl", config={"fold": fold, "seed": seed}) as logger:
+            logger.log({"score": fold + 10 * seed}, 1)
+    summary = read_runs(tmp_path).summary("score", over="fold")
+    assert summary[["seed", "mean", "count"]].values.tolist() == [[0, 0.5, 2], [1, 10.5, 2]]

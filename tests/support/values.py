@@ -6,7 +6,7 @@ import matplotlib.figure
 import numpy as np
 import torch
 
-from ignite_trackers import Audio, Curve, Figure, Histogram, Image, PointCloud, Table, Text, Video
+from ignite_trackers import Audio, Curve, Figure, Histogram, Image, Media, PointCloud, Table, Text, Video
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
 FRAMES = np.stack([np.full((16, 16, 3), shade, np.uint8) for shade in (0, 80, 160, 240)])
@@ -17,6 +17,24 @@ SCALARS = {"acc@1(%)": 0.5, "val/a b": 2.5e-8, "损失": 0.1, "nan": math.nan, "
 
 
 CELL = "<b>a|b</b> *x* &amp;"
+
+
+class Molecule(Media):
+    """A user's own kind."""
+
+    kind = "molecule"
+    suffix = "smi"
+
+    def __init__(self, smiles, caption=None):
+        super().__init__(len(smiles), caption)
+        self.smiles, self.encodings = smiles, 0
+
+    def encode(self):
+        self.encodings += 1
+        return self.smiles.encode()
+
+    def metadata(self):
+        return {"atoms": len(self.smiles)}
 
 
 def every_kind():

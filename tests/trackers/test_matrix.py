@@ -36,7 +36,7 @@ from tests.support.engines import our_warnings
 from tests.support.events import EventFiles, decode
 from tests.support.processes import in_process
 from tests.support.tensorboard_server import dashboard
-from tests.support.values import CELL, FRAMES, PIXELS, POINTS, SCALARS, SOUND, TEXT, every_kind, overlaid
+from tests.support.values import CELL, FRAMES, PIXELS, POINTS, SCALARS, SOUND, TEXT, Molecule, every_kind, overlaid
 from tests.support.waiting import eventually
 from tests.support.wandb_runs import offline_runs
 
@@ -48,11 +48,18 @@ PLAIN = {"sizes": [1, 2], "path": "a/b", "none": None, "mode": "FAST", "lr": 0.1
 
 
 class Tensorboard:
-    def __init__(self, server):
-        self.server = server
+    def __init__(self, server, folder):
+        self.server, self.folder = server, folder
+
+    def own_file(self, key):
+        (path,) = self.folder.glob(f"media/{key}*")
+        return path.read_bytes()
 
     def _ask(self, path, key):
         return eventually(lambda: self.server.ask(path, tag=key, run="run"))
+
+    def image_steps(self, key):
+        return [image["step"] for image in self._ask("images/images", key)]
 
     def scalars(self, key):
         return eventually(lambda: self.server.scalars(key, "run"))
@@ -108,6 +115,13 @@ class Wandb:
         self.run, self.scalars, self.text = run, run.curve, run.last
         self.image = self.video = self.audio = run.file
 
+    def own_file(self, key):
+        (path,) = self.run.files.glob(f"media/{key}*")
+        return path.read_bytes()
+
+    def image_steps(self, key):
+        return [row[self.run.axes[key]] for row in self.run.rows if f"{key}.path" in row]
+
     def caption(self, key):
         return self.run.last(f"{key}.caption")
 
@@ -143,7 +157,10 @@ class Jsonl:
     def image(self, key):
         return self.run.file(self._entry(key)["path"]).read_bytes()
 
-    video = audio = image
+    video = audio = own_file = image
+
+    def image_steps(self, key):
+        return [step for step, _ in self.run.media[key]]
 
     def caption(self, key):
         return self._entry(key)["caption"]
@@ -186,11 +203,14 @@ class MLflow:
         (path,) = (self.files / "media" / safe_name(_valid(key))).glob(pattern)
         return path.read_bytes()
 
-    video = audio = _file
+    video = audio = own_file = _file
 
     def image(self, key):
         (path,) = (self.files / "images").glob(f"{_valid(key).replace('/', '~')}?step?7?*.png")
         return path.read_bytes()
+
+    def image_steps(self, key):
+        return [int(re.search(r"step.(\d+)", path.name)[1]) for path in self.files.glob(f"images/{key}?step*.png")]
 
     def caption(self, key):
         return self._file(key, "7.caption.txt").decode()
@@ -229,7 +249,10 @@ class ClearML:
     def image(self, key):
         return self.task.file(*map(safe_name, _title_and_series(key)))
 
-    video = audio = image
+    video = audio = own_file = image
+
+    def image_steps(self, key):
+        return [event["iter"] for event in self.task.of(*map(safe_name, _title_and_series(key)))]
 
     def text(self, key):
         # It joins lines that come together into one entry, and its own remarks may follow.
@@ -266,7 +289,7 @@ def log_all(folder, trackers, notes):
         notes.write_text("as attached")
         logger.log_file(notes)
         notes.write_text("changed")
-        logger.log(every_kind(), step=7)
+        logger.log({**every_kind(), "molecule": Molecule("CCO")}, step=7)
 
 
 def to_clearml(cache, replayed):
@@ -316,7 +339,7 @@ def destination(request, folder, database, tmp_path_factory):
     if "server" in request.param:
         # From above: TensorBoard's hparams table has no metric values for the run that is its own log folder.
         with dashboard(folder.parent, fast="python" not in request.param) as server:
-            yield Tensorboard(server)
+            yield Tensorboard(server, folder)
     else:
         yield Jsonl(read_run(folder)) if request.param == "jsonl" else Wandb(*offline_runs(folder))
 
@@ -331,6 +354,7 @@ def test_pictures(destination):
     assert np.array_equal(decode(destination.image("../image")), PIXELS)
     assert destination.caption("../image") == "a <caption>"
     assert decode(destination.image("figure"))[10, 10].tolist() == [255, 0, 0, 255]
+    assert destination.image_steps("figure") == [7]
 
 
 @pytest.mark.parametrize("key", ["gif", "mp4"])
@@ -371,6 +395,13 @@ def test_a_table(destination):
 
 def test_a_curve(destination):
     assert destination.curve("roc") == [0, 0.75, 1]
+    if isinstance(destination, Jsonl):
+        stored = json.loads(destination.image("roc"))
+        assert (stored["columns"], [x for x, _ in stored["rows"]]) == (["fpr", "tpr"], [0, 0.5, 1])
+
+
+def test_a_users_own_kind_is_stored_as_its_file(destination):
+    assert destination.own_file("molecule") == b"CCO"
 
 
 def test_masks_and_boxes(destination):

@@ -96,7 +96,7 @@ def test_odd_keys_and_kinds_cost_no_row(tmp_path):
         for step in (1, 2):
             logger.log({"a*b": step, "k" * 400: Image(torch.ones(2, 2))}, step)
             logger.log_graph(torch.nn.ReLU(), torch.ones(1))
-    assert warned == ["W&B can't show a graph, so it leaves out 'graph' and its like."]
+    assert warned == ["W&B can't show a graph, so it leaves out 'graph' and its like. See them in TensorBoard."]
     assert [row["a*b"] for row in offline_runs(tmp_path)[0].rows] == [1, 2]
 
 
@@ -122,7 +122,7 @@ def online_without_a_server(folder, key, advice):
         logger.log({"a": 1}, 1)
     assert advice in warned[0], warned
     assert "offline" in warned[0]
-    assert warned[1:] == ["WandbTracker missed 1 record."], warned
+    assert [text.partition(".")[0] for text in warned[1:]] == ["WandbTracker missed 1 record"], warned
 
 
 @pytest.mark.parametrize(("key", "advice"), [("", "wandb login"), ("0" * 40, "Check the network")])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import time
@@ -135,7 +136,7 @@ def test_a_job_that_another_machine_displaces_goes_on_beside_it(monkeypatch):
             second.log({"loss": 7}, 1)
         logger.log({"loss": 2}, 2)
     assert read_run(url).scalars("loss") == [(1, 7)]
-    assert read_run(warned[0].rpartition(" in ")[2].rstrip(".")).scalars("loss") == [(1, 1), (2, 2)]
+    assert read_run(re.search(r"memory://\S+/job-\w+", warned[0])[0]).scalars("loss") == [(1, 1), (2, 2)]
 
 
 def killed(url, environment):
