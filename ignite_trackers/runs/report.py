@@ -1,5 +1,6 @@
 """What a run comes to: its findings, last and best values and time budget, as text and as JSON."""
 
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ignite_trackers.core.config import config_rows
-from ignite_trackers.core.formatting import encode_float, number, printable, short_time
+from ignite_trackers.core.formatting import encode_float, number, padded, printable, short_time, width_of
 from ignite_trackers.core.keys import under
 from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.direction import Directions
@@ -169,8 +170,7 @@ def as_text(runs: Sequence[RunData], directions: Directions = _BY_NAME) -> str:
 
 
 def _section(title: str, rows: list[list[str]]) -> list[str]:
-    widths = [
-        max(len(row[column]) for row in rows if column < len(row)) for column in range(max(map(len, rows), default=0))
-    ]
-    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(width_of, column)) for column in itertools.zip_longest(*rows, fillvalue="")]
+    lines = ["  " + "  ".join(map(padded, row, widths)).rstrip() for row in rows]
     return ["", title, *lines] if rows else []

@@ -204,3 +204,11 @@ def test_a_long_key_on_a_phone_breaks_no_number(folder, open_page):
     page = open_page(folder, viewport={"width": 390, "height": 700})
     assert set(page.eval_on_selector_all("td", LINES_OF_EACH_NUMBER)) == {1}
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_the_columns_of_the_text_line_up_after_wide_letters(folder, capsys):
+    with TrackerLogger(folder, "jsonl") as logger:
+        logger.log({"损失": 123.5, "loss": 123.5}, 1)
+    assert main(["report", str(folder)]) == 0
+    starts = [line.partition("123.5")[0] for line in capsys.readouterr().out.splitlines() if "123.5" in line]
+    assert sorted(start.replace("损失", "loss") for start in starts) == [starts[0].replace("损失", "loss")] * 2
