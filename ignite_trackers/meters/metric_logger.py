@@ -58,17 +58,23 @@ class MetricLogger:
 
         The `weight`, such as the batch's size, comes first and has no keyword, so that any name can be a meter's.
         """
+        if weight is not None and as_scalar(weight) is None:
+            raise TypeError(f"update takes a weight first, not a {type(weight).__name__}. Pass a dict as **values")
+        # A meter of the user's own class may take no weight.
+        weights = () if weight is None else (weight,)
         for name, value in values.items():
             if (scalar := as_scalar(value)) is not None:
-                self.meters[name].update(scalar, *[] if weight is None else [weight])
+                self.meters[name].update(scalar, *weights)
             elif value is not None and not is_masked(value):
                 self._errors.report_value(
                     name, f"a meter takes single numbers, not a {type(value).__name__}. Pass its mean"
                 )
 
-    def add_meter(self, name: str, meter: SmoothedValue) -> None:
-        """Give a name a meter with a window or a format of its own."""
-        self.meters[name] = meter
+    def add_meter(self, name: str, meter: SmoothedValue | None = None, **options: Any) -> None:
+        """Give a name a meter of its own, or a new `SmoothedValue` with those `options`."""
+        if meter is not None and options:
+            raise TypeError("add_meter takes a meter, or the options for a new one, but not both")
+        self.meters[name] = SmoothedValue(**options) if meter is None else meter
 
     def synchronize_between_processes(self, *, timeout: float = 60.0) -> None:
         """Synchronize all meters, matched by name, in one collective."""
@@ -98,9 +104,9 @@ class MetricLogger:
     def log_every(
         self,
         iterable: Iterable[T],
-        print_freq: int,
+        print_freq: int | None = 5,
         iter_len: int | str | None = None,
-        header: str | int | None = None,
+        header: Any = None,
         start_iteration: int | None = None,
         *,
         n_iterations: int | None = None,
@@ -109,15 +115,20 @@ class MetricLogger:
         """Go through `iterable`, with a line on rank 0 for every `print_freq` items and the last, and a total.
 
         Args:
+            print_freq: None prints only the total.
             iter_len, header: the length, if the iterable has none, and what each line begins with. They may come in
                 either order, so `log_every(loader, 10, "Epoch 1")` works.
             start_iteration, n_iterations: as in DINOv2, the count begins at the first and the loop ends at the second.
-                Beside `start_iteration`, a length counts as `n_iterations`.
+                After the header, or beside `start_iteration`, a length counts as `n_iterations`.
             logger: one of `logging`, which gets the lines in place of standard output.
         """
-        if print_freq < 1:
+        if print_freq is not None and print_freq < 1:
             raise ValueError(f"print_freq must be at least 1, not {print_freq}")
-        title, length = _header_and_length(iter_len, header)
+        if isinstance(iter_len, str):  # The order of the DETR family.
+            n_iterations = n_iterations if header is None else header
+            header = iter_len
+            iter_len = None
+        length = None if iter_len is None else as_step(iter_len, "iter_len")
         first = 0 if start_iteration is None else as_step(start_iteration, "start_iteration")
         if n_iterations is not None:
             length = as_step(n_iterations, "n_iterations")
@@ -125,10 +136,10 @@ class MetricLogger:
             length = _length(iterable)
         elif n_iterations is not None or start_iteration is not None:
             iterable = itertools.islice(iterable, max(length - first, 0))
-        return self._iterate(iterable, print_freq, first, length, functools.partial(self._print, logger, title))
+        return self._iterate(iterable, print_freq, first, length, functools.partial(self._print, logger, header or ""))
 
     def _iterate(
-        self, iterable: Iterable[T], print_freq: int, first: int, length: int | None, show: Callable[..., None]
+        self, iterable: Iterable[T], print_freq: int | None, first: int, length: int | None, show: Callable[..., None]
     ) -> Iterator[T]:
         step = SmoothedValue(fmt="{avg:.4f}")
         data = SmoothedValue(fmt="{avg:.4f}")
@@ -137,7 +148,7 @@ class MetricLogger:
             data.update(time.perf_counter() - last)
             yield item
             step.update(time.perf_counter() - last)
-            if index % print_freq == 0 or index + 1 == length:
+            if print_freq and (index % print_freq == 0 or index + 1 == length):
                 left = step.global_avg * max(length - index - 1, 0) if length else math.inf
                 position = f"[{index:{len(str(length))}}/{length}]" if length else f"[{index}]"
                 memory = peak_gpu_bytes()
@@ -162,14 +173,6 @@ class MetricLogger:
         medians = {name: meter.median for name, meter in self.meters.items()}
         with open(path, "a", encoding="utf-8") as file:
             print(json.dumps({"iteration": index, "iter_time": step.avg, "data_time": data.avg, **medians}), file=file)
-
-
-def _header_and_length(*given: object) -> tuple[str, int | None]:
-    headers = [each for each in given if isinstance(each, str)]
-    lengths = [as_step(each, "iter_len") for each in given if not isinstance(each, str) and each is not None]
-    if len(headers) > 1 or len(lengths) > 1:
-        raise TypeError(f"log_every takes one header and one length, not {given[0]!r} and {given[1]!r}")
-    return "".join(headers), next(iter(lengths), None)
 
 
 def _length(iterable: object) -> int | None:

@@ -1,6 +1,7 @@
 """A meter for loops without an engine, and how such meters are combined over the ranks."""
 
 import math
+import re
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +23,7 @@ SECTION = "smoothed"
 _KEY = MetricKey(SECTION, reduction="mean")
 _LAYOUT = Layout((_KEY,))
 _SUMS = [TOTAL, WEIGHT]
+_INTEGER_FIELD = re.compile(r"({\w+:[^{}]*)d}")
 
 
 class SmoothedValue:
@@ -54,8 +56,9 @@ class SmoothedValue:
         self._window.include(state.pop("_tallies"))
         vars(self).update(state)
 
-    def update(self, value: Any, n: Any = 1) -> None:
-        """Add a value that is the mean of `n` samples."""
+    def update(self, value: Any, n: Any = 1, *, num: Any = None) -> None:
+        """Add a value that is the mean of `n` samples. `num` is DINOv2's word for `n`."""
+        n = n if num is None else num
         scalar = as_scalar(value)
         weight = as_scalar(n)
         if scalar is None or weight is None:
@@ -131,9 +134,9 @@ class SmoothedValue:
         return self.deque[-1] if self._latest else math.nan
 
     def __str__(self) -> str:
-        return self.fmt.format(
-            median=self.median, avg=self.avg, global_avg=self.global_avg, max=self.max, value=self.value
-        )
+        # All values are floats here, also those that were given as integers.
+        fmt = _INTEGER_FIELD.sub(r"\1.0f}", self.fmt)
+        return fmt.format(median=self.median, avg=self.avg, global_avg=self.global_avg, max=self.max, value=self.value)
 
 
 def _copy_as_row(scalar: torch.Tensor) -> torch.Tensor:

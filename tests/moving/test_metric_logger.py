@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+from pathlib import Path
 
 import pytest
 import torch
@@ -44,6 +45,9 @@ def test_an_endless_loader_that_is_resumed_as_in_dinov2(tmp_path, capsys):
     assert [(line["iteration"], line["loss"]) for line in lines] == [(10, 0), (12, 1)]
     assert capsys.readouterr().out.startswith("Training  [10/13]")
     assert list(metrics.log_every(itertools.count(), 10, n_iterations=2)) == [0, 1]
+    assert list(metrics.log_every(itertools.count(), 10, "Training", 2)) == [0, 1]
+    metrics.meters["weighed"].update(2, num=3)
+    assert metrics.weighed.total == 6
 
 
 def test_a_length_alone_cuts_nothing_off():
@@ -57,7 +61,28 @@ def test_the_lines_can_go_to_a_logger(caplog, capsys):
     assert not capsys.readouterr().out
 
 
-@pytest.mark.parametrize("args", [("a", "b"), (1, 2), (1.5,)])
+@pytest.mark.parametrize("args", [("a", "b"), (1.5,)])
 def test_wrong_arguments_raise_at_the_call(args):
     with pytest.raises(TypeError):
         MetricLogger().log_every([], 10, *args)
+
+
+@pytest.mark.parametrize("header", [3, Path("val")])
+@pytest.mark.parametrize("length", [None, 20])
+def test_a_header_of_any_type_as_released(capsys, header, length):
+    assert len(list(MetricLogger(" ").log_every(range(20), 10, length, header=header))) == 20
+    assert capsys.readouterr().out.startswith(f"{header} [ 0/20]")
+
+
+@pytest.mark.parametrize(("options", "lines"), [({}, 4), ({"print_freq": None}, 1)])
+def test_the_copy_in_torchvisions_optical_flow_script(capsys, options, lines):
+    metrics = MetricLogger()
+    metrics.add_meter("seen", fmt="{value:3d}", window_size=1)
+    for index in metrics.log_every(range(8), **options):
+        metrics.update(seen=index)
+    assert (len(capsys.readouterr().out.splitlines()), str(metrics)) == (lines, "seen:   7")
+
+
+def test_a_dict_in_place_of_keywords_is_no_weight():
+    with pytest.raises(TypeError, match=r"\*\*values"):
+        MetricLogger().update({"loss": 1.0})
