@@ -3,6 +3,7 @@
 import logging
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 
 from ignite_trackers.core.callers import SourceLine, users_line
 from ignite_trackers.core.libraries import if_imported
+from ignite_trackers.core.streams import dated_in_a_file
 from ignite_trackers.core.threads import BackgroundThread
 
 T = TypeVar("T")
@@ -150,9 +152,12 @@ def warn(warning: str | Warning, at: SourceLine | None = None) -> None:
 
 def announce(message: str) -> None:
     """Tell the user something that is no fault of logging. Without a logging set-up, it goes to standard error."""
+    message = as_shown(message)
+    if not _log.hasHandlers():  # Else the user's own format decides.
+        message = dated_in_a_file(message, sys.stderr, time.time())
     tqdm = if_imported("tqdm", "tqdm")
     with tqdm.external_write_mode(sys.stderr) if tqdm else nullcontext():  # Above a progress bar, not in it.
-        _log.warning(as_shown(message))
+        _log.warning(message)
 
 
 def show_path_as(local_copy: object, url: str) -> None:

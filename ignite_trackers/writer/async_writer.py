@@ -82,6 +82,9 @@ class AsyncWriter:
             self._last_try_at = time.monotonic() + _RETRY_SECONDS_AT_CLOSE
         self._wake()
 
+    def has_ended(self) -> bool:
+        return self._ended
+
     def end_close(self, deadline: float) -> int:
         """Wait while the tracker makes progress, but not past `deadline`. Gives the number of records it missed."""
         try:

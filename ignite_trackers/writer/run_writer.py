@@ -16,6 +16,7 @@ from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.keys import by_class_name
 from ignite_trackers.core.record import Progress
 from ignite_trackers.core.secrets import SecretMasker
+from ignite_trackers.core.threads import wait_until
 from ignite_trackers.storage.bucket import Bucket, open_file_system, split_location
 from ignite_trackers.storage.folder import RunFolder
 from ignite_trackers.storage.status import SECONDS_BETWEEN_HEARTBEATS
@@ -29,6 +30,7 @@ from ignite_trackers.writer.sink import Sink
 from ignite_trackers.writer.uploader import Uploader
 
 _CLOSE_TIMEOUTS = 6  # Closing waits this many timeouts in all for trackers that are slow but at work.
+_SECONDS_BEFORE_THE_OUTCOME = 2.0
 
 
 @dataclass(frozen=True)
@@ -275,10 +277,9 @@ class RunWriter(Sink):
             self._writers = {}
         if not writers:
             return
-        for writer in writers.values():
-            writer.begin_close(status, error)
         deadline = time.monotonic() + _CLOSE_TIMEOUTS * self._options.tracker_timeout
         try:
+            _begin_closing(list(writers.values()), status, error)
             for name, writer in writers.items():
                 self.missed[name] = writer.end_close(deadline)
         finally:
@@ -290,6 +291,20 @@ class RunWriter(Sink):
         if any(losses):
             advice = "If metrics.jsonl has them, `ignite-trackers replay` can send the run again."
             self.errors.report(("missed", *losses), " ".join([*filter(None, losses), advice]))
+
+
+def _begin_closing(writers: list[AsyncWriter], status: str, error: BaseException | None) -> None:
+    """A console's last line is the outcome, so it waits a little for what the files have to say, as about a move."""
+    consoles = [writer for writer in writers if overrides(writer.tracker, "show_start")]
+    others = [writer for writer in writers if writer not in consoles]
+    files = [writer for writer in others if writer.tracker.stores_run]
+    for writer in others:
+        writer.begin_close(status, error)
+    try:
+        wait_until(lambda: not consoles or all(writer.has_ended() for writer in files), _SECONDS_BEFORE_THE_OUTCOME)
+    finally:
+        for writer in consoles:
+            writer.begin_close(status, error)
 
 
 def _describe_loss(name: str, missed: int, trimmed: int) -> str:

@@ -20,6 +20,7 @@ from ignite_trackers.core.formatting import width_of
 from ignite_trackers.core.record import Progress
 from ignite_trackers.runs.cli import main
 from tests.support.engines import echo
+from tests.support.processes import in_process
 
 
 class Terminal(io.StringIO):
@@ -213,3 +214,49 @@ def test_odd_keys_on_the_console(tmp_path):
     with TrackerLogger(tmp_path, [ConsoleTracker(stream := io.StringIO())]) as logger:
         logger.log({"acc@1(%)": 1, "val/a b": 2, "损失": 3}, 1)
     assert lines_of(stream.getvalue())[1] == "step 1 acc@1(%) 1 val/a b 2 损失 3"
+
+
+class Tee:
+    """As scripts write it to copy their output to a file."""
+
+    def __init__(self):
+        self.text = ""
+
+    def write(self, text):
+        self.text += text
+
+    def flush(self):
+        pass
+
+
+def test_a_stream_with_only_write_and_flush_is_a_file(folder):
+    with TrackerLogger(folder, [ConsoleTracker(tee := Tee())]) as logger:
+        logger.log({"loss": 0.5}, 200)
+        logger.log({"val/by epoch": 1}, 2)
+    assert lines_of(tee.text)[1:3] == ["step 200 loss 0.5", "step 2 val/by epoch 1"]
+    assert lines_of(tee.text)[3].startswith("Finished at step 200 ")
+
+
+def test_an_iteration_that_never_ended_is_not_counted(folder):
+    trainer, stream = echo(), io.StringIO()
+    trainer.add_event_handler(Events.ITERATION_STARTED(once=7), trainer.terminate)
+    with setup_tracking(folder, trainer, trackers=[ConsoleTracker(stream)]):
+        trainer.run([1.0] * 20)
+    assert lines_of(stream.getvalue())[1].startswith("train epoch 1/1 iter 6/20 loss 1 ")
+
+
+def twice_into_one_log(folder):
+    with (folder.parent / "log").open("w") as sys.stdout:
+        sys.stderr = sys.stdout
+        for _ in range(2):
+            with TrackerLogger(folder, ["tensorboard", "jsonl", "console"]) as logger:
+                logger.log({"loss": 1}, 1)
+                logger.log({"loss": 1}, 2)
+        sys.stdout = sys.stderr = sys.__stderr__
+
+
+def test_a_notice_in_a_log_file_has_the_time_and_comes_before_the_outcome(folder):
+    assert in_process(twice_into_one_log, folder) == 0
+    *lines, last = lines_of((folder.parent / "log").read_text())
+    assert sum("The earlier run" in line for line in lines) == 1
+    assert last.startswith("Finished")

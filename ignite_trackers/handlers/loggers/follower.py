@@ -93,7 +93,8 @@ class TrainerFollower:
         if engine is None or origin is None:
             return None
         state = engine.state
-        done = state.iteration - running_step
+        is_unfinished = running_step or state.iteration == context_of(engine).abandoned
+        done = state.iteration - 1 if is_unfinished else state.iteration
         total = self._expected_total(engine, done)
         began, done_before = origin
         seconds = time.perf_counter() - began

@@ -1,20 +1,17 @@
 """The console destination: a progress bar where someone is watching, and plain lines in a log file."""
 
-import contextlib
-import os
-import shutil
 import sys
 import time
 from typing import Any, TextIO
 
 from ignite_trackers.core.formatting import clock_time, encodable, printable
 from ignite_trackers.core.record import Progress, Record
+from ignite_trackers.core.streams import WIDTH_OF_A_NOTEBOOK, dated_in_a_file, is_terminal, watched_width
 from ignite_trackers.trackers.base import BaseTracker
 from ignite_trackers.trackers.console import cells
-from ignite_trackers.trackers.console.columns import GAP, Cell, Columns, fitted, wrapped
+from ignite_trackers.trackers.console.columns import Cell, Columns, fitted, wrapped
 
 _REMINDER_SECONDS = 600
-_WIDTH_OF_A_NOTEBOOK = 160
 _BAR_WIDTH = 16
 _OUTCOMES = {"finished": "Finished", "failed": "Failed", "interrupted": "Interrupted"}
 
@@ -57,7 +54,7 @@ class ConsoleTracker(BaseTracker):
 
     def wants_progress(self) -> bool:
         if self._use_bar is None:
-            self._use_bar = _width(self._stream) is not None
+            self._use_bar = watched_width(self._stream) is not None
         return self._use_bar
 
     def show_start(self, message: str) -> None:
@@ -69,8 +66,10 @@ class ConsoleTracker(BaseTracker):
         progress = record.progress
         values = cells.values(record)
         is_training = progress is not None and progress.phase == record.phase and bool(record.scalars)
-        if record.scalars and (is_training or progress is None):
+        if is_training:
             self._step = record.step
+        elif record.scalars and progress is None:  # A plain loop may log some of its curves by epoch.
+            self._step = max(record.step, self._step or 0)
         if progress and is_training and self.wants_progress():
             # A narrow terminal has no room for the end of the line, so the times go last.
             self._latest = sorted(values, key=lambda cell: cell.name in cells.TIMES)
@@ -89,7 +88,7 @@ class ConsoleTracker(BaseTracker):
     def show_progress(self, progress: Progress) -> None:
         if self._bar is None:
             self._bar = _new_bar(self._stream)
-        room = (_width(self._stream) or _WIDTH_OF_A_NOTEBOOK) - 1  # In the last column, the cursor would wrap.
+        room = (watched_width(self._stream) or WIDTH_OF_A_NOTEBOOK) - 1  # In the last column, the cursor would wrap.
         parts = [f"{progress.phase} {cells.epoch(progress).text}", _gauge(progress, self._stream, room)]
         parts += [cell.text for cell in (*cells.pace(progress, self._latest), *self._latest)]
         self._bar.set_description_str(fitted(list(map(self._shown, parts)), room))
@@ -126,7 +125,7 @@ class ConsoleTracker(BaseTracker):
         row = [cell._replace(text=self._shown(cell.text)) for cell in row]
         # Without a handler's tag, the first key tells a line of training from one of validation.
         parts = self._columns.line_up(record.phase or tuple(record.scalars)[:1], row)
-        for line in wrapped(parts, _width(self._stream) if self._stream.isatty() else None):
+        for line in wrapped(parts, watched_width(self._stream) if is_terminal(self._stream) else None):
             self._print(line, record.time)
 
     def _say(self, message: str) -> None:
@@ -134,23 +133,11 @@ class ConsoleTracker(BaseTracker):
         self._print(self._shown(message), time.time())
 
     def _print(self, line: str, at: float) -> None:
-        if _width(self._stream) is None:
-            line = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at)) + GAP + line
+        line = dated_in_a_file(line, self._stream, at)
         if self._bar is None:
             self._stream.write(line + "\n")
         else:
             self._bar.write(line, file=self._stream)
-
-
-def _width(stream: TextIO) -> int | None:
-    """None if nobody is watching: for a file, and for a pseudo-terminal without a size, as some schedulers give."""
-    if type(stream).__module__.startswith("ipykernel"):
-        return _WIDTH_OF_A_NOTEBOOK
-    if not stream.isatty():
-        return None
-    with contextlib.suppress(OSError):
-        return os.get_terminal_size(stream.fileno()).columns or None
-    return shutil.get_terminal_size().columns
 
 
 def _gauge(progress: Progress, stream: TextIO, room: int) -> str:
@@ -171,4 +158,4 @@ def _new_bar(stream: TextIO) -> Any:
     class Bar(tqdm):  # type: ignore[misc]
         monitor_interval = 0  # No thread that would outlive the logger.
 
-    return Bar(file=stream, dynamic_ncols=stream.isatty(), bar_format="{desc}")
+    return Bar(file=stream, dynamic_ncols=is_terminal(stream), bar_format="{desc}")

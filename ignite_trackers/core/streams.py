@@ -1,0 +1,31 @@
+"""Tells a stream that someone watches from a log file, whose lines need the time."""
+
+import contextlib
+import os
+import shutil
+import time
+from typing import TextIO
+
+WIDTH_OF_A_NOTEBOOK = 160
+
+
+def is_terminal(stream: TextIO) -> bool:
+    """A script's own class that copies its output to a file often has only `write` and `flush`."""
+    return hasattr(stream, "isatty") and stream.isatty()
+
+
+def watched_width(stream: TextIO) -> int | None:
+    """None if nobody is watching: for a file, and for a pseudo-terminal without a size, as some schedulers give."""
+    if type(stream).__module__.startswith("ipykernel"):
+        return WIDTH_OF_A_NOTEBOOK
+    if not is_terminal(stream):
+        return None
+    with contextlib.suppress(OSError, AttributeError):
+        return os.get_terminal_size(stream.fileno()).columns or None
+    return shutil.get_terminal_size().columns
+
+
+def dated_in_a_file(line: str, stream: TextIO, at: float) -> str:
+    if watched_width(stream) is not None:
+        return line
+    return f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(at))}  {line}"
