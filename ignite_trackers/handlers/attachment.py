@@ -72,12 +72,15 @@ class _Handler(functools.partial[Any]):
     action: Any = None
     action_args: tuple[Any, ...] = ()
     stands_for: Any = None
+    event: Any = None
+    engine: "weakref.ref[Engine]"
 
     def __eq__(self, other: object) -> bool:
         """So that the engine's `has_event_handler` and `remove_event_handler` find the user's handler behind it."""
         if isinstance(other, _Handler) or self.stands_for is None:
             return other is self
-        return bool(other == self.stands_for)
+        # If the user has also added it in another way, as through Ignite's logger, they mean that one.
+        return bool(other == self.stands_for) and not _has_plain_handler(self.engine(), self.event, other)
 
     __hash__ = object.__hash__
 
@@ -94,6 +97,18 @@ def attached_handlers(engine: Engine) -> Iterator[tuple[Event, Any, tuple[Any, .
                 yield event, handler.action, handler.action_args
             else:
                 yield event, getattr(handler, "__wrapped__", handler), args[1:]
+
+
+def _has_plain_handler(engine: Any, event: Event, sought: object) -> bool:
+    handlers = [handler for handler, _, _ in _private(engine, "_event_handlers")[event]]
+    return any(getattr(each, "__wrapped__", each) == sought for each in handlers if not isinstance(each, _Handler))
+
+
+def _remove(handler: _Handler) -> None:
+    """By identity, since Ignite's own removal would also take the user's handler that this one stands for."""
+    if (engine := handler.engine()) is not None:
+        handlers = _private(engine, "_event_handlers")
+        handlers[handler.event] = [entry for entry in handlers[handler.event] if entry[0] is not handler]
 
 
 def call_early(engine: Engine, event: Event) -> None:
@@ -159,8 +174,10 @@ class Attachment(RemovableEventHandle):
             handler.action = action
             handler.action_args = args
             handler.stands_for = stands_for
-            unfiltered = CallableEventWithFilter(event.value, None, event.name) if is_filtered else event
-            self._undo.append(engine.add_event_handler(unfiltered, handler).remove)
+            handler.event = CallableEventWithFilter(event.value, None, event.name) if is_filtered else event
+            handler.engine = self.engine
+            engine.add_event_handler(handler.event, handler)
+            self._undo.append(functools.partial(_remove, handler))
         _keep_order(engine)
 
     def _filtered_and_timed(self, event: Any, action: Any, args: tuple[Any, ...]) -> Callable[[], None]:

@@ -67,7 +67,7 @@ class MetricLoggingHandler(Subscriber):
         class_names: Iterable[Any] | None = None,
         clear_output: bool = False,
         derived: Mapping[str, Callable[[Any], Any]] | None = None,
-        metric_names: str | Iterable[str] = "all",
+        metric_names: str | Iterable[str] | None = "all",
     ) -> None:
         check_name(tag, "tag")
         check_function(global_step_transform, "global_step_transform")
@@ -309,10 +309,12 @@ def _windows_of(context: EngineContext) -> Subscriptions | None:
     return context.subscriptions if reducer and reducer.role != FOR_MONITORS else None
 
 
-def _as_metric_names(metric_names: str | Iterable[str]) -> list[str] | None:
+def _as_metric_names(metric_names: str | Iterable[str] | None) -> list[str] | None:
     """None stands for all."""
     if metric_names == "all":
         return None
+    if metric_names is None:
+        return []
     if isinstance(metric_names, str) or not isinstance(metric_names, Iterable):
         raise TypeError(f'metric_names must be a list of names or "all", not {metric_names!r}')
     return list(metric_names)

@@ -104,6 +104,7 @@ class DistributedReducer:
         self._errors = ErrorReporter(strict)
         self._running = False
         self._began_at = self._last_iteration = 0
+        self._left_out = 0  # The last of the iterations since then that began, but whose step never ran.
         self._last_window = RankPart([])
         self._restored: SavedWindows | None = None
         self._context = EngineContext()
@@ -159,6 +160,7 @@ class DistributedReducer:
         self._closes_each_epoch = any(e == Events.EPOCH_COMPLETED and not getattr(e, "filter", None) for e in events)
         self._closes_only_at_end = events == [Events.COMPLETED]
         attachment.on(Events.STARTED, self._begin_run, Order.REDUCE)
+        attachment.on(Events.EPOCH_STARTED, self._note_left_out, Order.REDUCE, tiny=True)
         attachment.on(Events.ITERATION_COMPLETED, self._add_iteration, Order.REDUCE)
         attachment.on(RUN_ENDS, self._end_run, Order.REDUCE)
         attachment.on(RUN_ENDS, context.monitors.sum_up, Order.START_CLOCKS)
@@ -265,12 +267,18 @@ class DistributedReducer:
             if passes is None or passes(engine, state.iteration):
                 self.close_window(engine)
 
+    def _note_left_out(self, engine: Engine) -> None:
+        """Ending an epoch at ITERATION_STARTED leaves that iteration out, and several such epochs may follow."""
+        if engine.state.iteration == max(self._last_iteration, self._left_out) + 1:
+            self._left_out = engine.state.iteration
+
     def _take_up(self, engine: Engine) -> None:
         """The engine has started over, goes on from a checkpoint, or has left an iteration out."""
         saved = self._restored
-        # Ending an epoch at ITERATION_STARTED leaves that iteration out.
+        left_out = self._left_out
+        self._left_out = 0
         has_seen_the_start = self._last_iteration > 0 or self._began_at == 0
-        if not saved and has_seen_the_start and engine.state.iteration == self._last_iteration + 2:
+        if not saved and has_seen_the_start and left_out and engine.state.iteration == left_out + 1:
             return
         is_alone = self._closer.exchange is None
         reopens = self.reopens_window(engine) and is_alone
@@ -320,18 +328,20 @@ class DistributedReducer:
             return
         self._running = False
         running.end_run(engine)
-        iteration = engine.state.iteration - self._note_abandoned(engine)
+        self._note_abandoned(engine)
+        iteration = engine.state.iteration
+        if iteration == self._context.abandoned:
+            iteration -= 1
         self._complete_window(iteration)
         self._last_window = RankPart(self._window.pieces())
         self._closer.end_run(engine, self._last_window, iteration)
         self._closer.wait_for_monitors(self._strict)
         self._errors.raise_held()
 
-    def _note_abandoned(self, engine: Engine) -> bool:
-        """Whether the run ends in an iteration that has begun, but whose step never came to its end."""
+    def _note_abandoned(self, engine: Engine) -> None:
+        """The run may end in an iteration that has begun, but whose step never came to its end."""
         if self._last_iteration == engine.state.iteration - 1:
             self._context.abandoned = engine.state.iteration
-        return self._context.abandoned == engine.state.iteration
 
 
 def ensure_reducer(engine: Engine) -> None:

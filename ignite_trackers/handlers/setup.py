@@ -34,6 +34,8 @@ from ignite_trackers.handlers.timing import add_time_handlers
 from ignite_trackers.handlers.visualization import VisualizationHandler, Visualizer
 from ignite_trackers.metrics.outputs import OutputTransform
 from ignite_trackers.trackers.registry import Trackers, make_trackers
+from ignite_trackers.trackers.tensorboard.server import server_flags
+from ignite_trackers.writer.resume import position_before
 from ignite_trackers.writer.run_writer import WriterOptions
 
 _TRAIN = "train"
@@ -73,8 +75,8 @@ def setup_tracking(
     on_existing: str = "auto",
     mask: Patterns = (),
     unmask: Patterns = (),
-    trainer_metric_names: str | Iterable[str] = "all",
-    evaluator_metric_names: str | Iterable[str] = "all",
+    trainer_metric_names: str | Iterable[str] | None = "all",
+    evaluator_metric_names: str | Iterable[str] | None = "all",
     **tensorboard_options: Any,
 ) -> TrackerLogger:
     """Attach timers, reducers, handlers and monitors to a trainer and its evaluators. Call it on every rank.
@@ -128,8 +130,9 @@ def setup_tracking(
     # All parts are made before any is attached, so that a wrong argument leaves the engines as they were.
     writer_options = WriterOptions(output_path, name, rank, on_existing, masker=SecretMasker(mask, unmask))
     config = None if config is None else as_mapping(config)
-    purge_step = tensorboard_options.pop("purge_step", None)
-    purge_after = as_step(purge_step, "purge_step") - 1 if purge_step else None
+    purge_after = position_before(tensorboard_options.pop("purge_step", None))
+    server_options = serve if isinstance(serve, Mapping) else {}
+    server_flags("", server_options)  # It raises for a wrong one.
     trackers = make_trackers(trackers, tensorboard=_tracker_options(tensorboard_options))
     monitors = _choose_monitors(monitors, model, optimizers, ErrorReporter(strict))
     exclude = as_patterns(exclude, "exclude")
@@ -199,8 +202,8 @@ def setup_tracking(
         for monitor in monitors:
             if (watching := monitor.on_evaluator(trainer, tag, evaluator)) is not None:
                 attachments.keep(watching)
-    if serve:
-        logger.serve(**(serve if isinstance(serve, Mapping) else {}))
+    if serve or isinstance(serve, Mapping):
+        logger.serve(**server_options)
     return logger
 
 

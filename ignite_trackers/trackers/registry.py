@@ -33,6 +33,11 @@ def make_trackers(trackers: Any, **options_by_name: dict[str, Any]) -> list[Base
     for tracker in unique.values():
         if not isinstance(tracker, Tracker) or isinstance(tracker, type):
             raise TypeError(f"A tracker is a name or an object with write, flush and close, unlike {tracker!r}")
+    for name, options in options_by_name.items():
+        if options and name not in unique:
+            kind = _entry_point(name).load()
+            if any(isinstance(tracker, kind) for tracker in unique.values()):
+                raise TypeError(f"trackers has a {kind.__name__} of your own, so give {min(options)} to that.")
     return [tracker if isinstance(tracker, BaseTracker) else PlainTracker(tracker) for tracker in unique.values()]
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+from ignite_trackers.core.checks import as_step
 from ignite_trackers.core.keys import sounds_like_evaluation, sounds_like_training_loss
 from ignite_trackers.storage.layout import new_run_id
 from ignite_trackers.storage.manifest import CurveExtent, StoredRun
@@ -88,6 +89,11 @@ class Start(NamedTuple):
     is_new: bool = False
     resume_after: float | None = None
     replaces: str | None = None
+
+
+def position_before(purge_step: float | None) -> int | None:
+    """`SummaryWriter`'s `purge_step`, which is the first step to hide, as a launch's `purge_after`."""
+    return as_step(purge_step, "purge_step") - 1 if purge_step else None
 
 
 def evidence_from_iteration(launch: Launch, iteration: int, window_restored: bool) -> Evidence | None:

@@ -13,6 +13,8 @@ from ignite_trackers.core.secrets import SecretMasker
 from ignite_trackers.trackers.tensorboard.graph import trace_graph
 from ignite_trackers.writer.pending import PendingRecord
 
+_YEAR_10000 = 253_402_200_000
+
 
 class Sink:
     """Takes records. This class itself writes nothing, and subclasses write through `is_active` and `submit`."""
@@ -47,8 +49,11 @@ class Sink:
         step = self._last_step if step is None else as_step(step)
         if self.is_active():
             pending = PendingRecord(step, self.errors)
-            if walltime is not None:
+            if walltime is not None and 0 <= walltime < _YEAR_10000:
                 pending.record.time = float(walltime)
+            elif walltime is not None:
+                message = f"walltime={walltime} is no date, so the present time is used. Pass seconds since 1970."
+                self.errors.report("walltime", message)
             pending.add("", values)
             self.submit(pending, has_step)
 

@@ -60,7 +60,13 @@ class SummaryWriterAdapter:
     ) -> None:
         self._log(tag, lambda: Image(img_tensor, layout=dataformats), global_step, walltime)
 
-    add_images = add_image
+    def add_images(
+        self, tag: str, img_tensor: Any, global_step: Any = None, walltime: Any = None, dataformats: str | None = None
+    ) -> None:
+        # For a list, tensorboardX takes the layout of one picture.
+        if isinstance(img_tensor, list) and dataformats and "N" not in dataformats.upper():
+            dataformats = f"N{dataformats}"
+        self.add_image(tag, img_tensor, global_step, walltime, dataformats)
 
     def add_figure(
         self, tag: str, figure: Any, global_step: Any = None, close: bool = True, walltime: float | None = None
@@ -114,15 +120,19 @@ class SummaryWriterAdapter:
         hparam_dict: Any,
         metric_dict: Any,
         hparam_domain_discrete: Any = None,
-        run_name: str | None = None,
+        run_name: Any = None,
         global_step: Any = None,
         *,
         name: str | None = None,
     ) -> None:
         """TensorBoard's table has one row for each run, so all but the first call, and any with a name, get a sub-run.
 
-        `name` is tensorboardX's word for `run_name`.
+        tensorboardX says `name` for `run_name`, and has it in the third place and the step in the fourth.
         """
+        if isinstance(hparam_domain_discrete, str):
+            name = hparam_domain_discrete
+            global_step = global_step if run_name is None else run_name
+            run_name = None
         sink = self._sink
         step = writers_step(global_step, sink.errors)
         run_name = run_name or name
@@ -137,7 +147,7 @@ class SummaryWriterAdapter:
         self.file_writer.add_summary(summary, global_step, walltime)
 
     def get_logdir(self) -> str:
-        return str(self._sink.log_dir)
+        return self.file_writer.get_logdir()
 
     log_dir = logdir = property(get_logdir)
 

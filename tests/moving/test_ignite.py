@@ -12,6 +12,7 @@ from ignite_trackers import (
     DistributedReducer,
     LoopEngine,
     MetricLoggingHandler,
+    TensorboardTracker,
     TrackerLogger,
     TrackerWarning,
     read_run,
@@ -58,7 +59,16 @@ def test_a_metric_name_that_the_engine_lacks_is_said_once(tmp_path):
     assert len(warned) == 1
 
 
-@pytest.mark.parametrize("wrong", [{"flush_sec": 1}, {"trainer_metric_names": "loss"}, {"purge_step": 1.5}])
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"flush_sec": 1},
+        {"trainer_metric_names": "loss"},
+        {"purge_step": 1.5},
+        {"serve": {"logdir": "x"}},
+        {"trackers": [TensorboardTracker()], "filename_suffix": "x"},
+    ],
+)
 def test_a_wrong_keyword_raises_and_makes_no_folder(folder, wrong):
     with pytest.raises(TypeError):
         setup_tracking(folder, echo(), **wrong)
@@ -80,6 +90,29 @@ def test_the_engine_finds_and_removes_an_attached_handler(folder, kind, event, r
         engine.run([1.0, 2.0], max_epochs=2)
         assert not engine.has_event_handler(handler())
     assert rank or read_run(folder).last_step == 2
+
+
+@pytest.mark.parametrize("first_off", ["ours", "theirs"])
+@pytest.mark.parametrize("event", [Events.ITERATION_COMPLETED, Events.ITERATION_COMPLETED(every=1)])
+def test_a_handler_that_is_also_on_the_engine_by_itself_is_removed_alone(folder, event, first_off):
+    engine, calls = echo(), []
+
+    def handler(engine, logger, event):
+        calls.append("ours" if logger else "theirs")
+
+    with TrackerLogger(folder, "jsonl") as logger:
+        handles = {"theirs": engine.add_event_handler(event, handler, None, None)}
+        handles["ours"] = logger.attach(engine, handler, event)
+        handles.pop(first_off).remove()
+        engine.run([1])
+    assert calls == list(handles)
+
+
+def test_none_for_metric_names_logs_no_metric(folder):
+    trainer = with_metrics(dropped=1)
+    with setup_tracking(folder, trainer, trainer_metric_names=None):
+        trainer.run([1.0])
+    assert [key for key in read_run(folder).keys() if key.startswith(("loss", "metrics"))] == ["loss-train/loss"]  # noqa: SIM118
 
 
 def steps_in(folder):
@@ -109,12 +142,23 @@ def test_an_iteration_whose_step_never_ended_gets_no_point(folder, ending, every
     assert (trainer.state.iteration, steps_in(folder)) == (7, steps)
 
 
-def test_an_epoch_that_ends_as_an_iteration_begins_keeps_the_count_of_samples(folder):
+@pytest.mark.parametrize(("left_out", "last"), [([3], (7, 12)), ([3, 4, 5], (9, 12)), ([1, 2], (6, 8))])
+def test_epochs_that_end_as_an_iteration_begins_keep_the_count_of_samples(folder, left_out, last):
     trainer = Engine(lambda engine, batch: 1.0)
-    trainer.add_event_handler(Events.ITERATION_STARTED(once=3), trainer.terminate_epoch)
+    trainer.add_event_handler(Events.ITERATION_STARTED(once=left_out), trainer.terminate_epoch)
     with setup_tracking(folder, trainer):
-        trainer.run([torch.zeros(2)] * 4, max_epochs=2)
-    assert read_run(folder).scalars("throughput-train/samples_seen") == [(7, 12)]
+        trainer.run([torch.zeros(2)] * 4, max_epochs=len(left_out) + 1)
+    assert read_run(folder).scalars("throughput-train/samples_seen") == [last]
+
+
+def test_a_run_that_goes_on_after_terminate_keeps_the_count_of_samples(folder):
+    trainer = Engine(lambda engine, batch: 1.0)
+    trainer.add_event_handler(Events.ITERATION_STARTED(once=3), trainer.terminate)
+    with setup_tracking(folder, trainer):
+        for _ in range(2):
+            trainer.run([torch.zeros(2)] * 4, max_epochs=2)
+    step, seen = read_run(folder).scalars("throughput-train/samples_seen")[-1]
+    assert (step, seen) == (trainer.state.iteration, 2 * (step - 1))
 
 
 @pytest.mark.parametrize("is_loop", [False, True])

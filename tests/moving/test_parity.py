@@ -238,3 +238,21 @@ def test_the_differences_that_the_manual_lists(tmp_path):
     assert read[".", "scalars", "pair/a"] == [(5, False, 1)]
     assert read[".", "scalars", "stepless"] == [(5, False, 2)]
     assert len(read[".", "histograms", "default"][0][2]) == 64
+
+
+def test_the_calls_in_which_tensorboardx_differs_from_torch(tmp_path):
+    with tensorboardX.SummaryWriter(tmp_path / "theirs") as theirs, TensorboardLogger(tmp_path / "ours") as logger:
+        for writer in (theirs, logger.writer):
+            writer.add_hparams({"lr": 1}, {"score": 2}, "one", 5)
+            writer.add_hparams({"lr": 2}, {"score": 3}, name="two", global_step=6)
+            writer.add_images("list", [PIXELS], 1, dataformats="CHW")
+    ours = as_tensorboard_reads(tmp_path / "ours")
+    assert len(ours) == 5
+    assert ours == as_tensorboard_reads(tmp_path / "theirs")
+
+
+@pytest.mark.parametrize("walltime", [float("nan"), float("inf"), 1.7e12, -1e18])
+def test_a_walltime_that_is_no_date_costs_no_value(tmp_path, walltime):
+    with TrackerLogger(tmp_path, ["jsonl", "console"]) as logger, pytest.warns(TrackerWarning, match="since 1970"):
+        logger.writer.add_scalar("a", 1, 2, walltime)
+    assert read_run(tmp_path).scalars("a") == [(2, 1)]

@@ -7,6 +7,7 @@ from typing import Any
 
 from ignite_trackers.handlers.loggers.logger import TrackerLogger
 from ignite_trackers.trackers.tensorboard.tracker import TensorboardTracker
+from ignite_trackers.writer.resume import position_before
 
 
 class TensorboardLogger(TrackerLogger):
@@ -41,6 +42,6 @@ class TensorboardLogger(TrackerLogger):
     ) -> None:
         folder = log_dir or logdir or f"runs/{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}{comment}"
         tracker = TensorboardTracker(flush_secs=flush_secs, filename_suffix=filename_suffix)
+        purge_after = position_before(purge_step)
         super().__init__(folder, [tracker] if write_to_disk else [], **options)
-        if purge_step:
-            self._sink.launch.purge_after = purge_step - 1
+        self._sink.launch.purge_after = purge_after
