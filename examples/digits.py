@@ -3,6 +3,7 @@
 import argparse
 import os
 import shlex
+import sys
 
 import torch
 import torch.distributed as dist
@@ -84,7 +85,9 @@ with setup_tracking(
     trainer.run(train_loader, max_epochs=args.epochs)
 
 if rank == 0:
-    print(f"For a page of the run: ignite-trackers report {shlex.quote(args.log_dir)} --html report.html")
-    print(f"For TensorBoard: tensorboard --logdir {shlex.quote(args.log_dir)}")
+    # Through this interpreter, since its environment may not be active in the shell.
+    page = [sys.executable, "-m", "ignite_trackers", "report", args.log_dir, "--html", "report.html"]
+    print("For a page of the run:", shlex.join(page))
+    print("For TensorBoard:", shlex.join([sys.executable, "-m", "tensorboard.main", "--logdir", args.log_dir]))
 if world > 1:
     dist.destroy_process_group()

@@ -1,4 +1,5 @@
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +18,10 @@ def test_the_example_learns_and_logs(tmp_path, ranks):
     launcher = [*torchrun, f"--master-port={free_port()}", "--"] if ranks == 2 else []
     command = [sys.executable, *launcher, EXAMPLE, "--log-dir", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert done.stdout.count(f"tensorboard --logdir {tmp_path}") == 1
+    (page,) = re.findall("For a page of the run: (.*)", done.stdout)
+    if not launcher:
+        subprocess.run(shlex.split(page), cwd=tmp_path, capture_output=True, check=True)
+        assert "cross_entropy" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert len(re.findall(r"val +step", done.stdout)) == 5
     # A healthy run prints only its progress. The launcher has remarks of its own.
     assert "TrackerWarning" not in done.stderr if launcher else done.stderr == ""

@@ -134,7 +134,10 @@ class MLflowTracker(BaseTracker):
         if self._client is None:
             self._client = import_extra("mlflow", "mlflow").MlflowClient(self._uri or self._default_uri)
             if not self._uri:
-                announce(f"MLflow has no tracking URI, so it logs to {self._default_uri}. `mlflow ui` there shows it.")
+                announce(
+                    f"MLflow has no tracking URI, so it logs to {self._default_uri}. "
+                    "To see it, install the full mlflow package and run `mlflow ui` there."
+                )
         return self._client
 
     def _find_or_start(self, run: RunInfo) -> Any:
