@@ -271,3 +271,11 @@ def test_monitors_on_rank_0_only(tmp_path):
     run = read_run(tmp_path)
     got = [run.scalars(key)[0][1] for key in ("throughput-t/iters_per_sec", "health-t/time_share/step")]
     assert (got, warned) == ([2, 1], [[], []])
+
+
+def test_the_first_window_has_the_processors_load_too(tmp_path):
+    trainer = Engine(lambda engine, batch: float(sum(range(batch))))
+    with setup_tracking(tmp_path, trainer, trackers="jsonl"):
+        trainer.run([2_000_000])
+    ((_, percent),) = read_run(tmp_path).scalars("system/cpu_percent")
+    assert percent > 1

@@ -65,6 +65,8 @@ class _Sampler:
         self._sampled = threading.Event()
         self._began = time.monotonic()
         self._due = 0.0
+        self._clocks = (self._began, time.process_time())
+        self._cpu_percent = 0.0
         self._thread = BackgroundThread(self._work, "system monitor")
         self._thread.start()
         self._sampled.wait(_SHORTEST_GAP)  # So that even the first window of a short run has a sample.
@@ -73,7 +75,12 @@ class _Sampler:
         if (now := time.monotonic()) > self._due:
             self._due = now + max(_SHORTEST_GAP, (now - self._began) * _GAP_SHARE)
             self._orders.put(True)
-        return self._latest
+            # Read here and not with the sample, which is older, and the first of which covers no time.
+            then, busy_then = self._clocks
+            now, busy = self._clocks = (now, time.process_time())
+            self._cpu_percent = 100 * (busy - busy_then) / max(now - then, 1e-9)
+        latest = self._latest
+        return {**latest, "each": {"cpu_percent": self._cpu_percent, **latest.get("each", {})}}
 
     def stop(self) -> None:
         self._orders.put(False)
@@ -94,20 +101,18 @@ class _Sampler:
 class _Probe:
     def __init__(self) -> None:
         self._process = psutil.Process()
-        self._clocks = time.monotonic(), time.process_time()
         self._host_percent = 0.0
         self._host_read_at = -math.inf
 
     def sample(self) -> dict[str, dict[str, float]]:
-        then, busy_then = self._clocks
-        now, busy = self._clocks = (time.monotonic(), time.process_time())
+        now = time.monotonic()
         if now >= self._host_read_at + _LONGEST_GAP:  # It costs more than all the rest.
             self._host_percent = round(host_memory().percent, 1)
             self._host_read_at = now
         memory = self._process.memory_info()
         own = memory.rss - getattr(memory, "shared", 0)  # A mapped data set would look like a leak.
         highest = {"process_memory_gib": own / _GIB, "host_memory_percent": self._host_percent}
-        mean = {"cpu_percent": 100 * (busy - busy_then) / max(now - then, _SHORTEST_GAP)}
+        mean = {}
         for gpu in used_gpus():
             highest["gpu_memory_gib"] = torch.cuda.memory_allocated(gpu) / _GIB
             highest["gpu_reserved_gib"] = torch.cuda.memory_reserved(gpu) / _GIB
