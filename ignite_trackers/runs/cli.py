@@ -154,6 +154,8 @@ def _report(args: argparse.Namespace) -> None:
         page = render(runs, runs.skipped, args.full, _directions(args))
         _output_file(args.html, "--html").write_text(page, encoding="utf-8", errors="backslashreplace")
     show((as_json if args.json else as_text)(runs, _directions(args)))
+    if args.html and not args.json:
+        show(f"\nThe page is in {printable(args.html)}")
 
 
 def _compare(args: argparse.Namespace) -> None:

@@ -22,7 +22,14 @@ _RECENT_RECORDS = 80
 _CHUNKS_FOR_AN_EVALUATION = 16  # About a megabyte.
 _EVALUATION_MARKS = (b"val", b"test")
 
-Point = tuple[int, float, dict[str, Any]]  # A step, its time, and its scalars.
+
+class Point(NamedTuple):
+    """`position` is how far the trainer was, where the file says."""
+
+    step: int
+    time: float
+    scalars: dict[str, Any]
+    position: int = 0
 
 
 class Glance(NamedTuple):
@@ -69,15 +76,18 @@ def glance_at(location: str) -> Glance:
         read_history(location)  # It says what is wrong.
         points = []
     recent: dict[str, list[float]] = {}
-    for _, _, scalars in reversed(points):
-        for key, value in scalars.items():
+    for point in reversed(points):
+        for key, value in point.scalars.items():
             recent.setdefault(key, []).append(_number(value))
     launches = that_trained(read_launches(folder, manifest_fields(folder).get("run_id")))
     launch = launches[-1] if launches else {}
-    steps = [*(step for step, _, _ in points), *filter(None, [launch.get("step")])]
-    times = [*(at for _, at, _ in points if at), *filter(None, [launch.get("seen")])]
+    steps = [*(point.step for point in points), *filter(None, [launch.get("step")])]
+    times = [*(point.time for point in points if point.time), *filter(None, [launch.get("seen")])]
     status = status_of(launch) if launch else "unknown"
-    step = launch["step"] if launch.get("total") and launch.get("step") is not None else max(steps, default=None)
+    step = max(steps, default=None)
+    if launch.get("total") and launch.get("step") is not None:
+        # The status file is written only now and then, so the records may be further.
+        step = max([launch["step"], *(point.position for point in points if point.time > launch.get("seen", 0))])
     location = bucket.url if bucket else location
     return Glance(
         name if isinstance(name, str) else None,
@@ -106,7 +116,7 @@ def _last_lines(path: Path) -> Iterator[Point]:
             if line.get("start", {}).get("resume_after") is not None:
                 hidden_after = min(hidden_after, float(line["start"]["resume_after"]))
             elif isinstance(line.get("scalars"), dict) and line["position"] <= hidden_after:
-                yield line["step"], _number(line.get("time", 0)), line["scalars"]
+                yield Point(line["step"], _number(line.get("time", 0)), line["scalars"], int(line["position"]))
                 taken += 1
                 has_evaluation |= taken > _RECENT_RECORDS or any(map(sounds_like_evaluation, line["scalars"]))
                 if has_evaluation and taken >= _RECENT_RECORDS:
@@ -120,7 +130,7 @@ def _last_events(path: Path, folder: Path) -> Iterator[Point]:
     for stored in itertools.islice(events_backward(path), _RECENT_RECORDS):
         scalars = {prefix + value.tag: scalar_of(value) for value in stored.event.summary.value}
         if scalars := {key: value for key, value in scalars.items() if value is not None}:
-            yield stored.event.step, stored.event.wall_time, scalars
+            yield Point(stored.event.step, stored.event.wall_time, scalars)
 
 
 def _number(value: Any) -> float:

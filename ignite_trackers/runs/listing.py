@@ -43,6 +43,9 @@ def list_as_text(glances: dict[str, Glance], patterns: Sequence[str]) -> str:
         counts = Counter(key for each in glances.values() for key in each.headline()[:_HEADLINE_KEYS])
         # Runs that share no loss still share the learning rate's key, which says the least about them.
         keys = sorted(counts, key=lambda key: (key.startswith("lr-"), -counts[key]))[:_HEADLINE_KEYS]
+        for each in glances.values():  # An empty row would read as a run that logged nothing.
+            if each.recent.keys().isdisjoint(keys):
+                keys += each.headline()[:1]
     rows = [
         [
             name,

@@ -22,7 +22,7 @@ function layout(xTitle, yTitle) {
   const colour = (name) => getComputedStyle(document.body).getPropertyValue(name).trim();
   const axis = (title) => ({ title: { text: plainText(title), standoff: 4 }, gridcolor: colour("--line"), zeroline: false, automargin: true, exponentformat: "e" });
   return {
-    margin: { l: 8, r: 8, t: 8, b: 8 },
+    margin: { l: 8, r: 8, t: 24, b: 8 }, // The toolbar has the top.
     font: { color: colour("--text"), size: 11 },
     paper_bgcolor: colour("--paper"),
     plot_bgcolor: colour("--paper"),

@@ -1,5 +1,6 @@
 """Several runs side by side: the settings that differ, groups over seeds, and each group's mean."""
 
+import difflib
 import math
 import os
 import re
@@ -11,7 +12,7 @@ import numpy as np
 from ignite_trackers.core.config import config_rows
 from ignite_trackers.core.errors import announce, warn
 from ignite_trackers.core.formatting import some_of
-from ignite_trackers.core.keys import words_of
+from ignite_trackers.core.keys import is_diagnostic, words_of
 from ignite_trackers.runs.data import RunData
 
 _AT = {"last": lambda values: values[-1], "min": np.min, "max": np.max}  # A NaN wins, so it shows.
@@ -59,8 +60,7 @@ def group_runs(runs: Sequence[RunData], key: str, over: str | None, unfinished: 
     """Without `over`, each run is a group. With `unfinished`, such runs count too."""
     if not any(run.has(key) for run in runs):
         known = sorted({each for run in runs for each in run.keys()})  # noqa: SIM118
-        near = [each for each in known if key.lower() in each.lower()] or known
-        raise KeyError(f"No run has the key {key!r}. Some that they have: {', '.join(near[:12]) or 'none'}")
+        raise KeyError(f"No run has the key {key!r}. {_keys_like(key, known)}")
     settings = differing_settings(runs) if over is None else _settings_without(runs, over)
     groups: dict[object, Group] = {}
     for index, run in enumerate(runs):
@@ -90,6 +90,15 @@ def summarize(groups: Sequence[Group], key: str, at: str) -> list[Summary]:
 def warn_of_left_out(groups: Sequence[Group], names: dict[RunData, str]) -> None:
     if left_out := [f"{names[run]} ({why})" for group in groups for run, why in group.left_out.items()]:
         warn(f"These runs are in no mean: {some_of(left_out)}. unfinished=True counts unfinished ones.")
+
+
+def _keys_like(key: str, known: list[str]) -> str:
+    names = {each: each.rpartition("/")[2] for each in known}
+    close = difflib.get_close_matches(key.rpartition("/")[2], set(names.values()))
+    near = [each for each in known if key.lower() in each.lower()] or [each for each in known if names[each] in close]
+    if near:
+        return f"Give one of these in full: {some_of(near, 12)}"
+    return f"They have: {some_of(sorted(known, key=is_diagnostic), 12) or 'none'}"
 
 
 def _settings_without(runs: Sequence[RunData], over: str) -> dict[str, list[Any]]:

@@ -6,11 +6,14 @@ import re
 
 import pyarrow.parquet
 import pytest
+from ignite.engine import Events
 
-from ignite_trackers import JsonlTracker, Record, TrackerLogger, TrackerWarning, read_runs
+from ignite_trackers import JsonlTracker, Record, TrackerLogger, TrackerWarning, read_runs, setup_tracking
 from ignite_trackers.runs.cli import main
 from ignite_trackers.runs.direction import Directions
-from tests.support.engines import our_warnings
+from ignite_trackers.runs.glance import glance_at
+from tests.support.engines import echo, our_warnings
+from tests.support.waiting import eventually
 
 
 @pytest.fixture(scope="module")
@@ -167,3 +170,32 @@ def test_a_summary_over_another_setting_than_the_seed(tmp_path):
             logger.log({"score": fold + 10 * seed}, 1)
     summary = read_runs(tmp_path).summary("score", over="fold")
     assert summary[["seed", "mean", "count"]].values.tolist() == [[0, 0.5, 2], [1, 10.5, 2]]
+
+
+def test_a_running_trainers_step_keeps_up_with_its_records(folder, capsys):
+    trainer = echo()
+    with setup_tracking(folder, trainer, log_every_iters=5, trackers="jsonl") as logger:
+
+        @trainer.on(Events.ITERATION_STARTED(once=2))
+        def wait_for_a_sign_of_life():
+            eventually(lambda: logger.flush() or glance_at(str(folder)).total)
+
+        @trainer.on(Events.ITERATION_STARTED(once=16))
+        def look():
+            logger.flush()
+            main(["ls", str(folder)])
+
+        trainer.run([1.0] * 20)
+    assert re.search(r"running +15 \(75%\)", capsys.readouterr().out)
+
+
+def test_ls_shows_a_value_of_a_run_that_shares_no_key_with_the_others(tmp_path, capsys):
+    for name, keys in {"a": "xyz", "b": "xyz", "odd": "w"}.items():
+        with TrackerLogger(tmp_path / name, "jsonl") as logger:
+            logger.log(dict.fromkeys(keys, 0.125), 1)
+    assert [line.count("0.125") for line in printed(capsys, "ls", tmp_path).splitlines()] == [0, 3, 3, 1]
+
+
+def test_a_mistyped_key_gets_the_nearest(sweep):
+    with pytest.raises(KeyError, match=r"in full: val/loss['\"]"):
+        read_runs(sweep).summary("los s")

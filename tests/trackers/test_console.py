@@ -260,3 +260,8 @@ def test_a_notice_in_a_log_file_has_the_time_and_comes_before_the_outcome(folder
     *lines, last = lines_of((folder.parent / "log").read_text())
     assert sum("The earlier run" in line for line in lines) == 1
     assert last.startswith("Finished")
+
+
+def test_a_narrow_bar_shows_the_loss(train, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    assert re.search(r"100/100 .* ce 0.5", train(Terminal()))

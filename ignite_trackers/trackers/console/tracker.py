@@ -13,6 +13,7 @@ from ignite_trackers.trackers.console.columns import Cell, Columns, fitted, wrap
 
 _REMINDER_SECONDS = 600
 _BAR_WIDTH = 16
+_LEAST_ROOM_FOR_A_BAR = 75
 _OUTCOMES = {"finished": "Finished", "failed": "Failed", "interrupted": "Interrupted"}
 
 
@@ -146,9 +147,12 @@ def _gauge(progress: Progress, stream: TextIO, room: int) -> str:
     if not total:
         return str(done)
     share = min(done / total, 1)
+    count = f"{done:{len(str(total))}}/{total}"
+    if room < _LEAST_ROOM_FOR_A_BAR:  # The loss needs the room more.
+        return f"{share:4.0%} {count}"
     width = min(_BAR_WIDTH, room // 10)
     block = "█" if encodable("█", stream) == "█" else "#"
-    return f"{share:4.0%}|{block * int(share * width):{width}}| {done:{len(str(total))}}/{total}"
+    return f"{share:4.0%}|{block * int(share * width):{width}}| {count}"
 
 
 def _new_bar(stream: TextIO) -> Any:
