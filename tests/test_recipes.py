@@ -102,6 +102,7 @@ def test_a_sweep(cook, capsys, tmp_path):
     assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()] == ["lr", "0.1", "0.001"]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="today's transformers refuses this torch")
 def test_hugging_faces_trainer_also_after_a_resume(cook):
     given = cook("Hugging Face's Trainer")
 

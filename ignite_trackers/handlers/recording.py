@@ -116,7 +116,9 @@ def _record_in_graph(section: str, key: str, value: Any, weight: Any, reduction:
 
 def _as_tensor(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.to_local().detach() if hasattr(value, "to_local") else value.detach()
+        # By its name, since the compiler of torch 2.4 can't trace `hasattr` on a tensor.
+        tensor: Any = value
+        return (tensor.to_local() if type(tensor).__name__ == "DTensor" else tensor).detach()
     if isinstance(value, (list, tuple)):
         return torch.stack([_as_tensor(item) for item in value]) if value else torch.zeros(0)
     # Not `torch.tensor`: the compiler would take that for a constant, and run the operator on it while it traces.

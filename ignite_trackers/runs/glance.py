@@ -29,7 +29,7 @@ class Point(NamedTuple):
     step: int
     time: float
     scalars: dict[str, Any]
-    position: int = 0
+    position: float = 0
 
 
 class Glance(NamedTuple):
@@ -87,7 +87,8 @@ def glance_at(location: str) -> Glance:
     step = max(steps, default=None)
     if launch.get("total") and launch.get("step") is not None:
         # The status file is written only now and then, so the records may be further.
-        step = max([launch["step"], *(point.position for point in points if point.time > launch.get("seen", 0))])
+        newer = [point.position for point in points if point.time > launch.get("seen", 0)]
+        step = max([launch["step"], *map(int, filter(math.isfinite, newer))])
     location = bucket.url if bucket else location
     return Glance(
         name if isinstance(name, str) else None,
@@ -116,7 +117,7 @@ def _last_lines(path: Path) -> Iterator[Point]:
             if line.get("start", {}).get("resume_after") is not None:
                 hidden_after = min(hidden_after, float(line["start"]["resume_after"]))
             elif isinstance(line.get("scalars"), dict) and line["position"] <= hidden_after:
-                yield Point(line["step"], _number(line.get("time", 0)), line["scalars"], int(line["position"]))
+                yield Point(line["step"], _number(line.get("time", 0)), line["scalars"], line["position"])
                 taken += 1
                 has_evaluation |= taken > _RECENT_RECORDS or any(map(sounds_like_evaluation, line["scalars"]))
                 if has_evaluation and taken >= _RECENT_RECORDS:

@@ -17,6 +17,7 @@ FILES = Path(__file__).parent / "release_0_1"
 
 @pytest.fixture(params=["pickle", "torch.save"])
 def pickled(request):
+    pytest.importorskip("numpy._core", reason="they hold arrays of NumPy 2, which this NumPy can't unpickle")
     if request.param == "pickle":
         return pickle.loads((FILES / "meters.pickle").read_bytes())
     return torch.load(FILES / "meters.pt", weights_only=False)
