@@ -23,8 +23,9 @@ def test_the_example_learns_and_logs(tmp_path, ranks):
         subprocess.run(shlex.split(page), cwd=tmp_path, capture_output=True, check=True)
         assert "cross_entropy" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert len(re.findall(r"val +step", done.stdout)) == 5
-    # A healthy run prints only its progress. The launcher has remarks of its own.
-    assert "TrackerWarning" not in done.stderr if launcher else done.stderr == ""
+    assert "TrackerWarning" not in done.stderr
+    if not launcher:  # A healthy run prints only its progress. The launcher and other libraries have their own remarks.
+        assert re.sub(r".*(Deprecation|Future)Warning: .*\n.*\n", "", done.stderr) == ""
     run = EventFiles(tmp_path)
     losses, accuracy = run.scalars("loss-train/cross_entropy"), run.scalars("metrics-val/accuracy")
     assert losses[-1][1] < losses[0][1] / 2

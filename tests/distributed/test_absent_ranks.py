@@ -143,7 +143,8 @@ def frozen_host(rank):
     windows = reduced(engine, ITERATION, reads=True, timeout=TIMEOUT)
     engine.add_event_handler(ITERATION, lambda: time.sleep(0.02))
     if rank == 1:
-        engine.add_event_handler(Events.ITERATION_STARTED(once=2), host.suspend)
+        # The signal takes a moment to stop all threads, in which the store could still answer a roll call.
+        engine.add_event_handler(Events.ITERATION_STARTED(once=2), lambda: (host.suspend(), time.sleep(0.2)))
         engine.add_event_handler(ITERATION(once=5), host.resume)
     engine.run([1000 * rank + iteration for iteration in range(1, 101)])
     return summary(windows), wait_until(lambda: threading.active_count() == 1, 5)
