@@ -104,7 +104,7 @@ class DistributedReducer:
         self._errors = ErrorReporter(strict)
         self._running = False
         self._began_at = self._last_iteration = 0
-        self._left_out = 0  # The last of the iterations since then that began, but whose step never ran.
+        self._left_out = 0  # The latest iteration that began but whose step never ran, until the next one is done.
         self._last_window = RankPart([])
         self._restored: SavedWindows | None = None
         self._context = EngineContext()
