@@ -2,6 +2,7 @@
 
 import bisect
 import copy
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -76,11 +77,12 @@ def replay(history: History, tracker: BaseTracker, folder: Path, run_id: str | N
         run = RunInfo(folder, folder, run_id or new_run_id(), history.name, None, errors)
         tracker.run_name = history.name or history.path.parent.name
         tracker.open_run(run)
-        if history.config and not _has_trials(history):
-            tracker.write(Record(0, config=run.masker.config(history.config)))  # Release 0.1.0 masked nothing.
-            run.masker.announce()
+        settings = [Record(0, config=history.config)] if history.config and not _has_trials(history) else []
         records = tqdm(stored_records(history, errors), total=len(history.lines), unit=" records", desc="Replaying")
-        for count, record in enumerate(records):
+        for count, record in enumerate(itertools.chain(settings, records)):
+            if record.config:  # Release 0.1.0 masked nothing.
+                record.config = run.masker.config(record.config)
+                run.masker.announce()
             if record.notes and "environment" in record.notes:
                 record.notes["environment"] = run.masker.environment(record.notes["environment"])
             tracker.write(record)

@@ -256,3 +256,12 @@ def test_a_walltime_that_is_no_date_costs_no_value(tmp_path, walltime):
     with TrackerLogger(tmp_path, ["jsonl", "console"]) as logger, pytest.warns(TrackerWarning, match="since 1970"):
         logger.writer.add_scalar("a", 1, 2, walltime)
     assert read_run(tmp_path).scalars("a") == [(2, 1)]
+
+
+def test_a_replay_of_trials_masks_a_secret_that_was_stored_in_clear(tmp_path):
+    with TrackerLogger(tmp_path / "run", "jsonl", config={"api_key": "s3cr3tValue"}, unmask="api_key") as logger:
+        logger.add_hparams({"lr": 1}, {"score": 2}, run_name="trial")
+    assert "s3cr3tValue" in (tmp_path / "run" / "metrics.jsonl").read_text()
+    assert main(["replay", str(tmp_path / "run"), "--to", "jsonl", "--out", str(tmp_path / "again")]) == 0
+    assert read_run(tmp_path / "again").config == {"api_key": "***", "lr": 1}
+    assert "s3cr3tValue" not in (tmp_path / "again" / "metrics.jsonl").read_text()
