@@ -1,4 +1,4 @@
-"""Tells a stream that someone watches from a log file, whose lines need the time."""
+"""Whether output goes to someone who is watching, or to a log file, whose lines need the time."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ WIDTH_OF_A_NOTEBOOK = 160
 
 def is_terminal(stream: TextIO) -> bool:
     """A script's own class that copies its output to a file often has only `write` and `flush`."""
-    return hasattr(stream, "isatty") and stream.isatty()
+    return hasattr(stream, "isatty") and not getattr(stream, "closed", False) and stream.isatty()
 
 
 def watched_width(stream: TextIO) -> int | None:
@@ -26,6 +26,7 @@ def watched_width(stream: TextIO) -> int | None:
 
 
 def dated_in_a_file(line: str, stream: TextIO, at: float) -> str:
+    """The line with the time `at` before it, unless someone is watching the stream."""
     if watched_width(stream) is not None:
         return line
     return f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(at))}  {line}"

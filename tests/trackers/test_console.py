@@ -18,6 +18,7 @@ from ignite_trackers import (
 )
 from ignite_trackers.core.formatting import width_of
 from ignite_trackers.core.record import Progress
+from ignite_trackers.core.streams import watched_width
 from ignite_trackers.runs.cli import main
 from tests.support.engines import echo
 from tests.support.processes import in_process
@@ -265,3 +266,9 @@ def test_a_notice_in_a_log_file_has_the_time_and_comes_before_the_outcome(folder
 def test_a_narrow_bar_shows_the_loss(train, monkeypatch):
     monkeypatch.setenv("COLUMNS", "60")
     assert re.search(r"100/100 .* ce 0.5", train(Terminal()))
+
+
+def test_a_closed_stream_is_no_terminal():
+    stream = io.StringIO()
+    stream.close()
+    assert watched_width(stream) is None
