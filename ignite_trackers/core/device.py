@@ -65,9 +65,9 @@ def real_array(data: Any) -> torch.Tensor | Array:
     if not isinstance(data, torch.Tensor):
         array = np.asarray(data)
         if array.dtype.kind not in "biuf":
-            detail = f" of {array.dtype}" if isinstance(data, np.ndarray) else ""
             if isinstance(data, str):
                 raise TypeError("it takes numbers, not a str. Convert it, or give a text to the logger's `log`")
+            detail = f" of {array.dtype}" if isinstance(data, np.ndarray) else ""
             raise TypeError(f"a value of type {type(data).__name__}{detail} can't be logged. {_WHAT_CAN}")
         return array
     tensor: torch.Tensor = data.detach()

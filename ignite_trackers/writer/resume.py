@@ -91,7 +91,7 @@ class Start(NamedTuple):
     replaces: str | None = None
 
 
-def position_before(purge_step: float | None) -> int | None:
+def position_before(purge_step: int | None) -> int | None:
     """`SummaryWriter`'s `purge_step`, which is the first step to hide, as a launch's `purge_after`."""
     return as_step(purge_step, "purge_step") - 1 if purge_step else None
 
