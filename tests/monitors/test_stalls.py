@@ -60,7 +60,9 @@ def test_the_rank_that_is_stuck_in_its_loader_is_named(folder):
     (finding,) = [finding for finding in run.findings if finding["kind"] == "stall"]
     assert finding["rank"] == 1
     assert "wait for rank 1, which is loading a batch" in finding["message"]
-    assert re.search(r"test_stalls.py\S+ in loader: (while rank == 1|time.sleep)", finding["message"])
+    # The sample may catch the loader while it sleeps, or while it asks whether it has been reported.
+    assert re.search(r"test_stalls.py\S+ in (loader|is_reported): ", finding["message"])
+    assert "in loader" in run.stacks[1]["stack"]
     assert [(place["rank"], place["phase"]) for place in run.stacks] == [
         (0, "in the step"),
         (1, "loading a batch"),
