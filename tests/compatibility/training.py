@@ -1,10 +1,12 @@
-"""A small training whose every logged number is known, for checkpoints that a release wrote in the middle of it.
+"""Small trainings whose every logged number is known, for checkpoints that a release wrote in the middle of them.
 
 With a release on the path, `python -m tests.compatibility.training FOLDER` writes that release's files.
 """
 
+import contextlib
 import os
 import pickle
+import socket
 import sys
 import warnings
 from pathlib import Path
@@ -12,7 +14,18 @@ from pathlib import Path
 import torch
 from ignite.engine import Engine, Events
 
-from ignite_trackers import GradientMonitor, MetricLogger, SmoothedValue, ThroughputMonitor, setup_tracking
+from ignite_trackers import (
+    DistributedReducer,
+    GradientMonitor,
+    LoopEngine,
+    MetricLogger,
+    MetricLoggingHandler,
+    SmoothedValue,
+    ThroughputMonitor,
+    TrackerLogger,
+    record_loss,
+    setup_tracking,
+)
 
 
 def tracked_trainer(folder):
@@ -41,6 +54,28 @@ def tracked_trainer(folder):
     return trainer, logger
 
 
+def tracked_loop(folder):
+    trainer = LoopEngine()
+    return trainer, setup_tracking(folder, trainer, log_every_iters=4, trackers=["tensorboard", "jsonl"])
+
+
+def run_loop(trainer, after_step=lambda number: None):
+    """Two epochs of six batches. The loss is the batch's number within the run."""
+    for epoch in trainer.epochs(2):
+        for batch in trainer.batches(range(1, 7)):
+            record_loss("loss", 6 * (epoch - 1) + batch)
+            after_step(trainer.state.iteration)
+
+
+def rarely_writing_trainer(folder):
+    """Windows of two iterations, and a handler that writes three of them as one. The loss is the iteration."""
+    trainer = Engine(lambda engine, batch: float(engine.state.iteration))
+    DistributedReducer().attach(trainer, Events.ITERATION_COMPLETED(every=2))
+    logger = TrackerLogger(folder, ["jsonl"])
+    logger.attach(trainer, MetricLoggingHandler("train"), Events.ITERATION_COMPLETED(every=6))
+    return trainer, logger
+
+
 def write_meters(folder):
     meter = SmoothedValue(window_size=2, fmt="{avg:.1f} ({global_avg:.1f})")
     for value, samples in [(1, 1), (2, 1), (6, 2)]:
@@ -54,13 +89,47 @@ def write_meters(folder):
     torch.save({"meter": meter, "metrics": metrics}, folder / "meters.pt")
 
 
+def save(path, trainer, logger):
+    torch.save({"trainer": trainer.state_dict(), "logger": logger.state_dict()}, path)
+
+
+def write_interrupted_loop(folder):
+    """Checkpointed inside step 7, and interrupted in step 11."""
+    trainer, logger = tracked_loop(folder / "loop")
+
+    def after_step(number):
+        if number == 7:
+            save(folder / "loop.pt", trainer, logger)
+        if number == 11:
+            raise KeyboardInterrupt
+
+    with contextlib.suppress(KeyboardInterrupt), logger:
+        run_loop(trainer, after_step)
+
+
+def write_unwritten_windows(folder):
+    """Checkpointed at iteration 11, with two closed windows that the handler has yet to write."""
+    trainer, logger = rarely_writing_trainer(folder / "rare")
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=11), lambda: save(folder / "rare.pt", trainer, logger))
+    with logger:
+        trainer.run([0] * 18)
+
+
+def write_resumed_plain_loop(folder):
+    """Steps 1 to 8 with the value 1, and then a second launch that logs steps 5 and 6 again with the value 2."""
+    for value, steps in [(1, range(1, 9)), (2, range(5, 7))]:
+        with TrackerLogger(folder / "plain_loop", config={"value": value}) as logger:
+            for step in steps:
+                logger.log({"loss": value}, step)
+
+
 def write_killed_run(folder):
     """Checkpointed at iteration 6, in the middle of the second window, and killed at iteration 10."""
     trainer, logger = tracked_trainer(folder / "run")
 
-    @trainer.on(Events.ITERATION_COMPLETED(once=6))
-    def save():
-        torch.save({"trainer": trainer.state_dict(), "logger": logger.state_dict()}, folder / "checkpoint.pt")
+    trainer.add_event_handler(
+        Events.ITERATION_COMPLETED(once=6), lambda: save(folder / "checkpoint.pt", trainer, logger)
+    )
 
     @trainer.on(Events.ITERATION_COMPLETED(once=10))
     def die():
@@ -71,5 +140,12 @@ def write_killed_run(folder):
 
 
 if __name__ == "__main__":
-    write_meters(Path(sys.argv[1]))
-    write_killed_run(Path(sys.argv[1]))
+    socket.gethostname = lambda: "host"
+    for write in (
+        write_meters,
+        write_interrupted_loop,
+        write_unwritten_windows,
+        write_resumed_plain_loop,
+        write_killed_run,
+    ):
+        write(Path(sys.argv[1]))
