@@ -11,7 +11,7 @@ from ignite.engine import Engine, Events
 
 import ignite_trackers
 from ignite_trackers.core import at_exit
-from ignite_trackers.metrics.means import Means
+from ignite_trackers.windows.means import Means
 from tests.support.manual import RECIPES, ROOT, snippets_in
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

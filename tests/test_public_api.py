@@ -4,9 +4,9 @@ import inspect
 from pathlib import Path
 
 import ignite_trackers
-from ignite_trackers.metrics.means import Means
 from ignite_trackers.runs.run import Run
 from ignite_trackers.runs.runs import Runs
+from ignite_trackers.windows.means import Means
 
 PUBLIC = {
     **{name: getattr(ignite_trackers, name) for name in ignite_trackers.__all__},

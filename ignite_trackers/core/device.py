@@ -1,4 +1,4 @@
-"""Moves numbers between a device and the host without making the caller wait for the device."""
+"""Which GPU training uses, and how numbers move between a device and the host without making the caller wait."""
 
 import functools
 import math
@@ -21,6 +21,8 @@ _MAX_AXES = 16
 _HUGE_BYTES = 2**22
 _MOST_REUSED_BYTES = 2**16
 _FLOATS_THAT_NUMPY_HAS = (torch.float16, torch.float32, torch.float64)
+
+_found: dict[int, int] = {}  # The training GPU, by the current one.
 
 
 def stream_module(device: torch.device) -> Any:
@@ -214,3 +216,26 @@ class HostCopies:
         """As float64, in the order of the tensors."""
         data = {device: copy.read() for device, copy in self._copies.items()}
         return [from_bytes(data[device], start, dtype, shape) for device, start, dtype, shape in self._places]
+
+
+def training_gpu() -> int | None:
+    """The current GPU, or another if only that holds tensors, as after `model.to("cuda:1")` without `set_device`."""
+    if not torch.cuda.is_initialized():
+        return None
+    current = torch.cuda.current_device()
+    if current not in _found:
+        for index in (current, *range(torch.cuda.device_count())):
+            if torch.cuda.memory_reserved(index):
+                return _found.setdefault(current, index)
+    return _found.get(current)
+
+
+def peak_gpu_bytes() -> int | None:
+    """The most that tensors have taken, or None if this process uses no GPU. Nothing is reset."""
+    gpu = training_gpu()
+    return None if gpu is None else torch.cuda.max_memory_allocated(gpu)
+
+
+def used_gpus() -> list[int]:
+    """The last answer of `training_gpu`, if it had one. Another thread can't ask: each has its own current GPU."""
+    return list(_found.values())[-1:]

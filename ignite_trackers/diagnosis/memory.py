@@ -6,7 +6,7 @@ import numpy as np
 
 from ignite_trackers.core.finding import Finding
 from ignite_trackers.core.formatting import number
-from ignite_trackers.metrics.result import WindowResult
+from ignite_trackers.windows.result import WindowResult
 
 _WATCHED = {"gpu_memory_gib": "GPU memory", "process_memory_gib": "The process's memory"}
 _MOST_POINTS = 128

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from ignite_trackers.core.finding import Finding
 from ignite_trackers.core.formatting import short_time
-from ignite_trackers.metrics.parser import COUNTS
-from ignite_trackers.metrics.result import WindowResult
-from ignite_trackers.metrics.time_budget import iterations_by_rank, mean_budget
+from ignite_trackers.windows.parser import COUNTS
+from ignite_trackers.windows.result import WindowResult
+from ignite_trackers.windows.time_budget import iterations_by_rank, mean_budget
 
 _SHORTEST_STRETCH = 10
 _FEWEST_BEFORE = 3

@@ -8,9 +8,9 @@ import numpy as np
 
 from ignite_trackers.core.finding import Finding
 from ignite_trackers.core.formatting import short_time
-from ignite_trackers.metrics.result import WindowResult
-from ignite_trackers.metrics.spans import Spans
-from ignite_trackers.metrics.time_budget import budget_by_rank, iterations_by_rank, timer_by_rank
+from ignite_trackers.windows.result import WindowResult
+from ignite_trackers.windows.stopwatch import Spans
+from ignite_trackers.windows.time_budget import budget_by_rank, iterations_by_rank, timer_by_rank
 
 _DATA = "secs_per_get_batch"
 # Windows are added up until they hold this much, so that a hiccup or a toy run gives no finding.

@@ -24,8 +24,8 @@ from ignite_trackers.distributed.roll_calls import RollCall, RollCalls
 from ignite_trackers.distributed.side_group import HOST, buffer_device
 from ignite_trackers.distributed.store import Connection
 from ignite_trackers.distributed.window import IN_STEP_SECONDS, Delivery, Round, SharedWindow
-from ignite_trackers.metrics.parts import NO_STATS, RankPart
-from ignite_trackers.metrics.result import WindowResult
+from ignite_trackers.windows.parts import NO_STATS, RankPart
+from ignite_trackers.windows.result import WindowResult
 
 _SECONDS_BETWEEN_PULSES = 0.25
 _PULSES_PER_TIMEOUT = 4

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ignite_trackers.core.device import as_bytes, upload
-from ignite_trackers.core.gpu import training_gpu
+from ignite_trackers.core.device import as_bytes, training_gpu, upload
 from ignite_trackers.distributed.store import SealedStore
 from ignite_trackers.distributed.wire import Packet
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ignite_trackers.core.threads import BackgroundThread, Latch
-from ignite_trackers.metrics.parts import RankPart
-from ignite_trackers.metrics.stats import MetricStats
+from ignite_trackers.windows.parts import RankPart
+from ignite_trackers.windows.stats import MetricStats
 
 IN_STEP_SECONDS = 1.0  # Ranks that are further apart than this are out of step.
 _SECONDS_FOR_THE_COLLECTIVE = 0.5

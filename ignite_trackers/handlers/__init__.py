@@ -1,1 +1,1 @@
-"""The Ignite side: handlers, timing, the reducer, monitors and loggers."""
+"""What users attach: handlers, loggers and `setup_tracking`."""

@@ -9,21 +9,21 @@ from ignite.engine import Engine, Events
 from ignite_trackers.core.checks import check_function, check_name
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.keys import Patterns, as_patterns, under
-from ignite_trackers.handlers import running
-from ignite_trackers.handlers.attachment import Event, counts_iterations
-from ignite_trackers.handlers.context import EngineContext, context_of
+from ignite_trackers.engine import running
+from ignite_trackers.engine.attachment import Event, counts_iterations
+from ignite_trackers.engine.context import EngineContext, context_of
+from ignite_trackers.engine.late_windows import WindowWrite
+from ignite_trackers.engine.monitor_runner import WindowReport
+from ignite_trackers.engine.optimizers import LearningRates, as_optimizers
+from ignite_trackers.engine.reducer import FOR_MONITORS
+from ignite_trackers.engine.state import state_metrics, state_times
+from ignite_trackers.engine.steps import StepTransform, step_for
+from ignite_trackers.engine.subscriptions import Subscriber, Subscription, Subscriptions
 from ignite_trackers.handlers.derived import CurrentValues, Derived
-from ignite_trackers.handlers.late_windows import WindowWrite
-from ignite_trackers.handlers.monitor_runner import WindowReport
-from ignite_trackers.handlers.optimizers import LearningRates, as_optimizers
-from ignite_trackers.handlers.reducer import FOR_MONITORS
-from ignite_trackers.handlers.state import state_metrics, state_times
-from ignite_trackers.handlers.steps import StepTransform, step_for
 from ignite_trackers.handlers.stock_sinks import sink_of
-from ignite_trackers.handlers.subscriptions import Subscriber, Subscription, Subscriptions
-from ignite_trackers.metrics.means import Means
-from ignite_trackers.metrics.outputs import LOSS, METRICS, SECTIONS, TIMING, OutputTransform
-from ignite_trackers.metrics.result import WindowResult
+from ignite_trackers.windows.means import Means
+from ignite_trackers.windows.outputs import LOSS, METRICS, SECTIONS, TIMING, OutputTransform
+from ignite_trackers.windows.result import WindowResult
 from ignite_trackers.writer.pending import Fill, PendingRecord
 from ignite_trackers.writer.sink import Sink
 

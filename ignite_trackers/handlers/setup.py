@@ -12,29 +12,29 @@ from ignite_trackers.core.errors import ErrorReporter, announce
 from ignite_trackers.core.keys import Patterns, as_patterns
 from ignite_trackers.core.ranks import global_rank
 from ignite_trackers.core.secrets import SecretMasker
-from ignite_trackers.handlers.attachment import Order, check_engine
-from ignite_trackers.handlers.context import context_of, new_attachment
+from ignite_trackers.engine.attachment import Order, check_engine
+from ignite_trackers.engine.context import context_of, new_attachment
+from ignite_trackers.engine.optimizers import as_optimizers
+from ignite_trackers.engine.reducer import BY_SETUP, DistributedReducer
+from ignite_trackers.engine.reducer_checks import check_writer_in_group
+from ignite_trackers.engine.steps import StepTransform, step_for
+from ignite_trackers.engine.timing import add_time_handlers
 from ignite_trackers.handlers.derived import Derived
 from ignite_trackers.handlers.loggers.follower import Confidence
 from ignite_trackers.handlers.loggers.logger import TrackerLogger
 from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
-from ignite_trackers.handlers.monitors.base import Monitor
-from ignite_trackers.handlers.monitors.environment import EnvironmentMonitor
-from ignite_trackers.handlers.monitors.gradients import GradientMonitor
-from ignite_trackers.handlers.monitors.health import HealthMonitor
-from ignite_trackers.handlers.monitors.stall import StallMonitor
-from ignite_trackers.handlers.monitors.system import SystemMonitor
-from ignite_trackers.handlers.monitors.throughput import ThroughputMonitor
-from ignite_trackers.handlers.monitors.time_budget import TimeMonitor
-from ignite_trackers.handlers.optimizers import as_optimizers
-from ignite_trackers.handlers.reducer import BY_SETUP, DistributedReducer
-from ignite_trackers.handlers.reducer_checks import check_writer_in_group
-from ignite_trackers.handlers.steps import StepTransform, step_for
-from ignite_trackers.handlers.timing import add_time_handlers
 from ignite_trackers.handlers.visualization import VisualizationHandler, Visualizer
-from ignite_trackers.metrics.outputs import OutputTransform
+from ignite_trackers.monitors.base import Monitor
+from ignite_trackers.monitors.environment import EnvironmentMonitor
+from ignite_trackers.monitors.gradients import GradientMonitor
+from ignite_trackers.monitors.health import HealthMonitor
+from ignite_trackers.monitors.stall import StallMonitor
+from ignite_trackers.monitors.system import SystemMonitor
+from ignite_trackers.monitors.throughput import ThroughputMonitor
+from ignite_trackers.monitors.time_budget import TimeMonitor
 from ignite_trackers.trackers.registry import Trackers, make_trackers
 from ignite_trackers.trackers.tensorboard.server import server_flags
+from ignite_trackers.windows.outputs import OutputTransform
 from ignite_trackers.writer.resume import position_before
 from ignite_trackers.writer.run_writer import WriterOptions
 

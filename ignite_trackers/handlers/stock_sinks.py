@@ -10,7 +10,7 @@ from ignite.handlers import ClearMLLogger, MLflowLogger, TensorboardLogger, Wand
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.libraries import import_extra
 from ignite_trackers.core.record import Record
-from ignite_trackers.handlers.context import EngineContext
+from ignite_trackers.engine.context import EngineContext
 from ignite_trackers.trackers.clearml import ClearMLTracker
 from ignite_trackers.trackers.mlflow.rows import MLflowRows
 from ignite_trackers.trackers.tensorboard.summaries import record_values
@@ -115,11 +115,6 @@ _STOCK_SINKS = {
     MLflowLogger: _StockMLflow,
     ClearMLLogger: _StockClearML,
 }
-
-
-def is_writing(logger: Any) -> bool:
-    """False for our logger on a rank that doesn't write."""
-    return bool(getattr(getattr(logger, "__dict__", {}).get("_sink"), "has_trackers", True))
 
 
 def sink_of(logger: Any, context: EngineContext) -> Sink | None:

@@ -8,8 +8,7 @@ import torch
 
 from ignite_trackers.core.device import Array, HostCopy, real_array, widest_float
 from ignite_trackers.core.formatting import encode_float
-from ignite_trackers.core.media import Media
-from ignite_trackers.core.once import computed_once
+from ignite_trackers.core.media import Media, computed_once
 from ignite_trackers.media.encoding import Bins
 
 MAX_BINS = 512  # The most that W&B takes.

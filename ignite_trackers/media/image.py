@@ -7,8 +7,7 @@ import numpy as np
 
 from ignite_trackers.core.device import Array
 from ignite_trackers.core.libraries import if_imported, import_extra, is_instance
-from ignite_trackers.core.media import Media
-from ignite_trackers.core.once import computed_once
+from ignite_trackers.core.media import Media, computed_once
 from ignite_trackers.media.encoding import EncodedImage
 from ignite_trackers.media.overlays import Boxes, Layers, Masks, as_class_names, class_colour, draw_boxes, is_coloured
 from ignite_trackers.media.pixels import Pixels, grid

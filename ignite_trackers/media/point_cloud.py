@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from ignite_trackers.core.device import Array, HostCopy, real_array
-from ignite_trackers.core.media import Media
-from ignite_trackers.core.once import computed_once
+from ignite_trackers.core.media import Media, computed_once
 from ignite_trackers.media.pixels import to_bytes
 
 

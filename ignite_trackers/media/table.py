@@ -11,8 +11,7 @@ import torch
 from ignite_trackers.core.device import HostCopy, real_array
 from ignite_trackers.core.formatting import storable
 from ignite_trackers.core.libraries import import_pillow, is_instance
-from ignite_trackers.core.media import Media
-from ignite_trackers.core.once import computed_once
+from ignite_trackers.core.media import Media, computed_once
 from ignite_trackers.media.image import Image
 from ignite_trackers.media.pixels import is_pil_image
 from ignite_trackers.media.tabular import CurveData, MediaCell, TableData

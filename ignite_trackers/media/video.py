@@ -6,8 +6,7 @@ from typing import Any
 
 from ignite_trackers.core.device import Array
 from ignite_trackers.core.libraries import import_extra
-from ignite_trackers.core.media import Media
-from ignite_trackers.core.once import computed_once
+from ignite_trackers.core.media import Media, computed_once
 from ignite_trackers.media.encoding import DEFAULT_FPS, EncodedImage, convert_to_gif, encode_gif, encode_mp4
 from ignite_trackers.media.files import read_bounded
 from ignite_trackers.media.pixels import Pixels

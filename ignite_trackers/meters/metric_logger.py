@@ -13,11 +13,10 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
 from ignite_trackers.core.checks import as_step
-from ignite_trackers.core.device import is_masked
+from ignite_trackers.core.device import is_masked, peak_gpu_bytes
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.flatten import as_scalar
 from ignite_trackers.core.formatting import clock_time, encodable, printable
-from ignite_trackers.core.gpu import peak_gpu_bytes
 from ignite_trackers.core.ranks import global_rank
 from ignite_trackers.meters.smoothed_value import SECTION, SmoothedValue, combine, synchronize
 

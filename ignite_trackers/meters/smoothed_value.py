@@ -14,10 +14,10 @@ from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.flatten import as_scalar
 from ignite_trackers.core.ranks import resolve_group
 from ignite_trackers.distributed.exchange import Exchange
-from ignite_trackers.metrics.accumulator import Layout, MetricAccumulator
-from ignite_trackers.metrics.parts import RankPart
-from ignite_trackers.metrics.result import WindowResult
-from ignite_trackers.metrics.stats import COUNT, TOTAL, WEIGHT, MetricKey, MetricStats
+from ignite_trackers.windows.accumulator import Layout, MetricAccumulator
+from ignite_trackers.windows.parts import RankPart
+from ignite_trackers.windows.result import WindowResult
+from ignite_trackers.windows.stats import COUNT, TOTAL, WEIGHT, MetricKey, MetricStats
 
 SECTION = "smoothed"
 _KEY = MetricKey(SECTION, reduction="mean")

@@ -1,1 +1,1 @@
-"""From a step's output to the statistics of a window."""
+"""Only the name under which meters of release 0.2.0 were pickled."""

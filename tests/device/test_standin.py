@@ -23,7 +23,7 @@ from ignite_trackers import (
     timed,
 )
 from ignite_trackers.core.threads import wait_until
-from ignite_trackers.metrics import tap
+from ignite_trackers.windows import tap
 from tests.device import standin
 from tests.device.scenarios import EveryPath
 from tests.device.standin import stats

@@ -23,7 +23,7 @@ from ignite_trackers import (
     setup_tracking,
 )
 from ignite_trackers.distributed import side_group
-from ignite_trackers.metrics.result import WindowResult
+from ignite_trackers.windows.result import WindowResult
 from tests.distributed.training import ddp_engine, summary
 from tests.support.engines import batch, echo, reduced, weighed
 from tests.support.events import EventFiles

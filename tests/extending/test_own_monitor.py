@@ -19,7 +19,7 @@ from ignite_trackers import (
     read_run,
     setup_tracking,
 )
-from ignite_trackers.handlers import monitor_runner
+from ignite_trackers.engine import monitor_runner
 from tests.support.engines import echo, our_warnings
 from tests.support.processes import run_ranks
 

@@ -8,7 +8,7 @@ import pytest
 from ignite.engine import Engine
 
 from ignite_trackers import TrackerLogger, read_run, setup_tracking
-from ignite_trackers.metrics import accumulator
+from ignite_trackers.windows import accumulator
 from tests.support.engines import our_warnings
 from tests.support.events import EventFiles
 from tests.support.processes import in_process

@@ -29,7 +29,7 @@ from ignite_trackers import (
     setup_tracking,
     timed,
 )
-from ignite_trackers.handlers.attachment import attached_handlers
+from ignite_trackers.engine.attachment import attached_handlers
 from tests.support.engines import echo, our_warnings
 
 FILES = {"trackers": ["jsonl"], "log_every_iters": 2}

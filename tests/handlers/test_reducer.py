@@ -19,7 +19,7 @@ from ignite_trackers import (
     add_time_handlers,
     timed,
 )
-from ignite_trackers.metrics.batches import count_samples
+from ignite_trackers.windows.batches import count_samples
 from tests.support.engines import batch, echo, our_warnings, reduced, weighed
 
 ITERATION = Events.ITERATION_COMPLETED

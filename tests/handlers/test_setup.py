@@ -17,7 +17,7 @@ from ignite_trackers import (
     read_run,
     setup_tracking,
 )
-from ignite_trackers.handlers.attachment import attached_handlers
+from ignite_trackers.engine.attachment import attached_handlers
 from tests.distributed.training import ddp_engine
 from tests.support.engines import echo
 from tests.support.processes import run_ranks

@@ -3,7 +3,7 @@ from ignite.engine import Engine, Events
 from pytest import approx  # noqa: PT013
 
 from ignite_trackers import MetricLoggingHandler, TimeHandler, TrackerWarning, add_time_handlers, timed
-from ignite_trackers.handlers.attachment import attached_handlers
+from ignite_trackers.engine.attachment import attached_handlers
 from tests.support.engines import echo
 
 

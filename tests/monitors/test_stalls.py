@@ -128,7 +128,7 @@ def test_a_trainer_that_has_failed_is_not_stalled(folder):
 
 
 def test_the_limit_follows_the_runs_own_pace(folder, monkeypatch):
-    monkeypatch.setattr("ignite_trackers.handlers.monitors.stall._LEAST_SECONDS", 0.3)
+    monkeypatch.setattr("ignite_trackers.monitors.stall._LEAST_SECONDS", 0.3)
     trainer = echo()
     step = lambda engine, n: wait_until(lambda: is_reported(folder), 30) if n == 6 else time.sleep(0.6)  # noqa: E731
     trainer._process_function = step

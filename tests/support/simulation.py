@@ -15,8 +15,8 @@ import torch.distributed as dist
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.threads import wait_until
 from ignite_trackers.distributed import channel, collective, exchange, store
-from ignite_trackers.metrics.parts import RankPart
-from ignite_trackers.metrics.stats import MetricKey, stats_of_rows
+from ignite_trackers.windows.parts import RankPart
+from ignite_trackers.windows.stats import MetricKey, stats_of_rows
 
 
 class Traffic:

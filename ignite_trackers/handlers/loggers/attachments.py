@@ -9,8 +9,8 @@ from ignite.engine import Engine, Events, State
 from ignite_trackers.core.checks import check_function
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.keys import sounds_like_evaluation
-from ignite_trackers.handlers import late_windows, running
-from ignite_trackers.handlers.attachment import (
+from ignite_trackers.engine import late_windows, running
+from ignite_trackers.engine.attachment import (
     RUN_ENDS,
     AnyEvents,
     Attachment,
@@ -20,12 +20,12 @@ from ignite_trackers.handlers.attachment import (
     counts_iterations,
     each_event,
 )
-from ignite_trackers.handlers.context import EngineContext, Reducer, context_of, new_attachment
+from ignite_trackers.engine.context import EngineContext, Reducer, context_of, new_attachment
+from ignite_trackers.engine.loop_engine import LoopEngine
+from ignite_trackers.engine.reducer import FOR_MONITORS
 from ignite_trackers.handlers.derived import Derived
 from ignite_trackers.handlers.loggers.follower import Confidence, TrainerFollower
-from ignite_trackers.handlers.loop_engine import LoopEngine
 from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
-from ignite_trackers.handlers.reducer import FOR_MONITORS
 from ignite_trackers.handlers.visualization import VisualizationHandler
 from ignite_trackers.writer.run_writer import RunWriter
 

@@ -10,9 +10,9 @@ from ignite.handlers import FastaiLRFinder
 
 from ignite_trackers.core.errors import announce
 from ignite_trackers.core.record import Progress
-from ignite_trackers.handlers import running
-from ignite_trackers.handlers.attachment import RUN_ENDS, Attachment, Order, attached_handlers
-from ignite_trackers.handlers.context import context_of, new_attachment
+from ignite_trackers.engine import running
+from ignite_trackers.engine.attachment import RUN_ENDS, Attachment, Order, attached_handlers
+from ignite_trackers.engine.context import context_of, new_attachment
 from ignite_trackers.trackers.tensorboard.server import Server
 from ignite_trackers.writer.run_writer import RunWriter
 

@@ -21,14 +21,14 @@ from ignite_trackers.core.keys import Patterns
 from ignite_trackers.core.ranks import global_rank, is_distributed, launch
 from ignite_trackers.core.secrets import SecretMasker
 from ignite_trackers.core.threads import BackgroundThread
-from ignite_trackers.handlers.attachment import AnyEvents, Attachment, Order
+from ignite_trackers.engine.attachment import AnyEvents, Attachment, Order
+from ignite_trackers.engine.monitor_runner import PATIENCE_SECONDS
 from ignite_trackers.handlers.loggers.attachments import LoggerAttachments
 from ignite_trackers.handlers.loggers.ending import Ending, status_after
-from ignite_trackers.handlers.monitor_runner import PATIENCE_SECONDS
 from ignite_trackers.media.files import File, read_bounded
-from ignite_trackers.metrics.spans import Spans
 from ignite_trackers.trackers.registry import Trackers, make_trackers
 from ignite_trackers.trackers.tensorboard.server import Server, is_disabled, server_flags
+from ignite_trackers.windows.stopwatch import Spans
 from ignite_trackers.writer.pending import PendingRecord
 from ignite_trackers.writer.run_writer import RunWriter, WriterOptions
 from ignite_trackers.writer.summary_writer import SummaryWriterAdapter

@@ -1,0 +1,1 @@
+"""What we keep on an Ignite engine: its context, timers and reducer, `LoopEngine` and `record_loss`."""

@@ -1,0 +1,70 @@
+"""The reducer's warnings that a mean is not what it seems."""
+
+from typing import Any
+
+import torch.distributed as dist
+from ignite.engine import Engine
+
+from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.ranks import is_distributed, launch
+from ignite_trackers.diagnosis.losses import is_gradient_norm
+from ignite_trackers.windows.batches import padding_sampler
+from ignite_trackers.windows.result import WindowResult
+from ignite_trackers.windows.stats import COUNT
+
+
+def check_launch(errors: ErrorReporter) -> None:
+    """For a reducer that has no process group."""
+    if not is_distributed() and (job := launch()).size > 1 and job.rank == 0:
+        errors.report(
+            "no process group",
+            f"By {job.source} this is one of {job.size} processes, but torch.distributed isn't initialized, so the "
+            "logged means cover this process alone. Call init_process_group (gloo will do) before the run. If the "
+            "processes are separate runs, this needs no action.",
+        )
+
+
+def check_writer_in_group(group: Any, writer: int, errors: ErrorReporter) -> None:
+    """Said by the writer, and by the group's first rank, since the writer may not come here at all."""
+    if group is None or not is_distributed():
+        return
+    ranks = [] if group == dist.GroupMember.NON_GROUP_MEMBER else dist.get_process_group_ranks(group)
+    if writer not in ranks and dist.get_rank() in (writer, *ranks[:1]):
+        errors.report(
+            "group",
+            f"Rank {writer} writes the logs, but it isn't in the group=, so that group's means are logged nowhere. "
+            f"Pass rank={ranks[0] if ranks else '<a rank of the group>'}.",
+        )
+
+
+def check_numbers(result: WindowResult, name: str | None, errors: ErrorReporter) -> None:
+    of = "" if name in (None, "train") else f" of {name!r}"
+    for key, iteration, rank in result.nonfinite():
+        if is_gradient_norm(key):
+            continue
+        message = f"{key!r} was NaN or infinite at iteration {iteration}{of} on rank {rank}."
+        errors.report(("nonfinite", name, key), f"{message} Look at that batch, and at divisions and logarithms.")
+
+
+def check_views(result: WindowResult, errors: ErrorReporter) -> None:
+    counts = result.rank_stats[COUNT]
+    has_view = counts[:, [bool(key.view) for key in result.keys]].any(1)
+    if has_view.any() and (counts.any(1) & ~has_view).any():
+        errors.report(
+            "views",
+            "A handler's output_transform is known only on some ranks, so its means cover only those. "
+            "Give the output_transform to the DistributedReducer on every rank.",
+        )
+
+
+def check_padding(engine: Engine, by_iteration: bool, errors: ErrorReporter) -> None:
+    sampler = padding_sampler(engine.state.dataloader)
+    # A few repeats do no harm in training, which has several epochs, or shuffles and logs by iteration.
+    if sampler is not None and engine.state.max_epochs == 1 and not (by_iteration and sampler.shuffle):
+        size = len(sampler.dataset)  # type: ignore[arg-type]
+        errors.report(
+            ("padding", size),
+            f"DistributedSampler pads {size:,} samples to {sampler.total_size:,}, so {sampler.total_size - size} "
+            "of them are counted twice in this evaluation. For exact results use "
+            "sampler=range(rank, len(dataset), world_size): the reducer takes uneven shards.",
+        )

@@ -1,0 +1,256 @@
+"""Findings: what was wrong with a run, in plain sentences."""
+
+import functools
+import math
+import threading
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from ignite.engine import Engine, Events
+
+from ignite_trackers.core import ticker
+from ignite_trackers.core.finding import Finding
+from ignite_trackers.core.ranks import global_rank
+from ignite_trackers.diagnosis.curves import is_a_loss
+from ignite_trackers.diagnosis.losses import LossWatch, is_gradient_norm
+from ignite_trackers.diagnosis.memory import MemoryGrowth
+from ignite_trackers.diagnosis.skipped_steps import SkippedSteps
+from ignite_trackers.diagnosis.slowdown import Slowdown
+from ignite_trackers.diagnosis.waiting import Waiting
+from ignite_trackers.engine.attachment import RUN_ENDS, Attachment, Order
+from ignite_trackers.engine.context import context_of
+from ignite_trackers.engine.optimizers import as_optimizers, hookable
+from ignite_trackers.monitors.base import Monitor, SingleMonitor
+from ignite_trackers.monitors.stall import StallMonitor
+from ignite_trackers.monitors.system import SystemMonitor
+from ignite_trackers.monitors.wall_clock import WallClock
+from ignite_trackers.windows.accumulator import Layout
+from ignite_trackers.windows.means import Means
+from ignite_trackers.windows.tap import Row, RowTap
+
+_TICKS_LEFT_TO_THE_WINDOW = 8  # Rows that have waited this long for their window are looked at without it.
+_SECONDS_FOR_THE_LOCK = 1.0
+_KINDS = ["nonfinite", "spike", "diverged", "collapsed", "data_bound", "slowdown"]
+
+
+class HealthMonitor(SingleMonitor):
+    """Finds NaN, losses that spike, diverge or collapse, skipped steps, lost time, and memory that keeps growing.
+
+    It writes no keys. Each finding is said once through the `ignite_trackers` logger of `logging`, stored with the
+    run, and repeated when training ends. Memory is watched only beside a `SystemMonitor`.
+
+    Args:
+        optimizers: an optimizer or a dict of them, to notice skipped steps. `setup_tracking` gives its own.
+
+    Attributes:
+        findings: those so far, each a `Finding`.
+
+    Example:
+        >>> monitor = HealthMonitor()
+        >>> handle = monitor.attach(trainer)
+        >>> state = trainer.run(loader)
+        >>> monitor.findings
+        []
+    """
+
+    def __init__(self, optimizers: Any = None) -> None:
+        self.optimizers = as_optimizers(optimizers)
+        self._losses = LossWatch()
+        self._skipped = SkippedSteps()
+        self._of_windows: list[Any] = []
+        self._tap = RowTap()
+        self._last_weight = 0.0
+        self._own_rank: int | None = None  # None in a process that is on its own.
+        self._ticks: deque[float] = deque(maxlen=_TICKS_LEFT_TO_THE_WINDOW)
+        self._lock = threading.RLock()
+
+    def on_attach(self, engine: Engine, attachment: Attachment) -> None:
+        WallClock.of(engine, attachment)
+        self._engine = attachment.engine
+        context = context_of(engine)
+        context.tap = self._tap
+        attachment.on(Events.STARTED, self._begin, Order.MEASURE)
+        attachment.on(Events.STARTED, self._start_watching, Order.LAST_MEASURE)
+        attachment.on(RUN_ENDS, self._look_before_the_last_window, Order.MEASURE)
+        attachment.on(RUN_ENDS, self._end, Order.LAST_MEASURE)
+        attachment.on_remove(self._stop_watching)
+        attachment.on_remove(context.drop_tap)
+        for optimizer in filter(None, map(hookable, self.optimizers.values())):
+            attachment.on_remove(optimizer.register_step_pre_hook(functools.partial(_on_step, self)).remove)
+
+    def on_evaluator(self, trainer: Engine, tag: str, evaluator: Engine) -> Attachment:
+        """Its NaN becomes one of this monitor's findings."""
+        return _EvaluatorHealth(self, tag, trainer).attach(evaluator)
+
+    def on_window(self, means: Means) -> None:
+        window = means.window
+        with self._lock:
+            # The window knows on which rank a NaN came first.
+            found = [
+                self._losses.nonfinite(key, key in window.section("loss"), iteration, self._named(rank))
+                for key, iteration, rank in window.nonfinite()
+            ]
+            found += self._look(self._tap.take(window.iteration))
+            found += [finding for detector in self._of_windows for finding in detector.see(window)]
+            self._report_all(found, is_warned_of=True)
+
+    def on_abort(self, engine: Engine) -> None:
+        self._tap.copy()
+        self._look_now(math.inf)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the detectors of losses have seen. Times and memory start afresh, since the machine may be another."""
+        self._look_now(math.inf)
+        return self._losses.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._losses.load_state_dict(state)
+
+    def _begin(self, engine: Engine) -> None:
+        with self._lock:
+            if not engine.state.iteration:
+                self._losses = LossWatch()
+                self._skipped = SkippedSteps()
+            if not self._of_windows or not engine.state.iteration:
+                self._of_windows = [Waiting(context_of(engine).spans), Slowdown(), MemoryGrowth()]
+
+    def _start_watching(self, engine: Engine) -> None:
+        context = context_of(engine)
+        self._own_rank = global_rank() if context.exchange() else None
+        self._ticks.clear()
+        monitors = context.monitors.monitors
+        optional = {
+            "skipped_steps": self.optimizers,
+            "straggler": context.exchange(),
+            "memory_growth": any(isinstance(monitor, SystemMonitor) for monitor in monitors),
+            "stall": any(isinstance(monitor, StallMonitor) for monitor in monitors),
+        }
+        self.note("checked", [*_KINDS, *(kind for kind, is_checked in optional.items() if is_checked)])
+        self._listen("findings", self._hear)
+        ticker.start(self._tick, context.errors)
+
+    def _tick(self) -> None:
+        rows = self._tap.on_host
+        self._ticks.append(rows[-1][3] if rows else -math.inf)
+        if not self._is_reader():
+            self._look_now(math.inf)
+        elif self._tap:
+            self._look_now(self._ticks[0] if len(self._ticks) == self._ticks.maxlen else -math.inf)
+
+    def _look_before_the_last_window(self, engine: Engine) -> None:
+        """What another rank finds then reaches the writer before it closes."""
+        self._tap.copy()
+        if not self._is_reader():
+            self._look_now(math.inf)
+
+    def _stop_watching(self) -> None:
+        ticker.stop(self._tick)
+        self._stop_listening(self._hear)
+
+    def _end(self, engine: Engine) -> None:
+        self._stop_watching()
+        if self._tap:
+            context_of(engine).monitors.run_last(
+                lambda: self._look_now(math.inf, waits=True), context_of(engine).errors
+            )
+
+    def _look_now(self, up_to: float, waits: bool = False) -> None:
+        if self._lock.acquire(timeout=_SECONDS_FOR_THE_LOCK):
+            try:
+                self._report_all(self._look(self._tap.take(up_to, waits)))
+            finally:
+                self._lock.release()
+
+    def _look(self, rows: Iterable[Row]) -> list[Finding | None]:
+        """Each rank looks at its own values, and one that doesn't read the windows passes on what it finds."""
+        found: list[Finding | None] = []
+        curves: defaultdict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
+        short = set()
+        for layout, numbers, weight, iteration in rows:
+            if not math.isfinite(sum(numbers)):
+                found += self._nonfinite_in(layout, numbers, iteration)
+            if losses := _losses_in(layout):
+                if not isinstance(weight, torch.Tensor):
+                    if 3 * weight < self._last_weight:
+                        short.add(iteration)
+                    self._last_weight = weight
+                for column, name in losses:
+                    steps, values = curves[name]
+                    steps.append(iteration)
+                    values.append(numbers[column])
+                if self.optimizers and (finding := self._skipped.see(iteration)):
+                    found.append(finding)
+        for name, (steps, values) in curves.items():
+            found += self._losses.see(name, steps, values, self._own_rank, short)
+        in_order = sorted(filter(None, found), key=lambda finding: finding.step or 0)
+        return [finding for finding in in_order if finding.kind == "nonfinite" or self._losses.is_news(finding)]
+
+    def _nonfinite_in(self, layout: Layout, numbers: list[float], iteration: int) -> Iterable[Finding | None]:
+        for section in ("loss", "metrics"):  # If both are hit, the finding names the loss.
+            for key, value in zip(layout.keys, numbers, strict=True):
+                if key.section == section and not math.isfinite(value):
+                    yield self._losses.nonfinite(key.name, section == "loss", iteration, self._own_rank)
+
+    def _hear(self, content: list[Any]) -> None:
+        finding = Finding(*content[0])
+        if finding.rank == self._own_rank:
+            return
+        with self._lock:
+            if finding.kind == "nonfinite":
+                self._report_all(
+                    [self._losses.nonfinite(finding.key or "", content[1], finding.step or 0, finding.rank)]
+                )
+            elif self._losses.is_news(finding):
+                self._report_all([finding])
+
+    def _named(self, rank: int) -> int | None:
+        return None if self._own_rank is None else rank
+
+    def _report_all(self, findings: Iterable[Finding | None], is_warned_of: bool = False) -> None:
+        for finding in sorted(filter(None, findings), key=lambda finding: finding.step or 0):
+            kind, message, step, key, rank = finding
+            if not self._is_reader():
+                self._post("findings", [finding, self._losses.has_nonfinite_loss()])
+            # The reducer warns of a window's NaN.
+            quiet = is_warned_of and kind == "nonfinite" and not is_gradient_norm(key or "")
+            rank = global_rank() if rank is None and kind in ("nonfinite", "spike") else rank
+            self.report(kind, message, key, step=step, rank=rank, quiet=quiet)
+
+
+@functools.lru_cache(maxsize=256)
+def _losses_in(layout: Layout) -> list[tuple[int, str]]:
+    """The columns and names of the losses whose shape is watched. Of a name that several handlers see, one counts."""
+    columns = {}
+    for column, key in enumerate(layout.keys):
+        if key.section == "loss" and key.reduction == "mean" and not key.is_share and is_a_loss(key.name):
+            columns[key.name] = column
+    return [(column, name) for name, column in columns.items()]
+
+
+def _on_step(monitor: HealthMonitor, optimizer: Any, args: Any, kwargs: Any) -> None:
+    if not torch.compiler.is_compiling() and (engine := monitor._engine()) is not None:
+        monitor._skipped.on_step(engine.state.iteration, optimizer)
+
+
+class _EvaluatorHealth(Monitor):
+    def __init__(self, health: HealthMonitor, tag: str, trainer: Engine) -> None:
+        self.is_default = health.is_default
+        self._health = health
+        self._tag = tag
+        self._trainer = trainer
+
+    def before_close(self, engine: Engine) -> None:
+        self.measure("trainer", {"iteration": self._trainer.state.iteration}, "max")
+
+    before_save = before_close
+
+    def on_window(self, means: Means) -> None:
+        health = self._health
+        iteration = int(means.section("trainer").get("iteration", self._trainer.state.iteration))
+        for key, batch, rank in means.window.nonfinite()[:1]:
+            on_rank = f" on rank {rank}" if len(means.window.ranks) > 1 else ""
+            where = f"in batch {batch} of {self._tag!r}{on_rank}, after iteration {iteration}"
+            with health._lock:
+                health._report_all([health._losses.nonfinite(key, False, iteration, rank, where)], is_warned_of=True)
