@@ -6,13 +6,13 @@ from .core.record import Record as Record
 from .engine.loop_engine import LoopEngine as LoopEngine
 from .engine.recording import record_loss as record_loss
 from .engine.recording import record_metric as record_metric
-from .engine.reducer import DistributedReducer as DistributedReducer
 from .engine.timing import TimeHandler as TimeHandler
 from .engine.timing import add_time_handlers as add_time_handlers
 from .engine.timing import timed as timed
 from .handlers.loggers.logger import TrackerLogger as TrackerLogger
 from .handlers.loggers.tensorboard_logger import TensorboardLogger as TensorboardLogger
 from .handlers.metric_logging import MetricLoggingHandler as MetricLoggingHandler
+from .handlers.reducer import DistributedReducer as DistributedReducer
 from .handlers.setup import setup_tracking as setup_tracking
 from .handlers.visualization import VisualizationHandler as VisualizationHandler
 from .media.audio import Audio as Audio

@@ -3,18 +3,36 @@
 import atexit
 import concurrent.futures.thread  # noqa: F401  W&B needs it, and it can't be imported once the exit has begun.
 import contextlib
+import functools
 import os
+import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-_open: dict[object, tuple[int, Callable[[], object]]] = {}
+# By id. An owner is held weakly, so that it can be collected with all that it holds, until it closes for that reason.
+_open: dict[int, tuple[int, Callable[[], Any], Callable[[Any], object]]] = {}
+_first_steps: list[Callable[[], object]] = []
 _last_steps: list[Callable[[], object]] = []
 
 
-def close_at_exit(owner: object, close: Callable[[], object]) -> None:
-    _open[owner] = (os.getpid(), close)
+def close_at_exit(owner: object, close: Callable[[Any], object]) -> None:
+    """Call `close(owner)` then."""
+    _open[id(owner)] = (os.getpid(), weakref.ref(owner), close)
+
+
+def is_open(owner: object) -> bool:
+    return id(owner) in _open and _open[id(owner)][0] == os.getpid()
+
+
+def close_in_background(owner: object, close: Callable[[], object]) -> None:
+    """For `__del__`, which may run in any thread and under any lock. Until it has closed, the owner counts as open."""
+    pid, _, at_exit = _open[id(owner)]
+    _open[id(owner)] = (pid, lambda: owner, at_exit)
+    with contextlib.suppress(RuntimeError):  # No thread can start at the interpreter's exit, which closes it anyway.
+        threading.Thread(target=close, name="ignite_trackers closing", daemon=True).start()
 
 
 def after_the_loggers(step: Callable[[], object]) -> Callable[[], object]:
@@ -23,16 +41,31 @@ def after_the_loggers(step: Callable[[], object]) -> Callable[[], object]:
     return step
 
 
+def before_the_loggers(step: Callable[[], object]) -> Callable[[], object]:
+    """A decorator."""
+    _first_steps.append(step)
+    return step
+
+
+def scripts_error() -> BaseException | None:
+    """Python keeps the error that ended a script, but not the code of `sys.exit`. A prompt's last error is old."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
 def forget(owner: object) -> None:
-    _open.pop(owner, None)
+    _open.pop(id(owner), None)
 
 
 def open_owners() -> list[Any]:
-    return [owner for owner, (pid, _) in list(_open.items()) if pid == os.getpid()]
+    owners = [reference() for pid, reference, _ in list(_open.values()) if pid == os.getpid()]
+    return [owner for owner in owners if owner is not None]
 
 
 def _close_all() -> None:
-    for step in [*(_open.pop(owner)[1] for owner in open_owners()), *_last_steps]:
+    closings: list[Callable[[], object]] = [
+        functools.partial(entry[2], owner) for owner in open_owners() if (entry := _open.pop(id(owner), None))
+    ]
+    for step in [*_first_steps, *closings, *_last_steps]:
         try:
             step()
         except Exception:

@@ -1,10 +1,14 @@
-"""Tells the user's own code from that of libraries, so that a message can point at it."""
+"""Who is calling: the user's own code, at which a message can point, a library, or one of our threads."""
 
 import functools
 import os
 import re
+import signal
 import sys
 import sysconfig
+import threading
+import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +16,22 @@ _OUR_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
 _PYTHONS_OWN = (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), "<frozen")
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _FRAMEWORKS = ("ignite_trackers", "ignite", "torch", *sys.stdlib_module_names)
+
+
+class BackgroundThread(threading.Thread):
+    """A thread of ours. An error in it would reach nobody, so `ErrorReporter` holds that for the training thread."""
+
+    def __init__(self, target: Callable[[], object], name: str) -> None:
+        super().__init__(target=target, name=f"ignite_trackers {name}", daemon=True)
+
+
+def in_background() -> bool:
+    return isinstance(threading.current_thread(), BackgroundThread)
+
+
+def in_signal_handler() -> bool:
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_stack(None))
 
 
 class SourceLine(NamedTuple):

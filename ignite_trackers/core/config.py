@@ -41,12 +41,12 @@ def _is_setting(name: str, value: Any) -> bool:
     return not name.startswith("_") and not callable(value) and not hasattr(value, "__get__")
 
 
-def plain_config(config: Any, errors: ErrorReporter) -> dict[str, Any]:
+def plain_config(config: Any, errors: ErrorReporter, name: str = "config") -> dict[str, Any]:
     """A copy made of dicts, lists, strings, finite numbers, booleans and None, which strict JSON can hold."""
     fields = as_mapping(config)
     if isinstance(fields, _Unreadable):
         errors.report("config", f"No settings were found in the config, a {fields.kind}. Pass them as a dict.")
-    plain = _Converter(errors).plain(fields, "config", ())
+    plain = _Converter(errors).plain(fields, name, ())
     return plain if isinstance(plain, dict) else {}
 
 

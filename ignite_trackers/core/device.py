@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ _HUGE_BYTES = 2**22
 _MOST_REUSED_BYTES = 2**16
 _FLOATS_THAT_NUMPY_HAS = (torch.float16, torch.float32, torch.float64)
 
+_latest_copies: "weakref.WeakValueDictionary[torch.device, HostCopy]" = weakref.WeakValueDictionary()
 _found: dict[int, int] = {}  # The training GPU, by the current one.
 
 
@@ -137,6 +139,7 @@ class HostCopy:
         self._data = buffer
         self._event = event
         self._has_arrived = False
+        _latest_copies[data.device] = self
 
     def __del__(self) -> None:
         if self._spares is not None and self._event is not None and self._has_arrived:
@@ -146,10 +149,13 @@ class HostCopy:
         self._has_arrived = self._has_arrived or bool(self._event.query())
         return self._has_arrived
 
-    def read(self) -> Array:
+    def wait(self) -> None:
         if not self.ready():
             self._event.synchronize()
             self._has_arrived = True
+
+    def read(self) -> Array:
+        self.wait()
         data = self._data
         if isinstance(data, np.ndarray):
             return data
@@ -159,6 +165,11 @@ class HostCopy:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HostCopy, (self.read(),)  # A device's event can't be pickled.
+
+
+def latest_copies() -> list[HostCopy]:
+    """The last copy from each device that is still in use. Those before it on its stream arrive before it."""
+    return list(_latest_copies.values())
 
 
 def to_device(array: Array | torch.Tensor, device: torch.device) -> torch.Tensor:

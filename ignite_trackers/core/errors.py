@@ -9,10 +9,9 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
-from ignite_trackers.core.callers import SourceLine, users_line
+from ignite_trackers.core.callers import SourceLine, in_background, users_line
 from ignite_trackers.core.libraries import if_imported
 from ignite_trackers.core.streams import dated_in_a_file
-from ignite_trackers.core.threads import BackgroundThread
 
 T = TypeVar("T")
 
@@ -108,20 +107,17 @@ class ErrorReporter:
         """Call something whose failure must cost a warning and nothing else."""
         try:
             return action(*args)
-        except Exception as error:
+        except BaseException as error:
+            # Ctrl-C and `sys.exit` are for the user to get. In a thread of ours they could only end that thread.
+            if not isinstance(error, Exception) and not in_background():
+                raise
             if isinstance(error, (TrackerError, TrackerWarning)) and not self._must_hold():
                 raise
             self.report(what, f"{what} failed, and training goes on: {describe(error)}. {SEE_THE_TRACEBACK}", error)
             return None
 
-    def hold(self, error: Exception) -> None:
-        """Keep an error of the user's, from a place where it can't be raised, for `raise_held`."""
-        self._held.insert(0, error)
-
     def raise_held(self) -> None:
         """Raise, on the caller's thread, what a background thread could not."""
-        if self._held and not isinstance(self._held[0], (TrackerError, TrackerWarning)) and not self._must_hold():
-            raise self._held.pop(0)
         if self._held and not self._must_hold():
             held = self._held[:]
             del self._held[: len(held)]
@@ -137,8 +133,7 @@ class ErrorReporter:
             self._holding_threads.remove(threading.get_ident())
 
     def _must_hold(self) -> bool:
-        thread = threading.current_thread()
-        return isinstance(thread, BackgroundThread) or thread.ident in self._holding_threads
+        return in_background() or threading.get_ident() in self._holding_threads
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ErrorReporter, (self.strict,)

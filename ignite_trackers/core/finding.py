@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ignite_trackers.core.formatting import printable
+
 URGENT_KINDS = ("nonfinite", "failed", "stall")
 
 
@@ -30,3 +32,7 @@ class Finding(NamedTuple):
 def stored_finding(entry: Mapping[str, Any]) -> Finding:
     """From a record's notes, which may lack a field, or have one that a later release added."""
     return Finding._make(map(entry.get, Finding._fields))
+
+
+def finding_line(finding: Finding) -> str:
+    return printable(f"{finding.kind}: {finding.message}")

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from ignite_trackers.core.finding import Finding
 from ignite_trackers.core.formatting import short_time
 from ignite_trackers.windows.parser import COUNTS
-from ignite_trackers.windows.result import WindowResult
 from ignite_trackers.windows.time_budget import iterations_by_rank, mean_budget
+from ignite_trackers.windows.window import Window
 
 _SHORTEST_STRETCH = 10
 _FEWEST_BEFORE = 3
@@ -42,17 +42,17 @@ class Slowdown:
         self._slow_from = 0
         self._found = False
 
-    def see(self, result: WindowResult) -> Iterator[Finding]:
-        budget = {} if self._found or result.missing_ranks else mean_budget(result, ())
+    def see(self, window: Window) -> Iterator[Finding]:
+        budget = {} if self._found or window.missing_ranks else mean_budget(window, ())
         if not budget:
             return
-        samples = result.section(COUNTS.section).get("samples", 0)
-        window = (int(iterations_by_rank(result).max()), samples, budget["data"], budget["step"])
-        self._open = _Stretch(*(before + more for before, more in zip(self._open, window, strict=True)))  # type: ignore[arg-type]
+        samples = window.section(COUNTS.section).get("samples", 0)
+        added = (int(iterations_by_rank(window).max()), samples, budget["data"], budget["step"])
+        self._open = _Stretch(*(before + more for before, more in zip(self._open, added, strict=True)))  # type: ignore[arg-type]
         if self._open.iterations >= _SHORTEST_STRETCH:
             stretch = self._open
             self._open = _Stretch()
-            if finding := self._judge(stretch, result.iteration):
+            if finding := self._judge(stretch, window.iteration):
                 self._found = True
                 yield finding
 

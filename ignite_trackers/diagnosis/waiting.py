@@ -8,9 +8,9 @@ import numpy as np
 
 from ignite_trackers.core.finding import Finding
 from ignite_trackers.core.formatting import short_time
-from ignite_trackers.windows.result import WindowResult
 from ignite_trackers.windows.stopwatch import Spans
 from ignite_trackers.windows.time_budget import budget_by_rank, iterations_by_rank, timer_by_rank
+from ignite_trackers.windows.window import Window
 
 _DATA = "secs_per_get_batch"
 # Windows are added up until they hold this much, so that a hiccup or a toy run gives no finding.
@@ -38,9 +38,9 @@ class Waiting:
         self._totals: dict[str, Any] = {}
         self._longest: dict[str, Any] = {}
 
-    def see(self, result: WindowResult) -> Iterator[Finding]:
-        iterations = iterations_by_rank(result)
-        budget = budget_by_rank(result)
+    def see(self, window: Window) -> Iterator[Finding]:
+        iterations = iterations_by_rank(window)
+        budget = budget_by_rank(window)
         if not iterations.all():  # A rank is missing or has finished.
             return
         self._iterations += int(iterations.max())
@@ -48,13 +48,13 @@ class Waiting:
         self._handlers = self._handlers + budget["handlers"]
         parts = [name for name in self._spans.names if not _COLLECTIVE.search(name)] if len(iterations) > 1 else []
         for part in (_DATA, *parts):
-            total, longest = timer_by_rank(result, part)
+            total, longest = timer_by_rank(window, part)
             self._totals[part] = self._totals.get(part, 0) + total
             self._longest[part] = np.maximum(self._longest.get(part, 0), longest)
         if self._iterations < _FEWEST_ITERATIONS:
             return
         if max(max(total.tolist()) for total in self._totals.values()) >= _LEAST_LOST_EACH * self._iterations:
-            for finding in (self._data_bound(result), self._straggler(result)):
+            for finding in (self._data_bound(window), self._straggler(window)):
                 if finding and finding.kind not in self._found:
                     self._found.add(finding.kind)
                     yield finding
@@ -69,8 +69,8 @@ class Waiting:
         wall = float(self._wall.mean())
         return seconds >= max(_LEAST_LOST_SECONDS, _LEAST_LOST_EACH * self._iterations, share * wall)
 
-    def _data_bound(self, result: WindowResult) -> Finding | None:
-        typical = np.argsort(self._steady(_DATA))[(len(result.ranks) - 1) // 2]  # One slow rank is a straggler.
+    def _data_bound(self, window: Window) -> Finding | None:
+        typical = np.argsort(self._steady(_DATA))[(len(window.ranks) - 1) // 2]  # One slow rank is a straggler.
         if not self._is_much(self._steady(_DATA)[typical], _DATA_SHARE):
             return None
         waited = self._totals[_DATA][typical]
@@ -80,11 +80,11 @@ class Waiting:
             f"{short_time(waited / self._iterations)} for each. Try more DataLoader workers, persistent_workers=True, "
             "or decoding the data ahead of time."
         )
-        return Finding("data_bound", message, result.iteration)
+        return Finding("data_bound", message, window.iteration)
 
-    def _straggler(self, result: WindowResult) -> Finding | None:
+    def _straggler(self, window: Window) -> Finding | None:
         """The earliest part of the iteration comes first, since later ones show its effect."""
-        if len(result.ranks) == 1:
+        if len(window.ranks) == 1:
             return None
         for part in self._totals:
             steady = self._steady(part)
@@ -94,7 +94,7 @@ class Waiting:
             # If the others were busy in handlers for that long, this rank was the one that waited.
             waited = part != _DATA and self._handlers.max() - self._handlers[slowest] > excess / 2
             if self._is_much(excess, _STRAGGLER_SHARE) and steady[slowest] > _STRAGGLER_FACTOR * others and not waited:
-                rank = result.ranks[slowest]
+                rank = window.ranks[slowest]
                 each = max(self._iterations - 1, 1)
                 doing = "waiting for data" if part == _DATA else f"in {part!r}"
                 message = (
@@ -102,5 +102,5 @@ class Waiting:
                     f"iteration {doing}, and they {short_time(others / each)}. Check its share of the data, its disk, "
                     "and what else runs on its machine."
                 )
-                return Finding("straggler", message, result.iteration, None if part == _DATA else part, rank)
+                return Finding("straggler", message, window.iteration, None if part == _DATA else part, rank)
         return None

@@ -7,9 +7,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from ignite_trackers.core import ticker
 from ignite_trackers.core.errors import ErrorReporter
-from ignite_trackers.core.threads import Latch, wait_until
+from ignite_trackers.core.threads import Latch, start_ticking, stop_ticking, wait_until
 from ignite_trackers.distributed.channel import SECONDS_FOR_THE_STORE, Channel
 from ignite_trackers.distributed.store import Connection
 
@@ -62,7 +61,7 @@ class Board:
     def listen(self, topic: str, listener: Listener, errors: ErrorReporter) -> None:
         """The bound method is called in a background thread."""
         self._listeners[weakref.WeakMethod(listener)] = (topic, errors)
-        ticker.start(self._poll, errors)
+        start_ticking(self._poll, errors)
 
     def leave(self, listener: Listener) -> None:
         """After a last look."""
@@ -75,7 +74,7 @@ class Board:
         wait_until(lambda: done.is_open or not self._channel.is_usable(), SECONDS_FOR_THE_STORE)
         self._listeners.pop(reference, None)
         if not self._listeners:
-            ticker.stop(self._poll)
+            stop_ticking(self._poll)
 
     def _poll(self) -> None:
         if not self._is_polling and self._channel.is_usable():

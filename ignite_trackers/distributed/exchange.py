@@ -10,10 +10,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ignite_trackers.core import ticker
 from ignite_trackers.core.errors import ErrorReporter, describe
 from ignite_trackers.core.formatting import rank_names
 from ignite_trackers.core.ranks import collectives_so_far
+from ignite_trackers.core.threads import start_ticking, stop_ticking
 from ignite_trackers.distributed import wire
 from ignite_trackers.distributed.attendance import Absence, Attendance
 from ignite_trackers.distributed.channel import Channel
@@ -24,8 +24,8 @@ from ignite_trackers.distributed.roll_calls import RollCall, RollCalls
 from ignite_trackers.distributed.side_group import HOST, buffer_device
 from ignite_trackers.distributed.store import Connection
 from ignite_trackers.distributed.window import IN_STEP_SECONDS, Delivery, Round, SharedWindow
-from ignite_trackers.windows.parts import NO_STATS, RankPart
-from ignite_trackers.windows.result import WindowResult
+from ignite_trackers.windows.stats import Piece, fold_pieces
+from ignite_trackers.windows.window import Window
 
 _SECONDS_BETWEEN_PULSES = 0.25
 _PULSES_PER_TIMEOUT = 4
@@ -84,28 +84,36 @@ class Exchange:
         self._windows = self._plans = 0
         self._is_running = True
         self._ticked_at = time.monotonic()
-        ticker.start(self._tick, self.errors)
+        start_ticking(self._tick, self.errors)
 
-    def close(self, part: RankPart, iteration: int, *, is_last: bool, is_wanted: bool, waits: bool) -> WindowResult:
+    def close(self, pieces: list[Piece], iteration: int, *, is_last: bool, is_wanted: bool, waits: bool) -> Window:
         """Send this rank's part. With `waits`, and on NCCL, it returns only after the roll call."""
         self._windows += 1
         self._plans = 0
         self._is_running = not is_last
         self._ticked_at = time.monotonic()
         if is_last:
-            ticker.stop(self._tick)
-        window = SharedWindow(part, Round(self.run, self._windows, is_last), iteration, self._on_wait, self.settle)
+            stop_ticking(self._tick)
+        window = SharedWindow(
+            pieces,
+            Round(self.run, self._windows, is_last),
+            iteration,
+            self.ranks,
+            self.ranks[self._channel.member],
+            self._on_wait,
+            self.settle,
+        )
         window.is_wanted = is_wanted
         collectives = collectives_so_far(self.group())
         window.has_synced = collectives != self._collectives_before
         self._unsent[window] = None
-        if self._collective.device == HOST or any(device != self._collective.device for device in part.devices):
-            part.start_copy()
+        if self._collective.device == HOST or any(t.device != self._collective.device for t in window.tensors):
+            window.start_copy()
         if self._collective.device == HOST:
             self._close_on_host(window, waits)
         else:
             self._close_on_device(window, collectives)
-        return WindowResult([window], self.ranks, self.ranks[self._channel.member])
+        return window
 
     def agree(self, plan: Any) -> Any:
         """The first rank's plan, or None if the ranks are out of step."""
@@ -126,14 +134,14 @@ class Exchange:
         deadline = self._channel.closing_deadline()
         self._attendance.is_closing = True
         for window in [*self._unsent, *self._mailbox.windows()]:
-            if window.is_wanted and not window.wait(deadline - time.monotonic()):
+            if window.is_wanted and not window.wait_up_to(deadline - time.monotonic()):
                 self._leave_alone(window)
         self._attendance.is_closing = False
 
     def leave(self) -> None:
         """Tell the others that no more windows will come."""
         self._is_running = False
-        ticker.stop(self._tick)
+        stop_ticking(self._tick)
         self._channel.count_reducer(self.reducer_name, is_attached=False)
         self._channel.rest()
 
@@ -162,7 +170,7 @@ class Exchange:
             is_combined = False
             if self._calls.is_due(window.round):
                 call.patience = self._patience(waits)  # An earlier window may have used some of it up by now.
-                packet = wire.pack([window.own.read()])
+                packet = wire.pack([window.own_stats()])
                 self._call_roll(connection, call, window, packet, [window.round.is_last, "gloo"])
                 is_combined = self._combine(window, packet, call)
             call.answered.open()
@@ -179,10 +187,10 @@ class Exchange:
 
         So the training thread launches ours, and only if all ranks are at the same place among the job's own.
         """
-        is_on_one_device = all(device == self._collective.device for device in window.own.devices)
+        is_on_one_device = all(t.device == self._collective.device for t in window.tensors)
         if is_on_one_device and self._calls.is_due(window.round) and self._channel.stuck_seconds() < IN_STEP_SECONDS:
             call = RollCall(window.round.name, self._patience(waits=True))
-            packet = wire.pack(window.own.folded_on_host())
+            packet = wire.pack(window.pieces)
             place = [window.round.is_last, window.iteration, collectives]
             self._channel.send(lambda connection: self._call_roll(connection, call, window, packet, place))
             if self._calls.wait_for(call).in_step and call.connected.wait(self.timeout):
@@ -191,7 +199,7 @@ class Exchange:
         if window.has_arrived():
             self._unsent.pop(window, None)
         else:
-            window.own.start_copy()
+            window.start_copy()
             window.mark_late()
             self._channel.send(functools.partial(self._post, window=window), first=window.wait_for_device)
 
@@ -201,7 +209,7 @@ class Exchange:
     def _combine(self, window: SharedWindow, packet: wire.Packet, call: RollCall) -> bool:
         """Whether the other ranks have this one's part."""
         if call.verdict.in_step and not call.verdict.digests:
-            window.deliver(Delivery(lambda: [NO_STATS] * len(self.ranks)))
+            window.deliver(Delivery(lambda: [fold_pieces([])] * len(self.ranks)))
         elif call.verdict.in_step and self._collective.side_group_name:
             try:
                 self._collective.run(window, packet, call.verdict, call.names, self.timeout)

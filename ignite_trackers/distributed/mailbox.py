@@ -77,7 +77,7 @@ class Mailbox:
     def post(self, connection: Connection, window: SharedWindow, may_be_read: bool, timeout: float) -> bool:
         """False if the others have already given up on this rank's part."""
         round = window.round
-        packet = wire.pack([window.own.read()])
+        packet = wire.pack([window.own_stats()])
         self._names.publish(connection, packet.names)
         data = window.iteration.to_bytes(_ITERATION_BYTES, "little", signed=True) + packet.head
         keys = [f"{round.name}/{self._member}", f"{round.name}/released", *keys_of_round(round.name)]
@@ -198,12 +198,12 @@ class Mailbox:
         if names is None:  # The rank that was to store them has died.
             expected.missing.update(dict.fromkeys(packets, Absence.SILENT))
             names = {}
-        own = expected.window.own
+        own = expected.window
         member = self._member
 
         def read() -> Parts:
             parts = {each: wire.unpack(packets[each], names) for each in packets if each not in expected.missing}
-            return [own.read() if each == member else parts.get(each) for each in range(self._size)]
+            return [own.own_stats() if each == member else parts.get(each) for each in range(self._size)]
 
         if expected.missing:
             self._on_missing(expected.missing)

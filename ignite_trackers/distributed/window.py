@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ignite_trackers.core.threads import BackgroundThread, Latch
-from ignite_trackers.windows.parts import RankPart
-from ignite_trackers.windows.stats import MetricStats
+from ignite_trackers.core.callers import BackgroundThread
+from ignite_trackers.core.threads import Latch
+from ignite_trackers.windows.stats import MetricStats, Piece
+from ignite_trackers.windows.window import Window
 
 IN_STEP_SECONDS = 1.0  # Ranks that are further apart than this are out of step.
 _SECONDS_FOR_THE_COLLECTIVE = 0.5
@@ -36,8 +37,8 @@ class Delivery(NamedTuple):
     ready: Callable[[], bool] = lambda: True
 
 
-class SharedWindow:
-    """The `Source` of a window of several ranks. Our threads fill it in.
+class SharedWindow(Window):
+    """A window of several ranks. Our threads fill it in.
 
     Args:
         on_wait: called now and then while a reader waits. It may deliver the window.
@@ -51,17 +52,18 @@ class SharedWindow:
 
     def __init__(
         self,
-        own: RankPart,
+        pieces: Sequence[Piece],
         round: Round,
         iteration: int,
+        ranks: Sequence[int],
+        own_rank: int,
         on_wait: Callable[["SharedWindow"], None],
         settle: Callable[[], None],
     ) -> None:
-        self.settle = settle
-        self.own = own
+        super().__init__(pieces, iteration, ranks, own_rank)
+        self._settle = settle
         self.round = round
-        self.iteration = iteration
-        self.began = self.arrived_at = time.monotonic()
+        self.began = time.monotonic()
         self.is_wanted = self.is_urgent = self.has_synced = False
         self._on_wait = on_wait
         self._deliveries: dict[None, Delivery] = {}
@@ -75,28 +77,29 @@ class SharedWindow:
         """The first delivery counts."""
         if self._deliveries.setdefault(None, delivery) is delivery:
             self.iteration = max(self.iteration, iteration)
-            self.arrived_at = time.monotonic()
             self._arrived.open()
             self._decided.open()
 
     def alone(self, member: int, size: int) -> Delivery:
         """This rank's part, with all others missing."""
-        own = self.own
-        return Delivery(lambda: [own.read() if each == member else None for each in range(size)], own.ready)
+        return Delivery(super()._stats_of_each_rank, super().ready)
 
     def wait_for_device(self) -> None:
-        if not self.own.ready():
-            self.own.read()
+        if not super().ready():
+            self.own_stats()
             self.began = time.monotonic()
+
+    def settle(self) -> None:
+        self._settle()
 
     def has_arrived(self) -> bool:
         return self._arrived.is_open
 
-    def is_prompt(self) -> bool:
+    def is_late(self) -> bool:
         if not self._decided.is_open:
             self.wait_for_device()
             self._decided.wait(self.began + IN_STEP_SECONDS + _SECONDS_FOR_THE_COLLECTIVE - time.monotonic())
-        return self.has_arrived()
+        return not self.has_arrived()
 
     def ready(self) -> bool:
         return self.has_arrived() and self._deliveries[None].ready()
@@ -106,7 +109,10 @@ class SharedWindow:
         if not self.has_arrived():
             self._on_wait(self)
 
-    def wait(self, seconds: float = math.inf) -> bool:
+    def wait(self) -> None:
+        self.wait_up_to(math.inf)
+
+    def wait_up_to(self, seconds: float) -> bool:
         """Whether it arrived in time."""
         deadline = time.monotonic() + seconds
         while not self.has_arrived() and time.monotonic() < deadline:
@@ -114,7 +120,7 @@ class SharedWindow:
             self._arrived.wait(_SECONDS_BETWEEN_CHECKS)
         return self.has_arrived()
 
-    def read(self) -> Parts:
+    def _stats_of_each_rank(self) -> Parts:
         self.is_urgent |= not isinstance(threading.current_thread(), BackgroundThread)
         self.wait()
         return self._deliveries[None].read()

@@ -14,8 +14,7 @@ import torch
 
 from ignite_trackers.core.device import Array, from_bytes
 from ignite_trackers.distributed.store import Connection
-from ignite_trackers.windows.parts import MetricRows, Piece, fold_pieces
-from ignite_trackers.windows.stats import MetricKey, MetricStats
+from ignite_trackers.windows.stats import MetricKey, MetricRows, MetricStats, Piece, fold_pieces
 
 Keys = tuple[MetricKey, ...]
 

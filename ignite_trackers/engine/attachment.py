@@ -21,6 +21,7 @@ RUN_ENDS = Events.TERMINATE | Events.COMPLETED
 class Order(IntEnum):
     """Where a handler runs among those of its event. The user's own stay as they are, at `AS_ATTACHED`."""
 
+    FINISH_INNER_LOOPS = -4
     STOP_CLOCKS = -3
     MEASURE = -2
     REDUCE = -1
@@ -100,6 +101,8 @@ def attached_handlers(engine: Engine) -> Iterator[tuple[Event, Any, tuple[Any, .
 
 
 def _has_plain_handler(engine: Any, event: Event, sought: object) -> bool:
+    if engine is None:  # A logger that is collected along with its engine closes after weak references have gone.
+        return False
     handlers = [handler for handler, _, _ in _private(engine, "_event_handlers")[event]]
     return any(getattr(each, "__wrapped__", each) == sought for each in handlers if not isinstance(each, _Handler))
 
@@ -139,6 +142,8 @@ def _keep_order(engine: Engine) -> None:
 
 class Attachment(RemovableEventHandle):
     """A set of handlers on one engine that is removed together. They hold `lock`, and add their time to `cost[0]`."""
+
+    owner: object = None  # The part that they belong to, if others have to find it.
 
     def __init__(self, engine: Engine, cost: list[float], lock: "threading.RLock") -> None:
         self.engine = weakref.ref(engine)

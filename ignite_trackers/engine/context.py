@@ -6,69 +6,58 @@ One iteration calls them in this order, whatever the order of attaching (see `Or
 2. The step runs. `timed` parts, `record_*` calls and optimizer hooks leave their numbers in the context.
 3. `ITERATION_COMPLETED`: the timers stop, and monitors measure.
 4. The reducer adds all those numbers and the step's output to the open window.
-5. If the window ends here, monitors get `before_close`, it is sent to the other ranks, and it goes to each
-   handler's subscription. Monitors get `on_window` in a thread of their own.
+5. If the window ends here, monitors get `before_close`, and it goes to the other ranks, to the pipeline and to each
+   handler's subscription.
 6. The user's handlers run, and those from `logger.attach`, as they were attached. Those of `setup_tracking` run last.
 
 When the run ends, the reducer closes the last window (5), monitors take their last measurements, and handlers write it.
 """
 
 import threading
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from ignite.engine import Engine
 
-from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.errors import ErrorReporter, announce
+from ignite_trackers.core.finding import Finding, finding_line
 from ignite_trackers.distributed.exchange import Exchange
 from ignite_trackers.engine.attachment import Attachment
-from ignite_trackers.engine.monitor_runner import MonitorRunner
+from ignite_trackers.engine.monitor_hooks import MonitorHooks
 from ignite_trackers.engine.state import EPOCH_TIME, RUN_TIME
 from ignite_trackers.engine.subscriptions import Subscriptions
 from ignite_trackers.windows.accumulator import MetricAccumulator
 from ignite_trackers.windows.observations import Observations
 from ignite_trackers.windows.outputs import Group
 from ignite_trackers.windows.parser import OutputParser, Reductions
+from ignite_trackers.windows.pipeline import Pipeline
 from ignite_trackers.windows.stats import MetricKey
 from ignite_trackers.windows.stopwatch import Spans
 from ignite_trackers.windows.tap import RowTap
 from ignite_trackers.windows.totals import RunningTotals
-
-
-class Reducer(Protocol):
-    """What handlers and loggers ask of the engine's `DistributedReducer`."""
-
-    role: str
-
-    def close_window(self, engine: Engine) -> None: ...
-    def close_alone(self) -> None: ...
-    def reopens_window(self, engine: Engine) -> bool: ...
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
-
-
-class AttachedLogger(Protocol):
-    errors: ErrorReporter
-
-    def make_way(self, errors: ErrorReporter) -> None: ...
-    def log_notes(self, notes: dict[str, Any], step: int | None) -> None: ...
+from ignite_trackers.writer.run_writer import RunWriter
 
 
 class EngineContext:
     """All our state on one engine.
 
     Attributes:
-        closer: the reducer's `WindowCloser`.
+        attachments: those that have a name, of which an engine has one each, such as "reducer".
+        writers: those of our loggers that have handlers here, once for each handler.
+        findings: those of its monitors that are to be repeated when the run ends.
+        exchange: None unless the engine's windows are combined over ranks.
         subscriptions: the reducer's windows for the handlers, from the time that it first sees a run.
-        loggers: those of ours that have handlers here, once for each handler.
+        totals: the running totals of the reducer's windows.
         timers: the stopwatch of each `TimeHandler`, by its name, `freq` and `period`.
         timer_keys: the entries of `state.times` that Ignite or a `TimeHandler` writes.
         spans, span_times: the `timed` parts of the step that is running, and the seconds of the last step's.
         new_times, measurements: what timers and monitors have measured since the reducer last took it. So each time
             counts once, however long it stays in `state.times`.
         observations, recorded: what the running step has recorded, and the section and name of all that any step has.
-        totals: the running totals of the reducer's windows.
         tap: gets each iteration's numbers, if a monitor wants them.
+        status: what becomes of its run if the logger closes now, unless that run has come to its end.
+        is_between_passes, finish_loops: for a `LoopEngine`: whether its last loop over the batches is over, and what
+            finishes the loops of its run, given the error that is being handled.
         fed_early: an iteration that the reducer has taken before its end, for a checkpoint.
         abandoned: the iteration in which the last run ended before the step was done. Nothing is logged at it.
         cost: one number, the seconds that our handlers have taken.
@@ -76,33 +65,38 @@ class EngineContext:
     """
 
     def __init__(self) -> None:
+        self.attachments: dict[Any, Attachment] = {}
+        self.writers: list[RunWriter] = []
+        self.monitors: list[MonitorHooks] = []
+        self.findings: list[Finding] = []
         self.parser = OutputParser(MetricAccumulator(), Reductions(None))
-        self.reducer: Reducer | None = None
-        self.closer: Any = None
+        self.pipeline = Pipeline()
+        self.exchange: Exchange | None = None
         self.subscriptions: Subscriptions | None = None
-        self.monitors = MonitorRunner()
-        self.loggers: list[AttachedLogger] = []
+        self.totals = RunningTotals({})
         self.timers: dict[tuple[str, bool, bool], Any] = {}
         self.timer_keys = {RUN_TIME, EPOCH_TIME}
         self.spans = Spans()
         self.span_times: dict[str, float] = {}
         self.new_times: dict[str, float] = {}
-        self.cost = [0.0]
-        self.lock = threading.RLock()
-        self.parts: dict[Any, Attachment] = {}
         self.measurements: list[dict[MetricKey, dict[str, Any]]] = []
         self.observations: Observations | None = None
         self.recorded: set[tuple[str, str]] = set()
-        self.totals = RunningTotals({})
         self.tap: RowTap | None = None
+        self.status: str | None = None
+        self.is_between_passes = False
+        self.finish_loops: Callable[[BaseException | None], object] | None = None
         self.fed_early = -1
         self.abandoned = -1
+        self.cost = [0.0]
+        self.lock = threading.RLock()
         self._own_errors = ErrorReporter()
+        self._handing_over: Callable[[], object] | None = None
 
     @property
     def errors(self) -> ErrorReporter:
         """The reporter of the engine's logger. Of several loggers, a strict one counts."""
-        reporters = [logger.errors for logger in self.loggers]
+        reporters = [writer.errors for writer in self.writers]
         return max(reporters, key=lambda reporter: reporter.strict, default=self._own_errors)
 
     def measure(self, group: MetricKey, values: Mapping[str, Any]) -> None:
@@ -117,20 +111,41 @@ class EngineContext:
         self.measurements = []
         return [list(row.items()) for row in rows]
 
-    def exchange(self) -> Exchange | None:
-        """None unless the engine's windows are combined over ranks."""
-        return self.closer.exchange if self.closer else None
+    def hand_over(self, move: Callable[[], object]) -> None:
+        """Move a window from one part to the next, so that Ctrl-C can't lose it. Repeating `move` must do no harm."""
+        try:
+            self._handing_over = move
+            move()
+        except (KeyboardInterrupt, SystemExit):
+            self.finish_handing_over()
+            raise
+        finally:
+            self._handing_over = None
+
+    def finish_handing_over(self) -> None:
+        """For a signal handler that saves or closes in the middle of it."""
+        move = self._handing_over
+        self._handing_over = None
+        if move:
+            move()
+
+    def repeat_findings(self) -> None:
+        """Unless a window is still to be seen. Then it is left to the logger's `close`."""
+        if self.findings and self.pipeline.is_idle():
+            lines = [f"  {finding_line(finding)}" for finding in self.findings]
+            self.findings = []
+            announce("\n".join(["Findings of this run:", *lines]))
 
     def drop_tap(self) -> None:
         self.tap = None
 
     def step_timer(self) -> Any:
         """The stopwatch of `add_time_handlers`, if those are attached."""
-        return self.timers.get(("iter", True, True)) if "timer iter" in self.parts else None
+        return self.timers.get(("iter", True, True)) if "timer iter" in self.attachments else None
 
-    def remove_part(self, part: Any) -> None:
-        if part in self.parts:
-            self.parts[part].remove()
+    def detach(self, name: Any) -> None:
+        if name in self.attachments:
+            self.attachments[name].remove()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the engine is untracked."""
@@ -144,12 +159,12 @@ def context_of(engine: Engine) -> EngineContext:
     return context
 
 
-def new_attachment(engine: Engine, part: Any = None) -> Attachment:
-    """An empty attachment. If it is for a `part`, what was attached under that name before is removed."""
+def new_attachment(engine: Engine, name: Any = None) -> Attachment:
+    """An empty attachment. If it has a `name`, what was attached under that name before is removed."""
     context = context_of(engine)
     attachment = Attachment(engine, context.cost, context.lock)
-    if part is not None:
-        context.remove_part(part)
-        context.parts[part] = attachment
-        attachment.on_remove(lambda: context.parts.pop(part))
+    if name is not None:
+        context.detach(name)
+        context.attachments[name] = attachment
+        attachment.on_remove(lambda: context.attachments.pop(name))
     return attachment

@@ -70,6 +70,8 @@ def _record(section: str, key: str, value: Any, weight: Any, reduction: str) -> 
 
 
 def _observe(section: str, key: str, value: Any, weight: Any, reduction: str) -> None:
+    if running.left_loops:
+        running.finish_left_loops()
     engine = running.stepping_engine()
     if engine is None or value is None or _is_replay():
         return

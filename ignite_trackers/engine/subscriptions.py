@@ -1,19 +1,17 @@
 """Hands each closed window to each handler exactly once."""
 
 import weakref
-from dataclasses import dataclass, field
 from typing import Any
 
 from ignite.engine import Engine
 from ignite.handlers.base_logger import BaseHandler
 
 from ignite_trackers.engine.attachment import Event, attached_handlers, counts_iterations
-from ignite_trackers.engine.late_windows import LateWindows
-from ignite_trackers.engine.monitor_runner import WindowReport
 from ignite_trackers.windows.outputs import OutputTransform
-from ignite_trackers.windows.result import WindowResult
+from ignite_trackers.windows.window import Window
+from ignite_trackers.writer.sink import Sink
 
-_MOST_UNREAD = 16
+_MOST_UNWRITTEN = 16
 
 
 class Subscriber(BaseHandler):
@@ -22,107 +20,100 @@ class Subscriber(BaseHandler):
     tag: str
     output_transform: OutputTransform | None
 
+    def subscribe(self, engine: Engine, logger: Any, event: Event) -> object:
+        raise NotImplementedError
 
-@dataclass
+
 class Subscription:
-    """What one handler has not yet written to one logger.
+    """What one handler has yet to write to one logger.
 
     Attributes:
-        unread, reports: the closed windows, and what the monitors make of them.
-        in_flight: those that a handler has taken but not yet submitted. A signal may close the logger just then.
-        late: those that it has taken, and that have yet to come from other ranks.
-        notes: what monitors have said apart from any window.
+        windows: those that have closed since its last write.
+        notes, findings: what monitors have said since. Our own loggers get their findings at once instead.
         on_iterations: whether the handler is attached to an iteration event, whatever else it is attached to.
         metrics_written, last_iteration: `state.metrics` and the iteration at its last write.
     """
 
-    unread: list[WindowResult] = field(default_factory=list)
-    reports: list[WindowReport] = field(default_factory=list)
-    in_flight: list[WindowResult] = field(default_factory=list)
-    late: LateWindows = field(default_factory=LateWindows)
-    notes: dict[str, Any] = field(default_factory=dict)
-    on_iterations: bool = False
-    metrics_written: dict[Any, Any] = field(default_factory=dict)
-    last_iteration: int | None = None
+    def __init__(self, handler: "weakref.ref[Subscriber]", tag: str, sink: Sink) -> None:
+        self.handler = handler
+        self.tag = tag
+        self.sink = sink
+        self.notes: dict[str, Any] = {}
+        self.findings: list[dict[str, Any]] = []
+        self._last_added: Window | None = None
+        self._taker: object = None
+        self.begin_run()
 
-    def take(self) -> tuple[WindowResult | None, list[WindowReport]]:
-        """Everything since the last write, as one window."""
-        unread = self.in_flight = self.unread
-        self.unread = []
-        reports = self.reports
-        self.reports = []
-        return WindowResult.of_several(unread) if unread else None, reports
+    def begin_run(self) -> None:
+        self.windows: list[Window] = []
+        self.on_iterations = False
+        self.metrics_written: dict[Any, Any] = {}
+        self.last_iteration: int | None = None
 
-    def take_notes(self) -> dict[str, Any]:
-        notes = self.notes
-        self.notes = {}
-        return notes
+    def add(self, window: Window) -> None:
+        """Adding one twice in a row counts once."""
+        windows = self.windows
+        # A handler that writes rarely gets its windows merged early, which keeps the memory constant.
+        if len(windows) >= _MOST_UNWRITTEN and windows[_MOST_UNWRITTEN - 1].is_processed:
+            windows = [Window.of_several(windows[:_MOST_UNWRITTEN]), *windows[_MOST_UNWRITTEN:]]
+        if window is not self._last_added:
+            self.windows, self._last_added = [*windows, window], window
+
+    def take(self, windows: list[Window], taker: object) -> bool:
+        """Whether those `windows` are the taker's. A signal handler may have written them since it looked."""
+        if self.windows is windows:
+            self.windows, self.notes, self._taker = [], {}, taker
+        return self._taker is taker
 
 
 class Subscriptions:
-    """All subscriptions to one engine's reducer.
+    """All subscriptions to one engine's windows.
 
     Attributes:
-        by_iteration: whether the reducer closes its windows at an iteration event.
         views: the handlers' own output transforms by tag, which the reducer applies too if it `takes_views`.
-        latest, latest_with_values: the last window, and the last to which this rank added something.
+        latest: the last window of this run.
     """
 
-    def __init__(self, by_iteration: bool, takes_views: bool) -> None:
-        self.by_iteration = by_iteration
+    def __init__(self, takes_views: bool) -> None:
         self.views: dict[str, OutputTransform] = {}
-        self.latest: WindowResult | None = None
-        self.latest_with_values: WindowResult | None = None
-        self._latest_report = WindowReport()
+        self.latest: Window | None = None
         self._takes_views = takes_views
-        self._by_handler: weakref.WeakKeyDictionary[Subscriber, weakref.WeakKeyDictionary[Any, Subscription]]
-        self._by_handler = weakref.WeakKeyDictionary()
+        self._by_pair: dict[tuple[int, Sink], Subscription] = {}
+
+    def all(self) -> list[Subscription]:
+        return list(self._by_pair.values())
 
     def begin_run(self, engine: Engine) -> None:
         """Look for handlers on the engine, since a stock logger doesn't tell a handler that it has been attached."""
-        self.latest = self.latest_with_values = None
+        self.latest = None
         self.views = {}
-        for by_logger in self._by_handler.values():
-            by_logger.update(
-                {logger: Subscription(late=old.late, notes=old.notes) for logger, old in by_logger.items()}
-            )
+        for subscription in self.all():
+            subscription.begin_run()
         for event, handler, args in attached_handlers(engine):
-            if isinstance(handler, Subscriber) and args and hasattr(type(args[0]), "__weakref__"):
-                self.of(handler, args[0], event)
+            if isinstance(handler, Subscriber) and args:
+                handler.subscribe(engine, args[0], event)
 
-    def of(self, handler: Subscriber, logger: Any, event: Event) -> Subscription:
-        by_logger = self._by_handler.setdefault(handler, weakref.WeakKeyDictionary())
-        if logger not in by_logger:
-            by_logger[logger] = Subscription([self.latest], [self._latest_report]) if self.latest else Subscription()
-        subscription = by_logger[logger]
+    def of(self, handler: Subscriber, sink: Sink, event: Event) -> Subscription:
+        pair = (id(handler), sink)
+        if pair not in self._by_pair:
+            reference = weakref.ref(handler, lambda _: self._by_pair.pop(pair, None))
+            self._by_pair[pair] = Subscription(reference, handler.tag, sink)
+            if self.latest:
+                self._by_pair[pair].add(self.latest)
+        subscription = self._by_pair[pair]
         subscription.on_iterations |= counts_iterations(event)
-        if handler.output_transform is not None and self._takes_views:
+        if self.view_of(handler) and handler.output_transform:
             self.views[handler.tag] = handler.output_transform
         return subscription
 
     def view_of(self, handler: Subscriber) -> str:
         return handler.tag if handler.output_transform is not None and self._takes_views else ""
 
-    def publish(self, result: WindowResult, report: WindowReport | None) -> None:
-        """There is no `report` on a rank where nothing reads the window."""
-        self.latest = result
-        self._latest_report = report or WindowReport()
-        if result.has_own_values:
-            self.latest_with_values = result
-        if report is None:
-            return
-        for _, subscription in self.all():
-            # A handler that writes rarely gets its windows merged early, which keeps the memory constant.
-            if len(subscription.unread) >= _MOST_UNREAD and all(unread.ready() for unread in subscription.unread):
-                subscription.unread = [WindowResult.of_several(subscription.unread).read()]
-                done = next((n for n, each in enumerate(subscription.reports) if not each.done), None)
-                subscription.reports[:done] = [WindowReport.of_several(subscription.reports[:done])]
-            subscription.unread.append(result)
-            subscription.reports.append(report)
+    def publish(self, window: Window, is_read: bool) -> None:
+        for subscription in self.all() if is_read else ():
+            subscription.add(window)
+        self.latest = window
 
-    def by_logger(self) -> list[tuple[Any, Subscription]]:
-        return [item for by_logger in list(self._by_handler.values()) for item in list(by_logger.items())]
-
-    def all(self) -> list[tuple[str, Subscription]]:
-        """Each with its handler's tag."""
-        return [(handler.tag, each) for handler, by_logger in self._by_handler.items() for each in by_logger.values()]
+    def drop(self, sink: Sink) -> None:
+        """For a logger that has closed."""
+        self._by_pair = {pair: each for pair, each in self._by_pair.items() if each.sink is not sink}

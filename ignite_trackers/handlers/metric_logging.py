@@ -8,23 +8,22 @@ from ignite.engine import Engine, Events
 
 from ignite_trackers.core.checks import check_function, check_name
 from ignite_trackers.core.errors import ErrorReporter
-from ignite_trackers.core.keys import Patterns, as_patterns, under
+from ignite_trackers.core.keys import Patterns, as_patterns
 from ignite_trackers.engine import running
 from ignite_trackers.engine.attachment import Event, counts_iterations
 from ignite_trackers.engine.context import EngineContext, context_of
-from ignite_trackers.engine.late_windows import WindowWrite
-from ignite_trackers.engine.monitor_runner import WindowReport
+from ignite_trackers.engine.monitor_hooks import call_each
 from ignite_trackers.engine.optimizers import LearningRates, as_optimizers
-from ignite_trackers.engine.reducer import FOR_MONITORS
+from ignite_trackers.engine.reducer import FOR_MONITORS, Reducer, reducer_of
 from ignite_trackers.engine.state import state_metrics, state_times
 from ignite_trackers.engine.steps import StepTransform, step_for
-from ignite_trackers.engine.subscriptions import Subscriber, Subscription, Subscriptions
-from ignite_trackers.handlers.derived import CurrentValues, Derived
+from ignite_trackers.engine.subscriptions import Subscriber, Subscription
 from ignite_trackers.handlers.stock_sinks import sink_of
+from ignite_trackers.handlers.window_record import CurrentValues, Derived, add_monitor_values, record_jobs
 from ignite_trackers.windows.means import Means
 from ignite_trackers.windows.outputs import LOSS, METRICS, SECTIONS, TIMING, OutputTransform
-from ignite_trackers.windows.result import WindowResult
-from ignite_trackers.writer.pending import Fill, PendingRecord
+from ignite_trackers.windows.window import Window
+from ignite_trackers.writer.pending import PendingRecord
 from ignite_trackers.writer.sink import Sink
 
 
@@ -47,6 +46,9 @@ class MetricLoggingHandler(Subscriber):
         derived: functions of a window's `Means` by name, logged as `metrics-{tag}/{name}`. They run in the background.
         metric_names: the entries of `state.metrics` to log, as for Ignite's `OutputHandler`.
         clear_output: set `state.output` to None after writing. Later handlers then don't see it.
+
+    Attributes:
+        expects_loss: whether it warns if the first output has no number. By default it does if it has an optimizer.
 
     Example:
         >>> handler = MetricLoggingHandler("train", optimizer, exclude=["aux_*"])
@@ -83,9 +85,9 @@ class MetricLoggingHandler(Subscriber):
         self.global_step_transform = global_step_transform
         self.output_transform = output_transform
         self.clear_output = clear_output
-        self._derived = None if derived is None else Derived(derived)
+        self.derived = derived if derived is None or isinstance(derived, Derived) else Derived(derived)
         self._rates = LearningRates(as_optimizers(optimizer))
-        self._awaits_loss = optimizer is not None and log_loss
+        self.expects_loss = optimizer is not None and log_loss
         self._exclude = as_patterns(exclude, "exclude")
         self._class_names = _as_class_names(class_names)
         self._metric_names = _as_metric_names(metric_names)
@@ -95,118 +97,123 @@ class MetricLoggingHandler(Subscriber):
         sink = sink_of(logger, context)
         if sink is None:
             return
-        if context.reducer is None and engine.last_event_name is not Events.COMPLETED:
+        reducer = reducer_of(context)
+        if reducer is None and engine.last_event_name is not Events.COMPLETED:
             running.ensure_run(engine)  # A stock logger doesn't tell its handlers when a run begins.
-        if subscriptions := _windows_of(context):
-            self._write_windows(engine, sink, subscriptions, subscriptions.of(self, logger, event_name), event_name)
-        elif sink.is_active():
-            pending = self._new_record(sink, step_for(engine, event_name, self.global_step_transform, sink.errors))
-            self._add_current(pending, engine, is_reduced=False)
-            # The monitors' window ends at each write.
-            if (hidden := context.subscriptions) and (reducer := context.reducer):
-                subscription = hidden.of(self, logger, event_name)
-                reducer.close_window(engine)
-                result, reports = subscription.take()
-                if result and context.recorded:
-                    pending.defer(functools.partial(self._add_recorded, result, set(context.recorded)))
-                if result:
-                    context.monitors.add_current(pending)
-                if result or subscription.notes:
-                    pending.defer(context.monitors.filler(result, reports, _masked(subscription.take_notes(), sink)))
-                subscription.in_flight = []
-            if self._derived:
-                pending.defer(self._derive_from_record)
-            sink.submit(pending)
+        subscription = context.subscriptions.of(self, sink, event_name) if context.subscriptions else None
+        if not sink.is_active():
+            if subscription:
+                subscription.take(subscription.windows, None)
+        elif reducer and subscription and reducer.role != FOR_MONITORS:
+            self._write_windows(engine, reducer, subscription, event_name)
+        else:
+            self._write_current(engine, sink, event_name, reducer, subscription)
         if self.clear_output:
             engine.state.output = None
 
-    def write_unread(self, engine: Engine, logger: Any, sink: Sink, event: Event) -> None:
-        """For our loggers: write the windows that have closed since the last `event`, without waiting for the next."""
+    def subscribe(self, engine: Engine, logger: Any, event: Event) -> Subscription | None:
+        """None if the engine has no reducer that has seen a run, or if the logger is none that we can write to."""
         context = context_of(engine)
-        subscriptions = context.subscriptions
-        if subscriptions is None:
+        sink = sink_of(logger, context)
+        return context.subscriptions.of(self, sink, event) if sink and context.subscriptions else None
+
+    def write_rest(self, engine: Engine, logger: Any, event: Event) -> None:
+        """For our loggers: write the windows and notes since the last `event`, without waiting for the next."""
+        context = context_of(engine)
+        reducer = reducer_of(context)
+        subscription = self.subscribe(engine, logger, event)
+        if not (
+            reducer and subscription and (subscription.windows or subscription.notes) and subscription.sink.is_active()
+        ):
             return
-        subscription = subscriptions.of(self, logger, event)
-        if subscription.unread and _windows_of(context):
-            self._write_windows(engine, sink, subscriptions, subscription, event, subscription.on_iterations)
-        if subscription.notes and sink.is_active():
+        if subscription.windows and reducer.role != FOR_MONITORS:
+            self._write_windows(engine, reducer, subscription, event, subscription.on_iterations)
+        if subscription.notes:
+            sink = subscription.sink
             pending = self._new_record(sink, step_for(engine, event, self.global_step_transform, sink.errors))
-            pending.defer(context.monitors.filler(None, [], _masked(subscription.take_notes(), sink)))
-            sink.submit(pending, has_step=False)
+            self._submit(context, subscription, pending, None, has_step=False)
+
+    def _write_current(
+        self, engine: Engine, sink: Sink, event: Event, reducer: Reducer | None, subscription: Subscription | None
+    ) -> None:
+        """Without a reducer, or with the hidden one, whose window for monitors and recorded values ends here."""
+        context = context_of(engine)
+        pending = self._new_record(sink, step_for(engine, event, self.global_step_transform, sink.errors))
+        self._add_current(pending, engine, is_reduced=False)
+        if reducer and subscription:
+            reducer.close_window(engine)
+            if subscription.windows:
+                add_window = functools.partial(self._add_to_current, pending, set(context.recorded))
+                self._submit(context, subscription, pending, add_window)
+                return
+        if self.derived:
+            pipeline = context.pipeline
+            pending.leave_to(pipeline)
+            jobs = self.derived.jobs(pipeline, pending, lambda: CurrentValues.of(pending))
+            waiting = functools.partial(pipeline.waiting_for_device, errors=sink.errors)
+            pipeline.submit([waiting(pending.read_device), *jobs, waiting(pending.finish)])
+        sink.submit(pending)
 
     def _write_windows(
-        self,
-        engine: Engine,
-        sink: Sink,
-        subscriptions: Subscriptions,
-        subscription: Subscription,
-        event: Event,
-        with_current: bool = True,
+        self, engine: Engine, reducer: Reducer, subscription: Subscription, event: Event, with_current: bool = True
     ) -> None:
         state = engine.state
-        result, reports = subscription.take()
-        if not sink.is_active() or (result is None and counts_iterations(event)):
-            subscription.in_flight = []
-            return
+        context = context_of(engine)
+        sink = subscription.sink
+        windows = subscription.windows
+        has_values = any(window.own_keys for window in windows)
         is_on_iteration = counts_iterations(event)
         if subscription.on_iterations and not is_on_iteration:
             event = Events.ITERATION_COMPLETED  # `every | Events.COMPLETED` stays on one axis.
-        step = step_for(engine, event, self.global_step_transform, sink.errors)
-        pending = self._new_record(sink, step)
-        if result is not None:
-            fill = self._filler(context_of(engine), sink, subscriptions, subscription, result, reports)
-            # A window that closed at another iteration than this one is a record of its own, at that iteration.
-            fixed_step = None if subscriptions.by_iteration and not self.global_step_transform else step
-            window = WindowWrite(result, fill, fixed_step, functools.partial(self._new_record, sink))
-            if not result.has_own_values:
-                subscription.late.add(window, sink)
-                result = None
-            else:
-                record = pending if window.first_step == step else self._new_record(sink, window.first_step)
-                context_of(engine).monitors.add_current(record)
-                subscription.late.fill_or_add(record, window, sink)
-                if record is not pending:
-                    subscription.in_flight = []
-                    sink.submit(record)
-        if result is None and is_on_iteration:
-            subscription.in_flight = []
+        if not windows and is_on_iteration:
             return
-        if subscription.on_iterations and (result is None or state.iteration == subscription.last_iteration):
-            # At the end of an epoch or a run, all but the metrics that Ignite has just computed would be repeats.
-            written = subscription.metrics_written
-            new = {key: value for key, value in state.metrics.items() if written.get(key) is not value}
-            if self.log_metrics:
-                self._add_state_metrics(pending, engine, new)
-        elif with_current:
-            self._add_current(pending, engine, is_reduced=True)
-        subscription.metrics_written = dict(state.metrics)
-        subscription.last_iteration = state.iteration
-        subscription.in_flight = []
-        sink.submit(pending)
+        step = step_for(engine, event, self.global_step_transform, sink.errors)
+        has_own_step = reducer.by_iteration and not self.global_step_transform
+        pending = self._new_record(sink, windows[-1].iteration if windows and has_own_step else step)
+        # The current values stand at the current step. If the window doesn't, or may be empty, it has its own record.
+        current = pending if has_values and pending.record.step == step else self._new_record(sink, step)
+        if has_values or not is_on_iteration:
+            if subscription.on_iterations and (not has_values or state.iteration == subscription.last_iteration):
+                self._add_new_metrics(current, engine, subscription.metrics_written)
+            elif with_current:
+                self._add_current(current, engine, is_reduced=True)
+            subscription.metrics_written = dict(state.metrics)
+            subscription.last_iteration = state.iteration
+        if windows:
+            view = context.subscriptions.view_of(self) if context.subscriptions else ""
+            recorded = set(context.recorded) if view else set()
+            self._submit(
+                context,
+                subscription,
+                pending,
+                functools.partial(self._add_means, pending, view, recorded, has_own_step),
+            )
+        if current is not pending and current:
+            self._submit(context, subscription, current, None)
 
-    def _filler(
+    def _submit(
         self,
         context: EngineContext,
-        sink: Sink,
-        subscriptions: Subscriptions,
         subscription: Subscription,
-        result: WindowResult,
-        reports: list[WindowReport],
-    ) -> Fill:
-        """What puts the window into a record. With our loggers it runs in the background."""
-        view = subscriptions.view_of(self)
-        recorded = set(context.recorded) if view else None
-        notes = _masked(subscription.take_notes(), sink) if result.has_own_values else {}
-        add_monitors = context.monitors.filler(result, reports, notes)
+        pending: PendingRecord,
+        add_window: Callable[[Window], Any] | None,
+        has_step: bool = True,
+    ) -> None:
+        """Give the record its place at the trackers now, and have the pipeline fill it in."""
+        windows = subscription.windows
+        own_keys = max((window.own_keys for window in windows), default=0) if add_window else 0
+        if own_keys:
+            for values in call_each(context.monitors, "current_values", pending.errors, self.tag):
+                add_monitor_values(pending, values)
+        pending.leave_to(context.pipeline, 3 * own_keys)  # A loss comes with its lowest and its highest value.
+        jobs = iter(record_jobs(context, subscription, pending, add_window, self.derived))
 
-        def fill(pending: PendingRecord) -> None:
-            if result.read().keys:
-                self._add_means(result, view, pending)
-                if recorded:
-                    self._add_recorded(result, recorded, pending)
-                add_monitors(pending)
+        def move() -> None:
+            if subscription.take(windows, pending):
+                context.pipeline.submit(jobs)
+                subscription.sink.submit(pending, has_step)
 
-        return fill
+        context.hand_over(move)
 
     def _new_record(self, sink: Sink, step: int) -> PendingRecord:
         return PendingRecord(step, sink.errors, self.tag, self._exclude, self._class_names)
@@ -216,7 +223,7 @@ class MetricLoggingHandler(Subscriber):
         tag = self.tag
         context = context_of(engine)
         groups = dict(context.parser.find_groups(engine.state, self.output_transform, pending.errors))
-        if self._awaits_loss and engine.state.output is not None:
+        if self.expects_loss and engine.state.output is not None:
             self._check_for_loss(engine, groups, pending.errors)
         if self.log_loss and LOSS in groups:
             before = len(pending.record.scalars)
@@ -241,6 +248,12 @@ class MetricLoggingHandler(Subscriber):
         if self.optimizer is not None:
             pending.add(f"lr-{tag}/", self._rates.values())
 
+    def _add_new_metrics(self, pending: PendingRecord, engine: Engine, written: Mapping[Any, Any]) -> None:
+        """At the end of an epoch or a run, all but the metrics that Ignite has just computed would be repeats."""
+        if self.log_metrics:
+            new = {key: value for key, value in engine.state.metrics.items() if written.get(key) is not value}
+            self._add_state_metrics(pending, engine, new)
+
     def _add_state_metrics(self, pending: PendingRecord, engine: Engine, metrics: Mapping[Any, Any]) -> None:
         names = self._metric_names
         # A metric of the whole epoch is absent until the first has ended.
@@ -250,7 +263,7 @@ class MetricLoggingHandler(Subscriber):
 
     def _check_for_loss(self, engine: Engine, groups: Mapping[Any, Any], errors: ErrorReporter) -> None:
         """A trainer from which no number can be had is most likely a mistake."""
-        self._awaits_loss = False
+        self.expects_loss = False
         has_section = isinstance(engine.state.output, Mapping) and not SECTIONS.keys().isdisjoint(engine.state.output)
         is_known = has_section or self.output_transform or engine.state.metrics or context_of(engine).recorded
         if not is_known and not any(groups.values()):
@@ -260,53 +273,42 @@ class MetricLoggingHandler(Subscriber):
                 "output_transform=lambda output: ... to pick it out, or call record_loss in the step.",
             )
 
-    def _add_recorded(self, result: WindowResult, recorded: set[tuple[str, str]], pending: PendingRecord) -> None:
+    # These run in the pipeline.
+
+    def _add_to_current(self, pending: PendingRecord, recorded: set[tuple[str, str]], window: Window) -> CurrentValues:
+        self._add_recorded(pending, recorded, window)
+        return CurrentValues.of(pending)
+
+    def _add_recorded(self, pending: PendingRecord, recorded: set[tuple[str, str]], window: Window) -> None:
         """For a handler that doesn't log the window's own sections, in which the recorded values are."""
         for section, is_logged in (("loss", self.log_loss), ("metrics", self.log_metrics)):
-            means = result.read().section(section) if is_logged else {}
+            means = window.section(section) if is_logged and recorded else {}
             pending.add(f"{section}-{self.tag}/", {key: means[key] for key in means if (section, key) in recorded})
 
-    def _derive_from_record(self, pending: PendingRecord) -> None:
-        sections = (under(f"{name}-{self.tag}/", pending.record.scalars) for name in ("loss", "metrics", "timing"))
-        self._add_derived(CurrentValues(pending.record.step, *sections), pending)
-
-    def _add_derived(self, means: Any, pending: PendingRecord) -> None:
-        if self._derived:
-            pending.add(f"metrics-{self.tag}/", self._derived.compute(means, pending.errors))
-
-    def _add_means(self, result: WindowResult, view: str, pending: PendingRecord) -> None:
+    def _add_means(
+        self, pending: PendingRecord, view: str, recorded: set[tuple[str, str]], has_own_step: bool, window: Window
+    ) -> Means:
         tag = self.tag
+        if has_own_step:  # It has moved on if another rank turned out to have more batches.
+            pending.record.step = window.iteration
         if self.log_loss:
-            pending.add(f"loss-{tag}/", result.section("loss", view))
+            pending.add(f"loss-{tag}/", window.section("loss", view))
             ranges = {}
-            for key, (low, high) in result.ranges(view).items():
+            for key, (low, high) in window.ranges(view).items():
                 if not pending.excludes(f"loss-{tag}/", key):
                     ranges[f"{key}/min"] = low
                     ranges[f"{key}/max"] = high
             pending.add(f"range-{tag}/", ranges)
         if self.log_metrics:
-            pending.add(f"metrics-{tag}/", result.section("metrics", view))
+            pending.add(f"metrics-{tag}/", window.section("metrics", view))
         if self.log_timings:
-            pending.add(f"timing-{tag}/", {**result.section("timing"), **result.section("timing", view)})
-        if self._derived:
-            self._add_derived(Means(result, view), pending)
-        pending.add("system/", result.section("system"))
-        if result.missing_ranks:
+            pending.add(f"timing-{tag}/", {**window.section("timing"), **window.section("timing", view)})
+        pending.add("system/", window.section("system"))
+        if window.missing_ranks:
             pending.record.partial = True
-            pending.add(f"health-{tag}/", {"missing_ranks": len(result.missing_ranks)})
-
-
-def _masked(notes: dict[str, Any], sink: Sink) -> dict[str, Any]:
-    """Each logger masks the command by its own options."""
-    if environment := notes.get("environment"):
-        notes["environment"] = lambda: sink.masker.environment(environment() if callable(environment) else environment)
-    return notes
-
-
-def _windows_of(context: EngineContext) -> Subscriptions | None:
-    """The windows of the engine's reducer, unless there is none or it only serves monitors."""
-    reducer = context.reducer
-    return context.subscriptions if reducer and reducer.role != FOR_MONITORS else None
+            pending.add(f"health-{tag}/", {"missing_ranks": len(window.missing_ranks)})
+        self._add_recorded(pending, recorded, window)
+        return Means(window, view)
 
 
 def _as_metric_names(metric_names: str | Iterable[str] | None) -> list[str] | None:

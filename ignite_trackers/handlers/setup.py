@@ -15,15 +15,15 @@ from ignite_trackers.core.secrets import SecretMasker
 from ignite_trackers.engine.attachment import Order, check_engine
 from ignite_trackers.engine.context import context_of, new_attachment
 from ignite_trackers.engine.optimizers import as_optimizers
-from ignite_trackers.engine.reducer import BY_SETUP, DistributedReducer
-from ignite_trackers.engine.reducer_checks import check_writer_in_group
+from ignite_trackers.engine.reducer import BY_SETUP, Reducer
+from ignite_trackers.engine.reducer_options import ReducerOptions, check_writer_in_group
 from ignite_trackers.engine.steps import StepTransform, step_for
 from ignite_trackers.engine.timing import add_time_handlers
-from ignite_trackers.handlers.derived import Derived
 from ignite_trackers.handlers.loggers.follower import Confidence
-from ignite_trackers.handlers.loggers.logger import TrackerLogger
+from ignite_trackers.handlers.loggers.logger import TrackerLogger, attachments_of
 from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
 from ignite_trackers.handlers.visualization import VisualizationHandler, Visualizer
+from ignite_trackers.handlers.window_record import Derived
 from ignite_trackers.monitors.base import Monitor
 from ignite_trackers.monitors.environment import EnvironmentMonitor
 from ignite_trackers.monitors.gradients import GradientMonitor
@@ -138,12 +138,12 @@ def setup_tracking(
     exclude = as_patterns(exclude, "exclude")
     if class_names is not None and not isinstance(class_names, Collection):
         class_names = list(class_names)
-    shared_derived = None if derived is None else Derived(derived)
-    reducers = {}
+    derived = None if derived is None else Derived(derived)  # One for all engines, of which one has to have its keys.
+    reducer_options = {}
     handlers: dict[str, list[Any]] = {}
     for tag in engines:
         training = tag == _TRAIN
-        reducers[tag] = DistributedReducer(
+        reducer_options[tag] = ReducerOptions(
             group=None if tag in local else group,
             local=tag in local,
             timeout=timeout,
@@ -153,7 +153,6 @@ def setup_tracking(
             output_transform=output_transform if training else None,
             name=tag,
         )
-        reducers[tag].role = BY_SETUP
         handler = MetricLoggingHandler(
             tag,
             optimizers if training else None,
@@ -161,10 +160,10 @@ def setup_tracking(
             output_transform=output_transform if training else None,
             exclude=exclude,
             class_names=class_names,
+            derived=derived,
             metric_names=trainer_metric_names if training else evaluator_metric_names,
         )
-        handler._derived = shared_derived
-        handler._awaits_loss = training
+        handler.expects_loss = training
         handlers[tag] = [handler]
         if tag in visualizers:
             handlers[tag].append(VisualizationHandler(tag, visualizers[tag], trainers_step))
@@ -185,20 +184,20 @@ def setup_tracking(
         unmask=unmask,
     )
     tracking.on_remove(logger.close)
-    logger._sink.launch.purge_after = purge_after
+    attachments = attachments_of(logger)
+    attachments.hide_after(purge_after)
     if renamed and rank == global_rank():
         announce(f"{_TRAIN!r} is the trainer's tag, so the evaluator with that tag is logged as {renamed[_TRAIN]!r}.")
-    attachments = logger._attachments
     attachments.follower.consider(trainer, _TRAIN, Confidence.CERTAIN)
     attachments.keep(add_time_handlers(trainer))
-    attachments.keep(reducers[_TRAIN].attach(trainer, cadence, every_secs=log_every_secs))
+    attachments.keep(Reducer(trainer, cadence, reducer_options[_TRAIN], BY_SETUP, log_every_secs).attachment)
     # Handlers write last, so that they see the metrics and learning rates of those that the user attaches later.
     for handler, event in zip(handlers[_TRAIN], (cadence, Events.EPOCH_COMPLETED), strict=False):
         attachments.attach(trainer, handler, event, Order.LAST_WRITE)
     for monitor in monitors:
         attachments.keep(monitor.attach(trainer))
     for tag, evaluator in list(engines.items())[1:]:
-        _attach_evaluator(logger, evaluator, reducers[tag], handlers[tag])
+        _attach_evaluator(logger, evaluator, reducer_options[tag], handlers[tag])
         for monitor in monitors:
             if (watching := monitor.on_evaluator(trainer, tag, evaluator)) is not None:
                 attachments.keep(watching)
@@ -207,12 +206,10 @@ def setup_tracking(
     return logger
 
 
-def _attach_evaluator(
-    logger: TrackerLogger, evaluator: Engine, reducer: DistributedReducer, handlers: list[Any]
-) -> None:
-    attachments = logger._attachments
+def _attach_evaluator(logger: TrackerLogger, evaluator: Engine, options: ReducerOptions, handlers: list[Any]) -> None:
+    attachments = attachments_of(logger)
     attachments.keep(add_time_handlers(evaluator))
-    attachments.keep(reducer.attach(evaluator, Events.COMPLETED))
+    attachments.keep(Reducer(evaluator, Events.COMPLETED, options, BY_SETUP).attachment)
     extras = attachments.keep(new_attachment(evaluator))
     extras.on(Events.STARTED, lambda _: attachments.write_closed_windows())
     for handler in handlers:

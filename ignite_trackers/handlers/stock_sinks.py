@@ -1,7 +1,6 @@
 """Lets the handlers write to Ignite's own loggers as they do to ours."""
 
 import weakref
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,48 +14,31 @@ from ignite_trackers.trackers.clearml import ClearMLTracker
 from ignite_trackers.trackers.mlflow.rows import MLflowRows
 from ignite_trackers.trackers.tensorboard.summaries import record_values
 from ignite_trackers.trackers.wandb.rows import BY_IGNITE, WandbRows
-from ignite_trackers.writer.pending import PendingRecord
+from ignite_trackers.writer.foreground_sink import ForegroundSink
 from ignite_trackers.writer.sink import Sink
 from ignite_trackers.writer.summary_writer import SummaryWriterAdapter
 
 
-class _StockSink(Sink):
-    """Writes through one of Ignite's loggers, on the caller's thread."""
-
-    is_thread_safe = False
-    has_trackers = True
+class _StockSink(ForegroundSink):
+    """Writes through one of Ignite's loggers."""
 
     def __init__(self, logger: Any, log_dir: str) -> None:
         super().__init__(ErrorReporter(), Path(log_dir))
         self._logger: Any = weakref.proxy(logger)
 
-    def is_active(self) -> bool:
-        return True
-
-    def submit(self, pending: PendingRecord, has_step: bool = True) -> None:
-        if pending:
-            pending.seal()
-            self._last_step = pending.record.step
-            record = pending.finish()
-            if not record.is_empty():
-                self.errors.attempt("Ignite's logger", self._write, record)
-
-    def before_close(self, action: Callable[[], object]) -> None:
+    def _settle_before_closing(self) -> None:
         """Ignite's loggers have no hook for it, so this one object gets a `close` of its own."""
         logger = self._logger
         if "close" not in vars(logger):
             close = logger.close
 
-            def act_and_close() -> None:
+            def settle_and_close() -> None:
                 try:
-                    action()
+                    self.settle()
                 finally:
                     close()
 
-            logger.close = act_and_close
-
-    def _write(self, record: Record) -> None:
-        raise NotImplementedError
+            logger.close = settle_and_close
 
 
 class _StockTensorboard(_StockSink):

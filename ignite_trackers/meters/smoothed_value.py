@@ -15,9 +15,8 @@ from ignite_trackers.core.flatten import as_scalar
 from ignite_trackers.core.ranks import resolve_group
 from ignite_trackers.distributed.exchange import Exchange
 from ignite_trackers.windows.accumulator import Layout, MetricAccumulator
-from ignite_trackers.windows.parts import RankPart
-from ignite_trackers.windows.result import WindowResult
-from ignite_trackers.windows.stats import COUNT, TOTAL, WEIGHT, MetricKey, MetricStats
+from ignite_trackers.windows.stats import COUNT, TOTAL, WEIGHT, MetricKey, MetricStats, Piece
+from ignite_trackers.windows.window import Window
 
 SECTION = "smoothed"
 _KEY = MetricKey(SECTION, reduction="mean")
@@ -146,20 +145,20 @@ def _copy_as_row(scalar: torch.Tensor) -> torch.Tensor:
 _exchanges: list[Exchange] = []
 
 
-def combine(stats: Mapping[str, list[MetricStats]], timeout: float) -> WindowResult | None:
+def combine(stats: Mapping[str, list[MetricStats]], timeout: float) -> Window | None:
     """One collective for all of the named meters."""
     window = MetricAccumulator()
     window.include(MetricStats((_KEY._replace(name=name),), part.array) for name in stats for part in stats[name])
-    part = RankPart(window.stats())
+    pieces: list[Piece] = [*window.stats()]
     group = resolve_group(None)
     if group is None:
-        return WindowResult.of_one_rank(part, [0], 0, 0)
+        return Window(pieces, 0, [0], 0) if pieces else None
     if not _exchanges or _exchanges[0].group() is not group:
         _exchanges[:] = [Exchange("synchronize", group, timeout, ErrorReporter())]
     exchange = _exchanges[0]
     exchange.timeout = timeout
     exchange.begin_run()
-    result = exchange.close(part, 0, is_last=True, is_wanted=True, waits=True).read()
+    result = exchange.close(pieces, 0, is_last=True, is_wanted=True, waits=True).read()
     exchange.rest()
     return result
 

@@ -6,21 +6,22 @@ from typing import Any
 from ignite.engine import Engine, Events
 
 from ignite_trackers.core.checks import check_name
+from ignite_trackers.core.config import plain_config
 from ignite_trackers.core.errors import announce
-from ignite_trackers.core.finding import Finding
+from ignite_trackers.core.finding import Finding, finding_line
 from ignite_trackers.core.formatting import storable
 from ignite_trackers.core.ranks import global_rank
-from ignite_trackers.distributed.board import Board, Listener
-from ignite_trackers.engine.attachment import Attachment, check_engine
+from ignite_trackers.core.threads import start_ticking, stop_ticking
+from ignite_trackers.distributed.board import Board
+from ignite_trackers.engine.attachment import RUN_ENDS, Attachment, Order, check_engine
 from ignite_trackers.engine.context import EngineContext, context_of, new_attachment
-from ignite_trackers.engine.monitor_runner import finding_line, running
-from ignite_trackers.engine.reducer import FOR_MONITORS, ensure_reducer
-from ignite_trackers.windows.means import Means
+from ignite_trackers.engine.monitor_hooks import MonitorHooks, overrides, shown
+from ignite_trackers.engine.reducer import ensure_reducer, reducer_of, remove_hidden_reducer
 from ignite_trackers.windows.stats import MetricKey
-from ignite_trackers.writer.run_writer import RunWriter
+from ignite_trackers.writer.foreground_sink import ForegroundSink
 
 
-class Monitor:
+class Monitor(MonitorHooks):
     """Watches an engine's windows, adds keys of its own, and reports findings. Most need only `on_window`.
 
     If a hook raises, there is one warning and training goes on.
@@ -40,7 +41,6 @@ class Monitor:
         1
     """
 
-    is_default = False
     findings: list[Finding]
     _reported: set[Any]
     _context: EngineContext | None = None
@@ -63,15 +63,19 @@ class Monitor:
         """
         check_engine(engine)
         context = self._context = context_of(engine)
-        for earlier in list(context.monitors.monitors):
+        for earlier in list(context.monitors):
             if isinstance(earlier, Monitor) and (earlier is self or self.replaces(earlier)):
-                context.remove_part(id(earlier))
+                context.detach(id(earlier))
         ensure_reducer(engine)
         attachment = new_attachment(engine, id(self))
-        context.monitors.monitors.append(self)
+        context.monitors.append(self)
         attachment.on_remove(lambda: _remove(self, context))
         attachment.on(Events.STARTED, self._forget_at_a_fresh_start)
         self.on_attach(engine, attachment)
+        if overrides(self, "on_clock_tick") or overrides(self, "on_rank_message"):
+            attachment.on(Events.STARTED, self._start_background_hooks, Order.LAST_MEASURE)
+            attachment.on(RUN_ENDS, self._stop_background_hooks, Order.LAST_MEASURE)
+            attachment.on_remove(self._stop_background_hooks)
         return attachment
 
     def replaces(self, other: "Monitor") -> bool:
@@ -85,37 +89,6 @@ class Monitor:
         """Called by `setup_tracking` for each evaluator. What it returns is removed when the logger closes."""
         return None
 
-    def before_close(self, engine: Engine) -> None:
-        """The last chance to `measure` something for the window. Called on the training thread."""
-
-    def before_save(self, engine: Engine) -> None:
-        """Like `before_close`, for an open window that is checkpointed, or cut short by an error."""
-
-    def on_abort(self, engine: Engine) -> None:
-        """Called when the logger closes in the middle of a run, as after an error, before `before_save`."""
-
-    def state_dict(self) -> dict[str, Any]:
-        """Plain values that travel in the logger's checkpoint."""
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back the result of `state_dict`."""
-
-    def on_window(self, means: Means) -> Mapping[str, Any] | None:
-        """Called once for each window, in order, on every rank and off the training thread. The result is logged."""
-        return None
-
-    def current_values(self, tag: str) -> Mapping[str, Any] | None:
-        """Values to log that this process has right now. Called on the training thread, when a handler writes."""
-        return None
-
-    def summarize(self, means: Means, tag: str, notes: dict[str, Any]) -> Mapping[str, Any] | None:
-        """Values to log for all windows since a handler's last write, taken as one. It may add to the record's notes.
-
-        Unlike `on_window`, it is called for each handler, and only where that writes.
-        """
-        return None
-
     def measure(self, section: str, values: Mapping[str, Any], reduction: str = "mean", is_share: bool = False) -> None:
         """Add numbers to the open window, from the training thread. `means.section(section)` has them, reduced.
 
@@ -126,8 +99,9 @@ class Monitor:
 
     def note(self, name: str, content: Any) -> None:
         """Store plain data in the `notes` of the next record. A function is called for it in the background."""
-        for notes in self._pending_notes():
-            notes[name] = content
+        check_name(name, "name")
+        for subscription in self._context.subscriptions.all() if self._context and self._context.subscriptions else ():
+            subscription.notes[name] = content
 
     def report(
         self,
@@ -138,79 +112,62 @@ class Monitor:
         step: int | None = None,
         rank: int | None = None,
         quiet: bool = False,
+        repeats: bool = False,
+        notes: Mapping[str, Any] | None = None,
     ) -> None:
-        """Store a `Finding` with the run, say it unless `quiet`, and repeat it when training ends.
+        """Store a `Finding` with the run at once, say it unless `quiet`, and repeat it when training ends.
 
-        One with the same `kind`, `key` and `step` is reported once. Without a `step` it gets the window's.
+        One with the same `kind`, `key` and `step` is reported once, unless it `repeats`. Without a `step` it gets the
+        window's. `notes` are plain data to store beside it.
         """
         check_name(kind, "kind")
         check_name(message, "message")
-        if (kind, key, step) in self._reported:
+        if (kind, key, step) in self._reported and not repeats:
             return
         self._reported.add((kind, key, step))
-        result = running.result
-        step = result.iteration if step is None and result else step
+        window = shown.window
+        step = window.iteration if step is None and window else step
         finding = Finding(storable(kind), storable(message), step and int(step), key and str(key), rank and int(rank))
-        self._publish(finding, quiet)
-
-    def _say_again(
-        self, kind: str, message: str, step: int | None, rank: int | None = None, notes: dict[str, Any] | None = None
-    ) -> None:
-        """Like `report`, for a finding that may repeat, and with further `notes` for its record."""
-        self._publish(Finding(kind, storable(message), step, None, rank), False, notes)
-
-    def _publish(self, finding: Finding, quiet: bool, more_notes: dict[str, Any] | None = None) -> None:
-        """One that belongs to no window is written at once, since no window may follow. Stock loggers have to wait."""
-        result = running.result
         self.findings.append(finding)
-        if result:
-            running.report.findings.append(finding)
-        elif self._context:
-            for logger in set(self._context.loggers):
-                logger.log_notes({"findings": [finding._asdict()], **(more_notes or {})}, finding.step)
-            for notes in self._pending_notes(only_stock=True):
-                notes.setdefault("findings", []).append(finding._asdict())
-        if result.is_reporting_rank if result else global_rank() == 0:
-            if self._context:
-                self._context.monitors.unsummed.append(finding)
-            if not quiet:
-                announce(finding_line(finding))
+        is_reporting_rank = window.is_reporting_rank if window else global_rank() == 0
+        if context := self._context:
+            _store(finding, plain_config(notes or {}, context.errors, "notes"), context)
+            context.findings += [finding] if is_reporting_rank else []
+        if is_reporting_rank and not quiet:
+            announce(finding_line(finding))
 
-    def _reads_on_every_rank(self) -> bool:
-        return not self.is_default and type(self).on_window is not Monitor.on_window
+    def reads_windows(self) -> bool:
+        """Whether this rank gets `on_window`. Those do that write, are strict or have a monitor of yours with it."""
+        reducer = reducer_of(self._context) if self._context else None
+        return reducer is None or reducer.is_read()
+
+    def send_to_readers(self, content: Any) -> None:
+        """Send a rare message, which JSON can hold, to `on_rank_message` on the ranks that read the windows."""
+        if (exchange := self._context and self._context.exchange) and (group := exchange.group()):
+            Board.of(group).post(self._topic(exchange.reducer_name), content)
+
+    def _topic(self, reducer_name: str) -> str:
+        """By the class that has the hook, since another rank may have a subclass."""
+        return f"{reducer_name} {type(self).on_rank_message.__qualname__}"
+
+    def _start_background_hooks(self, engine: Engine) -> None:
+        context = context_of(engine)
+        if overrides(self, "on_clock_tick"):
+            start_ticking(self.on_clock_tick, context.errors)
+        group = context.exchange and context.exchange.group()
+        if overrides(self, "on_rank_message") and context.exchange and group and self.reads_windows():
+            self._listening = Board.of(group)
+            self._listening.listen(self._topic(context.exchange.reducer_name), self.on_rank_message, context.errors)
+
+    def _stop_background_hooks(self, _: object = None) -> None:
+        stop_ticking(self.on_clock_tick)
+        if self._listening:
+            self._listening.leave(self.on_rank_message)
+            self._listening = None
 
     def _forget_at_a_fresh_start(self, engine: Engine) -> None:
         if not engine.state.iteration:
             self._reported.clear()
-
-    def _pending_notes(self, only_stock: bool = False) -> list[dict[str, Any]]:
-        subscriptions = self._context.subscriptions if self._context else None
-        by_logger = subscriptions.by_logger() if subscriptions else []
-        return [each.notes for logger, each in by_logger if not (only_stock and _is_ours(logger))]
-
-    def _is_reader(self) -> bool:
-        """Whether this rank reads the windows. One that doesn't leaves it to those that do to store what it finds."""
-        return self._context is None or self._context.closer is None or bool(self._context.closer.is_read())
-
-    def _board(self) -> tuple[Board, str] | None:
-        """The way to the other ranks' monitors of this engine, and the engine's name there."""
-        exchange = self._context.exchange() if self._context else None
-        group = exchange and exchange.group()
-        return (Board.of(group), exchange.reducer_name) if exchange and group else None
-
-    def _post(self, topic: str, content: Any) -> None:
-        if found := self._board():
-            found[0].post(f"{found[1]} {topic}", content)
-
-    def _listen(self, topic: str, listener: Listener) -> None:
-        if self._context and self._is_reader() and (found := self._board()):
-            found[0].listen(f"{found[1]} {topic}", listener, self._context.errors)
-            self._listening = found[0]
-
-    def _stop_listening(self, listener: Listener) -> None:
-        if self._listening:
-            self._listening.leave(listener)
-            self._listening = None
 
 
 class SingleMonitor(Monitor):
@@ -220,13 +177,17 @@ class SingleMonitor(Monitor):
         return type(other) is type(self) or super().replaces(other)
 
 
+def _store(finding: Finding, notes: dict[str, Any], context: EngineContext) -> None:
+    """Our loggers write it at once, ahead of records that aren't finished. Ignite's get it with their next record."""
+    for writer in set(context.writers):
+        if not writer.is_muted():
+            writer.log_finding(finding, notes)
+    for subscription in context.subscriptions.all() if context.subscriptions else ():
+        if isinstance(subscription.sink, ForegroundSink):
+            subscription.findings.append(finding._asdict())
+
+
 def _remove(monitor: Monitor, context: EngineContext) -> None:
-    runner = context.monitors
-    runner.monitors = [other for other in runner.monitors if other is not monitor]
-    if not runner.monitors and not context.recorded and context.reducer and context.reducer.role == FOR_MONITORS:
-        context.remove_part("reducer")
-
-
-def _is_ours(logger: object) -> bool:
-    """The loggers' modules import this one, so their class can't be named here."""
-    return isinstance(vars(logger).get("_sink"), RunWriter)
+    context.monitors = [other for other in context.monitors if other is not monitor]
+    if not context.monitors and not context.recorded:
+        remove_hidden_reducer(context)

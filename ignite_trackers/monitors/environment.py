@@ -14,14 +14,14 @@ import torch
 import torch.distributed as dist
 from ignite.engine import Engine, Events
 
+from ignite_trackers.core.callers import BackgroundThread
 from ignite_trackers.core.device import training_gpu
 from ignite_trackers.core.ranks import global_rank, is_distributed
-from ignite_trackers.core.threads import BackgroundThread
 from ignite_trackers.engine.attachment import RUN_ENDS, Attachment, Order
 from ignite_trackers.monitors.base import SingleMonitor
 
 _PACKAGES = ("torch", "pytorch-ignite", "ignite-trackers", "numpy")
-_GIT_SECONDS = 5
+_GIT_SECONDS = 4
 
 
 class EnvironmentMonitor(SingleMonitor):
@@ -58,7 +58,7 @@ class EnvironmentMonitor(SingleMonitor):
         thread = self._thread
         self._thread = None
         if thread:
-            self.note("environment", lambda: thread.join(3 * _GIT_SECONDS) or dict(self._facts))  # type: ignore[func-returns-value]
+            self.note("environment", lambda: thread.join(2 * _GIT_SECONDS) or dict(self._facts))  # type: ignore[func-returns-value]
 
 
 def _cheap_facts() -> dict[str, Any]:

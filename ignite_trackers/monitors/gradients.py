@@ -114,7 +114,7 @@ class GradientMonitor(Monitor):
         return self._name, id(self._model), set(map(id, self._optimizers.values()))
 
     def _choose_label(self, engine: Engine) -> None:
-        monitors = context_of(engine).monitors.monitors
+        monitors = context_of(engine).monitors
         unnamed = [each for each in monitors if isinstance(each, GradientMonitor) and not each._name]
         if self in unnamed[:-1] and not self._label:
             names = [*self._optimizers]

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from ignite.engine import Engine, Events
 
-from ignite_trackers.core import ticker
 from ignite_trackers.core.finding import Finding
 from ignite_trackers.core.ranks import global_rank
 from ignite_trackers.diagnosis.curves import is_a_loss
@@ -72,10 +71,9 @@ class HealthMonitor(SingleMonitor):
         context = context_of(engine)
         context.tap = self._tap
         attachment.on(Events.STARTED, self._begin, Order.MEASURE)
-        attachment.on(Events.STARTED, self._start_watching, Order.LAST_MEASURE)
+        attachment.on(Events.STARTED, self._note_checks, Order.LAST_MEASURE)
         attachment.on(RUN_ENDS, self._look_before_the_last_window, Order.MEASURE)
         attachment.on(RUN_ENDS, self._end, Order.LAST_MEASURE)
-        attachment.on_remove(self._stop_watching)
         attachment.on_remove(context.drop_tap)
         for optimizer in filter(None, map(hookable, self.optimizers.values())):
             attachment.on_remove(optimizer.register_step_pre_hook(functools.partial(_on_step, self)).remove)
@@ -116,25 +114,23 @@ class HealthMonitor(SingleMonitor):
             if not self._of_windows or not engine.state.iteration:
                 self._of_windows = [Waiting(context_of(engine).spans), Slowdown(), MemoryGrowth()]
 
-    def _start_watching(self, engine: Engine) -> None:
+    def _note_checks(self, engine: Engine) -> None:
         context = context_of(engine)
-        self._own_rank = global_rank() if context.exchange() else None
+        self._own_rank = global_rank() if context.exchange else None
         self._ticks.clear()
-        monitors = context.monitors.monitors
+        monitors = context.monitors
         optional = {
             "skipped_steps": self.optimizers,
-            "straggler": context.exchange(),
+            "straggler": context.exchange,
             "memory_growth": any(isinstance(monitor, SystemMonitor) for monitor in monitors),
             "stall": any(isinstance(monitor, StallMonitor) for monitor in monitors),
         }
         self.note("checked", [*_KINDS, *(kind for kind, is_checked in optional.items() if is_checked)])
-        self._listen("findings", self._hear)
-        ticker.start(self._tick, context.errors)
 
-    def _tick(self) -> None:
+    def on_clock_tick(self) -> None:
         rows = self._tap.on_host
         self._ticks.append(rows[-1][3] if rows else -math.inf)
-        if not self._is_reader():
+        if not self.reads_windows():
             self._look_now(math.inf)
         elif self._tap:
             self._look_now(self._ticks[0] if len(self._ticks) == self._ticks.maxlen else -math.inf)
@@ -142,19 +138,14 @@ class HealthMonitor(SingleMonitor):
     def _look_before_the_last_window(self, engine: Engine) -> None:
         """What another rank finds then reaches the writer before it closes."""
         self._tap.copy()
-        if not self._is_reader():
+        if not self.reads_windows():
             self._look_now(math.inf)
 
-    def _stop_watching(self) -> None:
-        ticker.stop(self._tick)
-        self._stop_listening(self._hear)
-
     def _end(self, engine: Engine) -> None:
-        self._stop_watching()
-        if self._tap:
-            context_of(engine).monitors.run_last(
-                lambda: self._look_now(math.inf, waits=True), context_of(engine).errors
-            )
+        if self._tap:  # The last rows are still on a device.
+            context = context_of(engine)
+            look = functools.partial(self._look_now, math.inf, waits=True)
+            context.pipeline.submit([context.pipeline.waiting_for_device(look, context.errors)])
 
     def _look_now(self, up_to: float, waits: bool = False) -> None:
         if self._lock.acquire(timeout=_SECONDS_FOR_THE_LOCK):
@@ -193,7 +184,7 @@ class HealthMonitor(SingleMonitor):
                 if key.section == section and not math.isfinite(value):
                     yield self._losses.nonfinite(key.name, section == "loss", iteration, self._own_rank)
 
-    def _hear(self, content: list[Any]) -> None:
+    def on_rank_message(self, content: list[Any]) -> None:
         finding = Finding(*content[0])
         if finding.rank == self._own_rank:
             return
@@ -211,8 +202,8 @@ class HealthMonitor(SingleMonitor):
     def _report_all(self, findings: Iterable[Finding | None], is_warned_of: bool = False) -> None:
         for finding in sorted(filter(None, findings), key=lambda finding: finding.step or 0):
             kind, message, step, key, rank = finding
-            if not self._is_reader():
-                self._post("findings", [finding, self._losses.has_nonfinite_loss()])
+            if not self.reads_windows():
+                self.send_to_readers([finding, self._losses.has_nonfinite_loss()])
             # The reducer warns of a window's NaN.
             quiet = is_warned_of and kind == "nonfinite" and not is_gradient_norm(key or "")
             rank = global_rank() if rank is None and kind in ("nonfinite", "spike") else rank

@@ -6,7 +6,6 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
-from ignite_trackers.core import ticker
 from ignite_trackers.core.checks import check_seconds
 from ignite_trackers.core.formatting import short_time
 from ignite_trackers.core.ranks import collectives_so_far, global_rank
@@ -44,14 +43,13 @@ class StallMonitor(SingleMonitor):
             check_seconds(stall_secs, "stall_secs")
         self._stall_secs = stall_secs
         self._longest_pause = 0.0
-        self._stalls = 0
+        self._stalls = self._thread = 0
         self._others: dict[int, Whereabouts] = {}
 
     def on_attach(self, engine: Engine, attachment: Attachment) -> None:
         self._engine = attachment.engine
         attachment.on(Events.STARTED, self._begin, Order.LAST_MEASURE)
         attachment.on(RUN_ENDS, self._end, Order.MEASURE)
-        attachment.on_remove(self._end)
         self._stalled_at: int | None = None
 
     def _begin(self, engine: Engine) -> None:
@@ -63,23 +61,22 @@ class StallMonitor(SingleMonitor):
         self._told_at: float | None = None
         self._told_phase = ""
         self._others = {}
-        self._listen("whereabouts", self._hear)
-        ticker.start(self._tick, context_of(engine).errors)
 
-    def _end(self, engine: Engine | None = None) -> None:
-        ticker.stop(self._tick)
-        self._stop_listening(self._hear)
-        if engine is not None and hasattr(self, "_thread"):
+    def _end(self, engine: Engine) -> None:
+        if self._thread:
+            self._thread = 0  # The ticks that are still to come do nothing.
             self._on_progress()
 
     def _limit(self) -> float:
         return self._stall_secs or max(_LEAST_SECONDS, _TIMES_THE_LONGEST_PAUSE * self._longest_pause)
 
-    def _tick(self) -> None:
+    def on_clock_tick(self) -> None:
         trainer = self._engine()
         engines = running.engines_in(self._thread)
         now = time.monotonic()
         position = [(id(engine), engine.state.iteration, engine.last_event_name) for engine in engines]
+        if not self._thread:
+            return
         if trainer not in engines:  # An error has ended the run, or the user has interrupted it.
             self._moved_at = now
         elif position != self._position:
@@ -92,11 +89,11 @@ class StallMonitor(SingleMonitor):
         seconds = time.monotonic() - self._moved_at
         self._moved_at = time.monotonic()
         if self._stalled_at is not None:
-            self._say_again("stall", f"Training went on after {short_time(seconds)}.", self._stalled_at)
+            self.report("stall", f"Training went on after {short_time(seconds)}.", step=self._stalled_at, repeats=True)
         elif self._is_pause_ordinary:
             self._longest_pause = max(self._longest_pause, seconds)
         if self._told_at is not None:
-            self._post("whereabouts", [global_rank()])
+            self.send_to_readers([global_rank()])
         self._stalled_at = self._told_at = None
         self._is_pause_ordinary = False
 
@@ -113,17 +110,17 @@ class StallMonitor(SingleMonitor):
         if innermost is not trainer:
             is_starting = innermost.state.iteration <= 1
             phase = f"{phase} of an evaluation"
-        exchange = context_of(trainer).exchange()
+        exchange = context_of(trainer).exchange
         collectives = sum(collectives_so_far(exchange.group())) if exchange else 0
         own = locate(
             self._thread, global_rank(), phase, trainer.state.iteration, may_be_long or is_starting, collectives
         )
         self._is_pause_ordinary &= own.phase == phase
         if self._told_at is None or own.phase != self._told_phase:
-            self._post("whereabouts", own)
+            self.send_to_readers(own)
         self._told_at = time.monotonic() - max(limit / 2 - 1, 0)  # From here on it looks again each second.
         self._told_phase = own.phase
-        if self._is_reader():
+        if self.reads_windows():
             self._judge(own, exchange.ranks if exchange else [own.rank], seconds, limit)
 
     def _judge(self, own: Whereabouts, ranks: list[int], seconds: float, limit: float) -> None:
@@ -140,9 +137,11 @@ class StallMonitor(SingleMonitor):
             shown = list(dict.fromkeys([*culprits, *places]))[:_MOST_STACKS]
             fields = ("rank", "phase", "iteration", "line", "stack")
             stacks = [{name: getattr(place, name) for name in fields} for place in sorted(shown)]
-            self._say_again("stall", finding.message, finding.step, finding.rank, {"stacks": stacks})
+            self.report(
+                "stall", finding.message, step=finding.step, rank=finding.rank, repeats=True, notes={"stacks": stacks}
+            )
 
-    def _hear(self, content: list[Any]) -> None:
+    def on_rank_message(self, content: list[Any]) -> None:
         if len(content) == 1:  # That rank has moved on.
             self._others.pop(content[0], None)
         else:

@@ -78,12 +78,12 @@ class ThroughputMonitor(SingleMonitor):
         return {f"throughput-{tag}": {**self._rates(means), **self._totals(means)}}
 
     def _totals(self, means: Means) -> dict[str, float]:
-        if self._context and self._context.totals.catch_up() is None and not self._has_said_unknown:
+        if means.window.totals is None and not self._has_said_unknown:
             self._has_said_unknown = True
             announce(
                 "samples_seen isn't logged: the checkpoint has no count. It gets one from the logger's state_dict."
             )
-        seen = means.window.totals
+        seen = means.window.totals or {}
         tokens = seen.get("tokens") if "tokens" in self._counters else None
         samples = seen.get("samples") if "samples" in self._counters else seen.get("weight")
         totals = {"samples_seen": None if "samples" not in self._counters and samples == tokens else samples}

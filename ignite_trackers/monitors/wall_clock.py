@@ -15,7 +15,7 @@ class WallClock(SingleMonitor):
     @classmethod
     def of(cls, engine: Engine, attachment: Attachment) -> "WallClock":
         """The engine's clock, which stays for as long as an `attachment` uses it."""
-        clocks = [monitor for monitor in context_of(engine).monitors.monitors if isinstance(monitor, WallClock)]
+        clocks = [monitor for monitor in context_of(engine).monitors if isinstance(monitor, WallClock)]
         clock = clocks[0] if clocks else cls()
         if not clock._users:
             clock._attachment = clock.attach(engine)
@@ -38,7 +38,7 @@ class WallClock(SingleMonitor):
     def on_attach(self, engine: Engine, attachment: Attachment) -> None:
         self._cost = context_of(engine).cost
         self._timers = context_of(engine).timers
-        if "time handlers" not in context_of(engine).parts:
+        if "time handlers" not in context_of(engine).attachments:
             attachment.on_remove(add_time_handlers(engine).remove)
         attachment.on(Events.STARTED, lambda _: self.lap(), Order.STOP_CLOCKS)
 

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from ignite_trackers.core.device import to_device, widest_float
-from ignite_trackers.windows.parts import MetricRows, Piece
-from ignite_trackers.windows.stats import FIELDS, MetricKey, MetricStats, combine, stats_of_rows
+from ignite_trackers.windows.stats import FIELDS, MetricKey, MetricRows, MetricStats, Piece, combine, stats_of_rows
 from ignite_trackers.windows.tap import RowTap
 
 _ROWS_PER_FOLD = 128

@@ -1,6 +1,6 @@
 """What users see of a closed window."""
 
-from ignite_trackers.windows.result import WindowResult
+from ignite_trackers.windows.window import Window
 
 
 class Means:
@@ -14,14 +14,14 @@ class Means:
         (False, ['mse'], [0])
     """
 
-    def __init__(self, result: WindowResult, view: str = "") -> None:
-        self._result = result
+    def __init__(self, window: Window, view: str = "") -> None:
+        self._window = window
         self._view = view
 
     @property
-    def window(self) -> WindowResult:
+    def window(self) -> Window:
         """The statistics behind the numbers, for the package's own monitors."""
-        return self._result.read()
+        return self._window.read()
 
     def __repr__(self) -> str:
         return f"<Means at iteration {self.iteration}: losses={self.losses}, metrics={self.metrics}>"

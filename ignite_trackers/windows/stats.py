@@ -64,6 +64,18 @@ class MetricStats(NamedTuple):
         return padded.index_select(-1, to_device_of(padded, order).long())
 
 
+class MetricRows(NamedTuple):
+    """A few rows that stay as they are, because folding them on their device would take some thirty operations."""
+
+    keys: tuple[MetricKey, ...]
+    values: Any
+    weights: Any
+    iterations: Any
+
+
+Piece = MetricStats | MetricRows  # A rank's numbers of a window are a few of these, each on one device.
+
+
 def _library_of(array: Any) -> Any:
     return np if isinstance(array, np.ndarray) else torch
 
@@ -131,3 +143,9 @@ def combine(parts: Sequence[MetricStats]) -> MetricStats:
     if len(keys) == sum(len(part.keys) for part in parts):  # No key is in two of them.
         return MetricStats(keys, xp.concatenate([part.array for part in parts], -1))
     return MetricStats(keys, merge(xp.stack([part.arranged(keys) for part in parts], 1)))
+
+
+def fold_pieces(pieces: Sequence[Piece]) -> MetricStats:
+    """The statistics of pieces that are all on the host."""
+    folded = [piece if isinstance(piece, MetricStats) else stats_of_rows(*piece) for piece in pieces]
+    return combine(folded) if folded else MetricStats((), empty_stats(0))

@@ -7,27 +7,27 @@ import numpy as np
 
 from ignite_trackers.core.device import Array
 from ignite_trackers.windows.parser import COUNTS
-from ignite_trackers.windows.result import WindowResult
 from ignite_trackers.windows.stats import COUNT, MAX, TOTAL, MetricKey
+from ignite_trackers.windows.window import Window
 
 CLOCK = MetricKey("clock", reduction="sum")
 
 
-def iterations_by_rank(result: WindowResult) -> Array:
-    return np.asarray(result.stats_by_rank(COUNTS.section, "samples")[COUNT])
+def iterations_by_rank(window: Window) -> Array:
+    return np.asarray(window.stats_by_rank(COUNTS.section, "samples")[COUNT])
 
 
-def clock_by_rank(result: WindowResult, key: str) -> Array:
-    return np.asarray(result.stats_by_rank(CLOCK.section, key)[TOTAL])
+def clock_by_rank(window: Window, key: str) -> Array:
+    return np.asarray(window.stats_by_rank(CLOCK.section, key)[TOTAL])
 
 
-def timer_by_rank(result: WindowResult, key: str) -> tuple[Array, Array]:
+def timer_by_rank(window: Window, key: str) -> tuple[Array, Array]:
     """Each rank's seconds in a timer or a `timed` part, and its longest single time there.
 
     On a GPU they are the device's. The host's would blame whichever call happens to wait for the queue.
     """
-    host = result.stats_by_rank("timing", key)
-    device = result.stats_by_rank("timing", f"device_secs_per_{key.removeprefix('secs_per_')}")
+    host = window.stats_by_rank("timing", key)
+    device = window.stats_by_rank("timing", f"device_secs_per_{key.removeprefix('secs_per_')}")
     if not device[COUNT].any():
         return host[TOTAL], np.maximum(host[MAX], 0)
     on_device = device[COUNT] > 0
@@ -37,14 +37,14 @@ def timer_by_rank(result: WindowResult, key: str) -> tuple[Array, Array]:
 
 
 @functools.lru_cache(maxsize=2)  # Both the findings and the time monitor ask.
-def budget_by_rank(result: WindowResult) -> dict[str, Array]:
+def budget_by_rank(window: Window) -> dict[str, Array]:
     """Each rank's `wall` seconds, and the five parts that add up to them."""
-    wall = clock_by_rank(result, "wall")
+    wall = clock_by_rank(window, "wall")
     known = {
-        "data": timer_by_rank(result, "secs_per_get_batch")[0],
-        "step": np.maximum(timer_by_rank(result, "secs_per_iter")[0] - clock_by_rank(result, "evaluation_in_step"), 0),
-        "evaluation": clock_by_rank(result, "evaluation"),
-        "logging": clock_by_rank(result, "logging"),
+        "data": timer_by_rank(window, "secs_per_get_batch")[0],
+        "step": np.maximum(timer_by_rank(window, "secs_per_iter")[0] - clock_by_rank(window, "evaluation_in_step"), 0),
+        "evaluation": clock_by_rank(window, "evaluation"),
+        "logging": clock_by_rank(window, "logging"),
     }
     # The host works while the GPU does, so that together they can exceed the wall clock.
     scale = np.minimum(1, wall / np.maximum(sum(known.values()), 1e-12))
@@ -52,8 +52,8 @@ def budget_by_rank(result: WindowResult) -> dict[str, Array]:
     return {"wall": wall, **known, "handlers": np.maximum(wall - sum(known.values()), 0)}
 
 
-def mean_budget(result: WindowResult, timed_parts: Iterable[str]) -> dict[str, float]:
+def mean_budget(window: Window, timed_parts: Iterable[str]) -> dict[str, float]:
     """The mean over the ranks that took part."""
-    by_rank = {**budget_by_rank(result), **{f"step/{name}": timer_by_rank(result, name)[0] for name in timed_parts}}
+    by_rank = {**budget_by_rank(window), **{f"step/{name}": timer_by_rank(window, name)[0] for name in timed_parts}}
     present = np.count_nonzero(by_rank["wall"])
     return {part: sum(seconds.tolist()) / present for part, seconds in by_rank.items()} if present else {}

@@ -3,67 +3,63 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ignite_trackers.windows.result import WindowResult
 from ignite_trackers.windows.stats import TOTAL, MetricKey, MetricStats
+from ignite_trackers.windows.window import Window
 
 COUNTED = "counted"  # The section of the user's own counts. Checkpoints store the name.
 # What a rank had counted in a window that it couldn't save. The mean stands in for ranks that loaded no state.
 CARRIED = MetricKey("carried", reduction="each")
 _UNITS = {("counts", "samples"): "weight", (COUNTED, "samples"): "samples", (COUNTED, "tokens"): "tokens"}
 
-_Sums = dict[str, float] | None
-
 
 class RunningTotals:
-    """Adds up the counts of closed windows, each as soon as it can be read, and notes the sums in its `totals`."""
+    """Adds up the counts of closed windows, and notes the sums in each. A signal may call it: it takes no lock."""
 
     def __init__(self, seen: Mapping[str, float] | None) -> None:
         """`seen` is None if training goes on from a point whose totals are unknown."""
-        # It takes no lock, which a signal handler could wait for in vain. Only `add` replaces this one value.
-        self._state: tuple[_Sums, tuple[WindowResult, ...]] = (None if seen is None else dict(seen), ())
+        self._waiting: dict[Window, None] = {}
+        self._seen = None if seen is None else dict(seen)
 
-    def add(self, result: WindowResult | None) -> None:
-        """None stands for a window that this rank doesn't read, after which it no longer knows the totals."""
-        seen, waiting = self._state
-        self._state = _advance(seen, (*waiting, result), wait=False) if result else (None, ())
+    def expect(self, window: Window) -> None:
+        if window.totals is None and self._seen is not None:
+            self._waiting[window] = None
 
-    def catch_up(self, wait: bool = False) -> _Sums:
-        """The sums over the windows whose numbers are there, or with `wait`, over all.
+    def add(self, window: Window) -> None:
+        """For the pipeline, once it has tried to read the window."""
+        if self._seen is not None and window.is_read:
+            window.totals = _plus(self._seen, _counts_of(window))
+            self._seen = window.totals
+        self._waiting.pop(window, None)
 
-        It doesn't wait for ranks that are out of step. In those windows they are taken to count as much as this one.
-        """
-        seen, late = _advance(*self._state, wait)
-        if seen is None or not wait:
-            return seen
-        seen = dict(seen)
-        for result in late:
-            own = counts_in(source.own.read() for source in result.sources)
-            estimate = {unit: count * len(result.ranks) for unit, count in own.items()}
-            for unit, count in (_plus({}, result.read()) if result.has_arrived() else estimate).items():
-                seen[unit] = seen.get(unit, 0) + count
-        return seen
-
-
-def _advance(seen: _Sums, waiting: tuple[WindowResult, ...], wait: bool) -> tuple[_Sums, tuple[WindowResult, ...]]:
-    if seen is None:
-        return None, ()
-    for done, result in enumerate(waiting):
-        if not (result.is_prompt() if wait else result.ready()):
-            return seen, waiting[done:]
-        if not result.totals:
-            result.totals.update(_plus(seen, result.read()))
-        seen = result.totals
-    return dict(seen), ()
+    def so_far(self) -> dict[str, float] | None:
+        """Over all closed windows. In those that are late, each rank is taken to count as much as this one."""
+        waiting = list(self._waiting)
+        seen = self._seen
+        if seen is None:
+            return None
+        for window in waiting:
+            if window.totals is not None:  # The pipeline has added it since the list was made.
+                seen = window.totals
+            elif window.is_late():
+                own = counts_in([window.own_stats()])
+                seen = _plus(seen, {unit: count * len(window.ranks) for unit, count in own.items()})
+            else:
+                seen = _plus(seen, _counts_of(window.read()))
+        return dict(seen)
 
 
-def _plus(seen: dict[str, float], result: WindowResult) -> dict[str, float]:
-    sums = dict(seen)
-    for (section, name), unit in _UNITS.items():
-        if name in result.section(section):
-            sums[unit] = sums.get(unit, 0) + result.section(section)[name]
-    for unit, each in result.section(CARRIED.section).items():
-        sums[unit] = sums.get(unit, 0) + round(each * len(result.ranks))
-    return sums
+def _plus(seen: Mapping[str, float], counts: Mapping[str, float]) -> dict[str, float]:
+    return {unit: seen.get(unit, 0) + counts.get(unit, 0) for unit in {**seen, **counts}}
+
+
+def _counts_of(window: Window) -> dict[str, float]:
+    counted = {
+        unit: window.section(section)[name]
+        for (section, name), unit in _UNITS.items()
+        if name in window.section(section)
+    }
+    carried = {unit: round(each * len(window.ranks)) for unit, each in window.section(CARRIED.section).items()}
+    return _plus(counted, carried)
 
 
 def counts_in(stats: Iterable[MetricStats]) -> dict[str, float]:

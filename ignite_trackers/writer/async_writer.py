@@ -1,14 +1,17 @@
 """Delivers records to one tracker, in order, from a thread of its own."""
 
 import math
+import threading
 import time
 import traceback
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from ignite_trackers.core.callers import BackgroundThread
 from ignite_trackers.core.errors import ErrorReporter, describe
-from ignite_trackers.core.threads import BackgroundThread, Wakeup, wait_until
+from ignite_trackers.core.threads import Wakeup, wait_until
 from ignite_trackers.trackers.base import BaseTracker, class_of, overrides
 from ignite_trackers.writer.pending import PendingRecord
 from ignite_trackers.writer.queue import QueueItem, RecordQueue
@@ -21,6 +24,8 @@ _LONGEST_RETRY_SECONDS = 5.0
 _RETRY_SECONDS_AT_CLOSE = 2.0
 # Clients raise a bare RuntimeError for outages too, so it gets this long to pass before a later record may overtake.
 _VAGUE_ERROR_SECONDS = 2.0
+
+_tracker_threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
 
 
 class AsyncWriter:
@@ -43,6 +48,7 @@ class AsyncWriter:
         self._flush_requests: deque[list[bool]] = deque()
         self._next_flush = -math.inf
         self._has_unflushed = False
+        self._starts = 0
         self._failures = 0  # Since the last success.
         self._failing_since = 0.0
         self._stalls_at = math.inf
@@ -50,30 +56,50 @@ class AsyncWriter:
         self._outcome: tuple[str, BaseException | None] = ("unknown", None)
         self._ended = self._is_closing_tracker = False
         self._thread = BackgroundThread(self._work, self.name)
+        _tracker_threads.add(self._thread)
         self._thread.start()
 
     def put(self, pending: PendingRecord) -> None:
-        self.queue.append(QueueItem(pending))
+        self.queue.append(QueueItem(pending, is_urgent=_has_findings(pending)))
         self._has_work.set()
-        if self.queue.nbytes > self._max_bytes:
-            self._make_room()
-        else:
-            self._check_stall()
 
-    def put_call(self, call: Callable[[], object]) -> None:
+    def put_call(self, call: Callable[[], object], is_urgent: bool = False, is_start: bool = False) -> None:
         """Make the call in the tracker's thread. If it raises, the records behind it wait until it succeeds."""
-        self.queue.append(QueueItem(call=call))
+        self.queue.append(QueueItem(None, call, is_urgent, is_start))
         self._has_work.set()
+
+    def make_room(self) -> None:
+        """Hold the caller back while the queue is full, unless the tracker has failed. Then drop records."""
+        queue = self.queue
+        if queue.nbytes <= self._max_bytes:
+            self._check_stall()
+            return
+        if not self._failures:
+            self._hurry.set()
+        # One record may be larger than the whole queue.
+        self._wait(
+            lambda: queue.nbytes <= self._max_bytes or len(queue.items) <= 1 or self._failures > 0 or self.is_idle()
+        )
+        if self._failures or self._check_stall():
+            queue.shrink_to(self._max_bytes)
+
+    def is_idle(self) -> bool:
+        """Whether it has nothing to deliver, other than records that wait for late ranks."""
+        records = (item.pending for item in list(self.queue.items))
+        return all(pending is not None and pending.pipeline and pending.pipeline.is_late for pending in records)
 
     def notify(self, hook: Callable[..., object], *args: Any) -> None:
         """Call a hook in the tracker's thread, once. If it raises, there is a warning."""
         self.put_call(lambda: self._errors.attempt(self.name, hook, *args))
 
     def begin_flush(self) -> Callable[[], None]:
-        """Ask for a flush. The result waits until it is done, or until the tracker has failed at it."""
+        """Ask for a flush of the finished records. The result waits until it is done, or the tracker has failed."""
         answered: list[bool] = []
         self._flush_requests.append(answered)
         self._wake()
+        # A tracker, such as an alert's target, that waited for a flush could wait for itself, or for one that does.
+        if threading.current_thread() in _tracker_threads:
+            return lambda: None
         return lambda: self._wait(lambda: bool(answered))
 
     def begin_close(self, status: str, error: BaseException | None) -> None:
@@ -102,15 +128,6 @@ class AsyncWriter:
         self._hurry.set()
         self._has_work.set()
 
-    def _make_room(self) -> None:
-        queue = self.queue
-        if not self._failures:
-            self._hurry.set()
-        # One record may be larger than the whole queue.
-        self._wait(lambda: queue.nbytes <= self._max_bytes or len(queue.items) <= 1 or self._failures > 0)
-        if self._failures or self._check_stall():
-            queue.shrink_to(self._max_bytes)
-
     def _wait(self, done: Callable[[], bool]) -> None:
         wait_until(lambda: self._check_stall() or self._ended or done())
 
@@ -131,7 +148,7 @@ class AsyncWriter:
     def _work(self) -> None:
         try:
             while self._last_try_at is None:
-                self._rest()
+                self._sleep()
                 self._take_turn()
             while not self._take_turn() and time.monotonic() < self._last_try_at and not self._ended:
                 time.sleep(_FIRST_RETRY_SECONDS)
@@ -142,19 +159,20 @@ class AsyncWriter:
             self._outcome = ("unknown", None)  # The error's traceback holds the model.
             self._ended = True
 
-    def _rest(self) -> None:
+    def _sleep(self) -> None:
         if self._failures:
             self._hurry.wait(min(_FIRST_RETRY_SECONDS * 2 ** min(self._failures - 1, 10), _LONGEST_RETRY_SECONDS))
         else:
             began = time.monotonic()
-            self._has_work.wait(self._next_flush - began if self._has_unflushed else None)
+            if not self.queue.items:  # Else some aren't finished, and it looks again in a moment.
+                self._has_work.wait(self._next_flush - began if self._has_unflushed else None)
             self._hurry.wait(began + _GATHER_SECONDS - time.monotonic())
         self._has_work.wait(0)
 
     def _take_turn(self) -> bool:
-        """Deliver all that is queued. False if the tracker failed."""
+        """Deliver all that is due. False if the tracker failed."""
         requests = [self._flush_requests.popleft() for _ in range(len(self._flush_requests))]
-        items = list(self.queue.items)
+        items = self._due()
         began = time.monotonic()
         healthy = True
         for item in items:
@@ -172,6 +190,9 @@ class AsyncWriter:
             answered.append(True)
         return healthy
 
+    def _due(self) -> list[QueueItem]:
+        return self.queue.due(is_closing=self._last_try_at is not None)
+
     def _deliver(self, item: QueueItem) -> bool:
         """Whether the item has left the queue, so that the next one may follow."""
         error = self._attempt(item)
@@ -186,7 +207,7 @@ class AsyncWriter:
 
     def _skip_refused_records(self) -> bool:
         """Offer each later record once. If the tracker takes one, it works, and those that it still refuses must go."""
-        items = list(self.queue.items)
+        items = self._due()
         for index, item in enumerate(items):
             if item.was_refused or item.call or self._ended:
                 continue
@@ -208,7 +229,8 @@ class AsyncWriter:
         if error is None:
             self.queue.remove(item, delivered=True)
             self._has_unflushed = True
-            if pending is not None and "findings" in (pending.record.notes or ()):  # Someone may be waiting for it.
+            self._starts += item.is_start
+            if pending is not None and item.is_urgent:  # Someone may be waiting for it.
                 self._next_flush = -math.inf
             self._failures = 0
             return None
@@ -222,10 +244,13 @@ class AsyncWriter:
         return error
 
     def _write(self, pending: PendingRecord | None) -> None:
-        if pending is not None:  # Else `close` has given it up.
-            record = pending.finish()
-            if not record.is_empty():  # It is if its window has turned out to be late.
+        # A record that was held until the launch had its place is written again after that start.
+        destination = (id(self), self._starts)
+        if pending is not None and destination not in pending.delivered_to:  # None if `close` has given it up.
+            record = pending.to_record()
+            if not record.is_empty():  # It is if no rank has added to its window.
                 self.tracker.write(record)
+            pending.delivered_to.add(destination)
 
     def _is_record_error(self, error: BaseException) -> bool | None:
         return self._errors.attempt(f"{self.name}.is_record_error", self.tracker.is_record_error, error)
@@ -258,3 +283,7 @@ class AsyncWriter:
             message += " A record that it keeps refusing is skipped.\n" + "".join(traceback.format_exception(error))
         # A full disk is one fault, however many trackers write to it.
         self._errors.report(getattr(error, "errno", None) or (self, type(error).__name__), message, error)
+
+
+def _has_findings(pending: PendingRecord) -> bool:
+    return "findings" in (pending.record.notes or ())

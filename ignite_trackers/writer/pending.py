@@ -3,29 +3,29 @@
 import copy
 import dataclasses
 import functools
+import itertools
 import json
 import math
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ignite_trackers.core.callers import SourceLine, users_line
-from ignite_trackers.core.device import HostCopies, gather
+from ignite_trackers.core.device import HostCopies, HostCopy, gather, latest_copies
 from ignite_trackers.core.errors import ErrorReporter, describe
 from ignite_trackers.core.flatten import DUPLICATE, FlatValues, read_plain
 from ignite_trackers.core.formatting import storable
 from ignite_trackers.core.keys import matches
 from ignite_trackers.core.media import Media
 from ignite_trackers.core.record import Record
+from ignite_trackers.core.threads import Latch
 from ignite_trackers.media.convert import to_loggable
+from ignite_trackers.windows.pipeline import Pipeline
 
 MAX_KEY_LENGTH = 1000
 _BYTES_PER_KEY = 120
 _BYTES_PER_RECORD = 1000
-
-Fill = Callable[["PendingRecord"], object]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -46,11 +46,13 @@ def _full_keys(prefix: str, keys: tuple[Any, ...], exclude: tuple[str, ...]) -> 
 
 
 class PendingRecord:
-    """Collects the values of one write. It makes the `Record` later, when a tracker's thread asks for it.
+    """Collects the values of one write. If some have yet to come, a pipeline adds them and calls `finish`.
 
     Attributes:
         record: the record so far. Numbers that are still on a device hold NaN in it.
         media: after `seal`, the media. They are apart so that a failed tracker's queue can let go of them alone.
+        pipeline: the one that finishes it, if it needs one.
+        delivered_to: those that have written it. After Ctrl-C it is submitted again, and must still be written once.
     """
 
     def __init__(
@@ -68,13 +70,17 @@ class PendingRecord:
         self._exclude = exclude
         self._class_names = class_names
         self._on_device: dict[str, torch.Tensor] = {}
-        self._deferred: list[Fill] = []
-        self._finishing = threading.Lock()
+        self.pipeline: Pipeline | None = None
+        self.delivered_to: set[object] = set()
+        self._copies: list[tuple[Sequence[tuple[str, ...]], HostCopies]] = []
+        self._copies_of_media: list[HostCopy] = []
+        self._finished: Latch | None = None
+        self._is_sealed = False
         self._logged_at: SourceLine | None = None  # For warnings about its media, which come from the background.
 
     def __bool__(self) -> bool:
         record = self.record
-        return bool(record.scalars or record.media or self._deferred or record.config or record.notes)
+        return bool(record.scalars or record.media or self.media or self.pipeline or record.config or record.notes)
 
     def add(self, prefix: str, values: Mapping[Any, Any], skip_scalars: bool = False) -> None:
         """Take every value that can be logged, and report the others."""
@@ -99,20 +105,53 @@ class PendingRecord:
     def excludes(self, prefix: str, key: str) -> bool:
         return bool(self._exclude) and not _full_key(prefix, key, self._exclude)
 
-    def defer(self, fill: Fill, nbytes: int = 0) -> None:
-        """Have `fill` add its values when the record is finished, where it may wait."""
-        self._deferred.append(fill)
-        self.nbytes += nbytes
-
     def seal(self) -> None:
         """Start to copy the numbers that are on a device. After this, the caller may change its data."""
-        self._deferred[:0] = self._start_copies()
+        if self._is_sealed:
+            return
+        self._start_copies()
         self.nbytes += _BYTES_PER_KEY * len(self.record.scalars)
         if self.record.media:
-            self.media = self.record.media
-            self.record.media = {}
+            self.media, self.record.media = self.record.media, {}
             self._logged_at = users_line()
+            self._copies_of_media = latest_copies()
             self.nbytes += sum(media.nbytes for media in self.media.values())
+        self._is_sealed = True
+
+    def waits_for_device(self) -> bool:
+        return bool(self._copies or self._copies_of_media)
+
+    def leave_to(self, pipeline: Pipeline, more_keys: int = 0) -> None:
+        """No tracker gets it until that pipeline has called `finish`."""
+        self.seal()
+        self.nbytes += _BYTES_PER_KEY * more_keys
+        self._finished = Latch()
+        self.pipeline = pipeline
+
+    def is_finished(self) -> bool:
+        return self._finished is None or self._finished.is_open
+
+    def read_device(self) -> None:
+        """Wait for the numbers and media that are on a device."""
+        self._start_copies()
+        while self._copies:
+            names, copies = self._copies.pop()
+            try:
+                for its_names, numbers in zip(names, copies.read(), strict=True):
+                    self.record.scalars.update(zip(its_names, numbers.tolist(), strict=True))
+            except RuntimeError:  # After an error of the device, their NaN would pass for the values.
+                for name in itertools.chain(*names):
+                    self.record.scalars.pop(name, None)
+                raise
+        while self._copies_of_media:
+            self._copies_of_media.pop().wait()
+
+    def finish(self) -> None:
+        try:
+            self.read_device()
+        finally:
+            if self._finished:
+                self._finished.open()
 
     def without_media(self) -> "PendingRecord":
         smaller = copy.copy(self)
@@ -120,12 +159,8 @@ class PendingRecord:
         smaller.nbytes -= sum(media.nbytes for media in self.media.values())
         return smaller
 
-    def finish(self) -> Record:
-        """Wait for the device and encode the media. The work is done once, by whichever thread asks first."""
-        with self._finishing:
-            while self._deferred:
-                self._deferred[0](self)
-                self._deferred[:1] = self._start_copies()
+    def to_record(self) -> Record:
+        """Encodes the media. That is done once, by whichever thread asks first."""
         if not self.media and not self.record.media:
             return self.record
         media = {key: value for key, value in {**self.record.media, **self.media}.items() if self._encode(key, value)}
@@ -187,13 +222,12 @@ class PendingRecord:
         else:
             self.add("", {name: value})
 
-    def _start_copies(self) -> list[Fill]:
-        """One copy for each device, and a fill that reads them."""
-        if not self._on_device:
-            return []
-        names, vectors = zip(*gather(self._on_device), strict=True)
-        self._on_device.clear()
-        return [functools.partial(_read_copies, names, HostCopies(vectors))]
+    def _start_copies(self) -> None:
+        """One copy for each device."""
+        if self._on_device:
+            names, vectors = zip(*gather(self._on_device), strict=True)
+            self._copies.append((names, HostCopies(vectors)))
+            self._on_device.clear()
 
     def _encode(self, key: str, media: Media) -> bool:
         """Do the work that can fail here, so that a bad value is left out of every destination alike."""
@@ -211,8 +245,3 @@ class PendingRecord:
                 ("incomplete", key), f"The {media.kind} {key!r} was logged, but {warning}", at=self._logged_at
             )
         return True
-
-
-def _read_copies(names: Sequence[tuple[str, ...]], copies: HostCopies, pending: PendingRecord) -> None:
-    for its_names, numbers in zip(names, copies.read(), strict=True):
-        pending.record.scalars.update(zip(its_names, numbers.tolist(), strict=True))

@@ -12,13 +12,26 @@ from ignite_trackers.writer.pending import PendingRecord
 
 
 class QueueItem:
-    """A record, or a call that must keep its place among the records. Whoever holds `claim` may change or remove it."""
+    """A record, or a call that has its place among the records. Whoever holds `claim` may change or remove it.
 
-    __slots__ = ("call", "claim", "lost_media", "pending", "was_refused")
+    Attributes:
+        is_urgent: whether it passes records that aren't finished, as findings and the run's status do.
+        is_start: whether it opens a run. No record passes that, in either direction.
+    """
 
-    def __init__(self, pending: PendingRecord | None = None, call: Callable[[], object] | None = None) -> None:
+    __slots__ = ("call", "claim", "is_start", "is_urgent", "lost_media", "pending", "was_refused")
+
+    def __init__(
+        self,
+        pending: PendingRecord | None = None,
+        call: Callable[[], object] | None = None,
+        is_urgent: bool = False,
+        is_start: bool = False,
+    ) -> None:
         self.pending = pending
         self.call = call
+        self.is_urgent = is_urgent
+        self.is_start = is_start
         self.claim = threading.Lock()
         self.lost_media = False
         self.was_refused = False
@@ -43,6 +56,22 @@ class RecordQueue:
                         self._with_media.popleft()
                 self._with_media.append(item)
         self.items.append(item)
+
+    def due(self, is_closing: bool) -> list[QueueItem]:
+        """Those to deliver now. An unfinished record holds up those behind it, unless it waits for late ranks."""
+        due = []
+        passed = set()  # The pipelines whose records are passed. Each one's stay in order.
+        is_held_up = False
+        for item in list(self.items):
+            pending = item.pending
+            if pending is not None and pending.pipeline and (pending.pipeline in passed or not pending.is_finished()):
+                passed.add(pending.pipeline)
+                is_held_up |= not (pending.pipeline.is_late or is_closing)
+            elif item.is_start and passed and not is_closing:
+                break
+            elif item.is_urgent or not is_held_up:
+                due.append(item)
+        return due
 
     def remove(self, item: QueueItem, delivered: bool) -> None:
         self.items.remove(item)  # It is at or near the front.

@@ -103,7 +103,7 @@ class RecordRouter:
         for writer in receiving:
             writer.put(pending)
 
-    def route_notes(self, pending: PendingRecord, trainer: Trainer | None) -> None:
+    def route_finding(self, pending: PendingRecord, trainer: Trainer | None) -> None:
         """A finding is worth starting for, once the trainer has finished an iteration."""
         self.confirm_beginning(trainer)
         self.route(pending, False, trainer)
@@ -224,7 +224,7 @@ class RecordRouter:
         for writer in self._waiting():
             if isinstance(writer.tracker, FileTracker) and writer not in self._writing_part:
                 self._writing_part.append(writer)
-                writer.put_call(functools.partial(writer.tracker.open_run, info))
+                writer.put_call(functools.partial(writer.tracker.open_run, info), is_start=True)
                 for held in self._held:
                     if held.has_step:
                         writer.put(held.pending)
@@ -300,7 +300,7 @@ class RecordRouter:
         if start:
             self._run_folder = info.folder
         for writer in writers:
-            writer.put_call(functools.partial(self._open_tracker, writer.tracker, start, info))
+            writer.put_call(functools.partial(self._open_tracker, writer.tracker, start, info), is_start=True)
             if writer not in self._receiving:
                 for held in self._held:
                     writer.put(held.pending)

@@ -13,6 +13,7 @@ from typing import Any
 
 from ignite_trackers.core.checks import as_step, check_name, check_seconds
 from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.finding import Finding
 from ignite_trackers.core.keys import by_class_name
 from ignite_trackers.core.record import Progress
 from ignite_trackers.core.secrets import SecretMasker
@@ -21,6 +22,7 @@ from ignite_trackers.storage.bucket import Bucket, open_file_system, split_locat
 from ignite_trackers.storage.folder import RunFolder
 from ignite_trackers.storage.status import SECONDS_BETWEEN_HEARTBEATS
 from ignite_trackers.trackers.base import BaseTracker, RunInfo, class_of, overrides
+from ignite_trackers.windows.pipeline import Pipeline
 from ignite_trackers.writer import resume
 from ignite_trackers.writer.async_writer import AsyncWriter
 from ignite_trackers.writer.opening import Opening
@@ -74,7 +76,7 @@ class RunWriter(Sink):
 
     Attributes:
         trainer, progress: set while the logger follows a trainer.
-        is_muted: if set, says whether steps are dropped, as during a search for the learning rate.
+        is_muted: says whether steps are dropped, as during a search for the learning rate.
         on_resume: called after a start that hides or moves records which were stored before.
         reopen: set once a newer logger of this process has taken the folder, and called if this one is used again.
     """
@@ -91,7 +93,7 @@ class RunWriter(Sink):
         self.missed: dict[str, int] = {}
         self.last_step: int | None = None
         self.trainer: Trainer | None = None
-        self.is_muted: Callable[[], bool] | None = None
+        self.is_muted: Callable[[], bool] = lambda: False
         self.on_existing = options.on_existing
         self.progress: Callable[[], Progress | None] = lambda: None
         self.on_resume: Callable[[], object] = lambda: None
@@ -106,6 +108,8 @@ class RunWriter(Sink):
         self._closing: dict[str, AsyncWriter] = {}
         self._pid = os.getpid()
         self._lock = threading.RLock()
+        self._own_pipeline = Pipeline()  # For records that belong to no window, and wait for a device.
+        self._pipelines: dict[Pipeline, None] = {}
         self._is_routing = False
         self._interrupting: deque[Callable[[], object]] = deque()
 
@@ -160,25 +164,33 @@ class RunWriter(Sink):
         return self.is_open()
 
     def submit(self, pending: PendingRecord, has_step: bool = True) -> None:
-        if pending and not (self.is_muted and has_step and self.is_muted()) and self.is_active():
+        if pending and not (has_step and self.is_muted()) and self.is_active():
             if pending.record.phase and self._shows_progress:
                 pending.record.progress = self.progress()
             self._last_step = pending.record.step
             self.last_step = pending.record.step if has_step else self.last_step
             pending.seal()
+            if pending.pipeline is None and pending.waits_for_device():
+                pending.leave_to(self._own_pipeline)
+                self._own_pipeline.submit([self._own_pipeline.waiting_for_device(pending.finish, self.errors)])
+            if pending.pipeline:
+                self._pipelines[pending.pipeline] = None
             with self._lock:
                 if self._writers or self.is_active():  # Another thread may have closed it by now.
                     self._call_router(self._router.route, pending, has_step, self.trainer)
+            for writer in self._writers.values():  # Without the lock, which a finding needs on its way past.
+                writer.make_room()
         self.errors.raise_held()
 
-    def log_notes(self, notes: dict[str, Any], step: int | None) -> None:
-        """Write them at once, from any thread. It is for this to mask them, since they may quote the user's code."""
+    def log_finding(self, finding: Finding, notes: Mapping[str, Any]) -> None:
+        """Write it at once, from any thread. It is masked here, since it may quote the user's code."""
         if self.is_open():
-            pending = PendingRecord(self.last_step or 0 if step is None else step, self.errors)
-            pending.record.notes = self.masker.config(notes)
+            pending = PendingRecord(self.last_step or 0 if finding.step is None else finding.step, self.errors)
+            masked = finding._replace(message=self.masker.text(finding.message, "findings"))
+            pending.record.notes = {**self.masker.config(dict(notes)), "findings": [masked._asdict()]}
             with self._lock:
                 if self._writers:
-                    self._call_router(self._router.route_notes, pending, self.trainer)
+                    self._call_router(self._router.route_finding, pending, self.trainer)
 
     def show_life(self) -> None:
         if time.monotonic() >= self._next_heartbeat and self._writers:
@@ -207,8 +219,8 @@ class RunWriter(Sink):
             else:
                 self._interrupting.append(functools.partial(method, *args))
             return
-        self._is_routing = True
         try:
+            self._is_routing = True
             method(*args)
             if self._interrupting:
                 self._catch_up()
@@ -224,11 +236,11 @@ class RunWriter(Sink):
 
     def show_progress(self, progress: Callable[[], Progress | None]) -> None:
         for writer in self._writers.values():
-            if not writer.queue.items and self.errors.attempt(writer.name, writer.tracker.wants_progress):
+            if self.errors.attempt(writer.name, writer.tracker.wants_progress) and writer.is_idle():
                 writer.notify(writer.tracker.show_progress, progress())
 
     def flush(self) -> None:
-        """Wait until each tracker has everything, or has failed."""
+        """Wait until each tracker has everything but the windows that are late, or has failed."""
         self._flush(list(self._writers.values()))
         self.errors.raise_held()
 
@@ -240,12 +252,17 @@ class RunWriter(Sink):
     def _flush(self, writers: list[AsyncWriter]) -> None:
         if not self.is_open():
             return
+        self._drain()
         with self._lock:
             self._call_router(self._router.store_held, self.trainer)
         for wait in [writer.begin_flush() for writer in writers]:
             wait()
         if self._uploader:
             self._uploader.flush(self._options.tracker_timeout)
+
+    def _drain(self, settles: bool = False) -> None:
+        for pipeline in list(self._pipelines):
+            pipeline.drain(self.errors, settles=settles)
 
     def state_dict(self) -> dict[str, Any]:
         if self.is_open():
@@ -260,6 +277,7 @@ class RunWriter(Sink):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not self.is_active():
             return
+        self._drain()
         with self._lock:
             self._router.load(resume.Checkpointed(state["run_id"], state["position"]), self.trainer is not None)
             self.log_dir = self._folder.path
@@ -269,6 +287,9 @@ class RunWriter(Sink):
 
     def close(self, status: str, error: BaseException | None) -> None:
         """Close every tracker, and report what each one missed. A second caller waits for the same end."""
+        self._drain(settles=True)
+        self._pipelines = {}
+        self._own_pipeline.end_thread(0.1)
         with self._lock:
             if self._writers:
                 self._catch_up()

@@ -1,7 +1,7 @@
 """A logger as the handlers and `logger.writer` see it, whether it is ours or Ignite's."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,6 @@ _YEAR_10000 = 253_402_200_000
 class Sink:
     """Takes records. This class itself writes nothing, and subclasses write through `is_active` and `submit`."""
 
-    is_thread_safe = True
     has_trackers = False
 
     def __init__(self, errors: ErrorReporter, log_dir: Path) -> None:
@@ -38,9 +37,6 @@ class Sink:
 
     def flush(self) -> None:
         """Wait for what is queued, if anything is."""
-
-    def before_close(self, action: Callable[[], object]) -> None:
-        """For a logger that doesn't know of our late windows, and would close without them."""
 
     def log(
         self, values: Mapping[Any, Any], step: Any = None, walltime: float | None = None, has_step: bool = True

@@ -12,7 +12,7 @@ from ignite_trackers.writer.async_writer import AsyncWriter
 
 
 class LaunchStatus:
-    """It writes in a tracker's thread, behind the records, and only once the launch has its place in a run.
+    """It writes in a tracker's thread, behind the finished records, and only once the launch has its place in a run.
 
     Args:
         writer: that tracker's, or None if no tracker uses the folder.
@@ -62,4 +62,4 @@ class LaunchStatus:
                 if manifest_fields(run.folder).get("run_id") == run.run_id:
                     store_launch(run.folder, run.run_id, launch)
 
-        self._writer.put_call(store)
+        self._writer.put_call(store, is_urgent=True)

@@ -5,9 +5,10 @@ import tempfile
 import uuid
 from pathlib import Path
 
+from ignite_trackers.core.callers import BackgroundThread
 from ignite_trackers.core.errors import ErrorReporter, describe, show_path_as
 from ignite_trackers.core.secrets import SecretMasker
-from ignite_trackers.core.threads import BackgroundThread, Wakeup, wait_until
+from ignite_trackers.core.threads import Wakeup, wait_until
 from ignite_trackers.storage import layout
 from ignite_trackers.storage.bucket import Bucket, split_location
 from ignite_trackers.storage.disk import write_whole

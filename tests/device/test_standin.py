@@ -23,6 +23,7 @@ from ignite_trackers import (
     timed,
 )
 from ignite_trackers.core.threads import wait_until
+from ignite_trackers.engine.context import context_of
 from ignite_trackers.windows import tap
 from tests.device import standin
 from tests.device.scenarios import EveryPath
@@ -161,7 +162,7 @@ def layouts_made(rank):
     put, engine = standin.install(), echo()
     (reducer := DistributedReducer()).attach(engine, Events.COMPLETED)
     engine.run([{"loss_dict": {"a": put(float(n)), "b": 1.0}} for n in range(101)])
-    return reducer._parser._layout_of.cache_info().misses, reducer.result.losses
+    return context_of(engine).parser._layout_of.cache_info().misses, reducer.result.losses
 
 
 def test_the_cached_layout_serves_values_on_a_device():

@@ -23,7 +23,7 @@ from ignite_trackers import (
     setup_tracking,
 )
 from ignite_trackers.distributed import side_group
-from ignite_trackers.windows.result import WindowResult
+from ignite_trackers.windows.window import Window
 from tests.distributed.training import ddp_engine, summary
 from tests.support.engines import batch, echo, reduced, weighed
 from tests.support.events import EventFiles
@@ -75,7 +75,7 @@ def any_split(rank, world):
         event = [Events.COMPLETED, ITERATION(every=1 + seed % 7)][seed % 3 > 0]
         windows = reduced(engine, event, reductions=REDUCTIONS)
         engine.run(iter(random_split(seed, world)[1][rank]))
-        results.append(WindowResult.of_several([window.window for window in windows]).read().section("loss"))
+        results.append(Window.of_several([window.window for window in windows]).read().section("loss"))
     return results
 
 

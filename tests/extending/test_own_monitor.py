@@ -19,7 +19,7 @@ from ignite_trackers import (
     read_run,
     setup_tracking,
 )
-from ignite_trackers.engine import monitor_runner
+from ignite_trackers.windows import pipeline
 from tests.support.engines import echo, our_warnings
 from tests.support.processes import run_ranks
 
@@ -106,7 +106,7 @@ def test_a_failing_monitor_warns_once_or_raises_if_strict(tmp_path, hook):
 
 def test_a_monitor_that_hangs_costs_no_loss(tmp_path, monkeypatch):
     released, trainer = threading.Event(), echo()
-    monkeypatch.setattr(monitor_runner, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(pipeline, "PATIENCE_SECONDS", 0.2)
     hung = type("Hung", (Monitor,), {"on_window": lambda self, means: released.wait() and None})()
     with our_warnings() as warned, setup_tracking(tmp_path, trainer, monitors=[hung], **FILES) as logger:
         trainer.run([1, 2, 3, 4])

@@ -51,7 +51,7 @@ def test_each_finding_is_said_once_stored_and_summed_up(tmp_path, clock, caplog)
     assert [line.partition(":")[0] for line in while_training] == ["spike", "data_bound"]
     assert len(warned) == 1
     assert all(finding["message"] in summary for finding in findings)
-    assert EventFiles(tmp_path).steps("findings") == [20, 60]
+    assert EventFiles(tmp_path).steps("findings") == [13, 20, 57]
 
 
 @pytest.mark.parametrize("every", [1, 10, 100])

@@ -15,7 +15,6 @@ import torch.distributed as dist
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.threads import wait_until
 from ignite_trackers.distributed import channel, collective, exchange, store
-from ignite_trackers.windows.parts import RankPart
 from ignite_trackers.windows.stats import MetricKey, stats_of_rows
 
 
@@ -105,7 +104,7 @@ def close_window(exchanges, traffic, meters, in_step):
     traffic.name_bytes = 0
     began = time.perf_counter()
     results = [
-        each.close(RankPart([part]), 1, is_last=False, is_wanted=rank == 0, waits=False)
+        each.close([part], 1, is_last=False, is_wanted=rank == 0, waits=False)
         for rank, (each, part) in enumerate(zip(exchanges, parts, strict=True))
     ]
     assert wait_until(lambda: results[0].has_arrived() and not any(each._unsent for each in exchanges), 300)

@@ -13,7 +13,7 @@ def record_of(values, **options):
     pending = PendingRecord(1, ErrorReporter(**options))
     pending.add("", values)
     pending.seal()
-    return pending.finish()
+    return pending.to_record()
 
 
 def containing_itself(container):
@@ -66,5 +66,5 @@ def test_values_are_as_they_were_when_logged(size, dtype):
     pending.seal()
     number += 1
     array += 1
-    assert pending.finish().scalars == {"number": 1}
-    assert pending.finish().media["array"].bins.sum == size
+    assert pending.to_record().scalars == {"number": 1}
+    assert pending.to_record().media["array"].bins.sum == size

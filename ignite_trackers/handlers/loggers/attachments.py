@@ -1,35 +1,42 @@
 """What a logger has attached to engines, and the windows that its handlers have yet to write."""
 
 import contextlib
+import math
+import weakref
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from ignite.engine import Engine, Events, State
 
+from ignite_trackers.core.callers import in_background, in_signal_handler
 from ignite_trackers.core.checks import check_function
 from ignite_trackers.core.errors import ErrorReporter
-from ignite_trackers.core.keys import sounds_like_evaluation
-from ignite_trackers.engine import late_windows, running
+from ignite_trackers.core.keys import by_class_name, sounds_like_evaluation
+from ignite_trackers.engine import running
 from ignite_trackers.engine.attachment import (
     RUN_ENDS,
     AnyEvents,
     Attachment,
     Order,
-    call_early,
     check_events,
     counts_iterations,
     each_event,
 )
-from ignite_trackers.engine.context import EngineContext, Reducer, context_of, new_attachment
-from ignite_trackers.engine.loop_engine import LoopEngine
-from ignite_trackers.engine.reducer import FOR_MONITORS
-from ignite_trackers.handlers.derived import Derived
+from ignite_trackers.engine.context import EngineContext, context_of, new_attachment
+from ignite_trackers.engine.monitor_hooks import MonitorHooks
+from ignite_trackers.engine.reducer import Reducer, reducer_of, remove_hidden_reducer
+from ignite_trackers.engine.step_engine import StepEngine, step_counted_as_done
 from ignite_trackers.handlers.loggers.follower import Confidence, TrainerFollower
 from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
 from ignite_trackers.handlers.visualization import VisualizationHandler
+from ignite_trackers.handlers.window_record import Derived
 from ignite_trackers.writer.run_writer import RunWriter
 
 _SECONDS_FOR_A_HANDLER = 5.0
+_SECONDS_FOR_A_HANDLER_IN_BACKGROUND = 0.2  # One that takes longer is most likely waiting for that very thread.
+
+_of_all_loggers: "weakref.WeakSet[LoggerAttachments]" = weakref.WeakSet()
 
 
 class _RepeatingHandler(NamedTuple):
@@ -48,10 +55,12 @@ class LoggerAttachments:
         self._logger = logger
         self._writer = writer
         self._attachments: list[Attachment] = []
+        self._engines: dict[Engine, None] = {}
         self._repeating: list[_RepeatingHandler] = []
         self._detached: dict[str, Reducer] = {}
         self._saved_windows: dict[str, Any] = {}
         self._saved_monitors: dict[str, Any] = {}
+        _of_all_loggers.add(self)
 
     def attach(
         self,
@@ -68,12 +77,13 @@ class LoggerAttachments:
         for event in events:
             if event not in State.event_to_attr:
                 raise ValueError(f"Ignite has no counter for {event!r}, so there is no step to log it at")
-        loggers = context_of(engine).loggers
-        for earlier in set(loggers):
-            earlier.make_way(self.errors)
+        for earlier in list(_of_all_loggers):
+            if earlier._writer.reopen and engine in earlier._engines:
+                earlier._detach_as_replaced(self.errors)
         attachment = self.keep(new_attachment(engine))
-        loggers.append(self)
-        attachment.on_remove(lambda: loggers.remove(self))
+        writers = context_of(engine).writers
+        writers.append(self._writer)
+        attachment.on_remove(lambda: writers.remove(self._writer))
         # On a rank that doesn't write, Ignite's own handlers would read weights from the device for nothing.
         is_ours = isinstance(handler, (MetricLoggingHandler, VisualizationHandler))
         is_needed = is_ours or self._writer.is_open() or not type(handler).__module__.startswith("ignite.")
@@ -86,32 +96,34 @@ class LoggerAttachments:
             attachment.on(Events.STARTED, running.begin_run, Order.REDUCE)
             attachment.on(RUN_ENDS, running.end_run, Order.REDUCE)
             attachment.on_remove(lambda: _stop_recording(attachment.engine()))
-            self.derived += filter(None, [handler._derived])
+            self.derived += filter(None, [handler.derived])
         repeats = [event for event in events if counts_iterations(event) or event == Events.EPOCH_COMPLETED]
         if isinstance(handler, MetricLoggingHandler) and repeats:
             repeating = _RepeatingHandler(engine, handler, repeats[0])
             self._repeating.append(repeating)
             attachment.on_remove(lambda: self._repeating.remove(repeating))
-            attachment.on(RUN_ENDS, lambda _: self._write_unread(repeating), Order.LAST_WRITE)
-            attachment.on(Events.EPOCH_STARTED, self._hand_windows_over)
+            attachment.on(RUN_ENDS, lambda _: self._write_rest(repeating), Order.LAST_WRITE)
+            attachment.on(Events.EPOCH_STARTED, self._pass_on_loaded_states)
         self.follower.consider(engine, getattr(handler, "tag", None), _confidence(handler, events))
         return attachment
+
+    def hide_after(self, position: int | None) -> None:
+        """Have the launch hide what the folder's run logged after that, as `purge_step` asks."""
+        self._writer.launch.purge_after = position
 
     def keep(self, attachment: Attachment) -> Attachment:
         """Have it removed when the logger closes."""
         self._attachments.append(attachment)
+        if (engine := attachment.engine()) is not None:
+            self._engines[engine] = None
         return attachment
 
-    def make_way(self, errors: ErrorReporter) -> None:
-        """Detach if a newer logger has taken over the folder, as when a notebook's cell is run again."""
-        if self._writer.reopen:
-            self.detach()
-            if not self._writer.launch.placed:
-                message = f"This logger replaces another for {self._writer.log_dir}, whose handlers were removed."
-                errors.report("replaced", f"{message} To keep both, give each a folder of its own.")
-
-    def log_notes(self, notes: dict[str, Any], step: int | None) -> None:
-        self._writer.log_notes(notes, step)
+    def _detach_as_replaced(self, errors: ErrorReporter) -> None:
+        """A newer logger has taken over the folder and an engine, as when a notebook's cell is run again."""
+        self.detach()
+        if not self._writer.launch.placed:
+            message = f"This logger replaces another for {self._writer.log_dir}, whose handlers were removed."
+            errors.report("replaced", f"{message} To keep both, give each a folder of its own.")
 
     def detach(self) -> None:
         self._saved_monitors = self.monitor_states()
@@ -119,6 +131,10 @@ class LoggerAttachments:
         while self._attachments:
             self._attachments.pop().remove()
         self.follower.detach()
+        for context in self.contexts():
+            if context.subscriptions:
+                context.subscriptions.drop(self._writer)
+        self._engines = {}
 
     def keep_last_state(self) -> None:
         """For a checkpoint that is saved after `close`. By now the trackers have waited for the device."""
@@ -133,101 +149,97 @@ class LoggerAttachments:
 
     def monitor_states(self) -> dict[str, Any]:
         """The monitors' states by their handlers' tags."""
-        runners = {handler.tag: context_of(engine).monitors for engine, handler, _ in list(self._repeating)}
-        return {**{tag: runner.states(self.errors) for tag, runner in runners.items()}, **self._saved_monitors}
+        states = {}
+        for engine, handler, _ in list(self._repeating):
+            saved = {name: self.errors.attempt(name, each.state_dict) for name, each in _monitors_of(engine).items()}
+            states[handler.tag] = {name: state for name, state in saved.items() if state}
+        return {**states, **self._saved_monitors}
 
     def _reducers(self) -> dict[str, Reducer]:
-        attached = {handler.tag: context_of(engine).reducer for engine, handler, _ in list(self._repeating)}
+        attached = {handler.tag: reducer_of(context_of(engine)) for engine, handler, _ in list(self._repeating)}
         return {**self._detached, **{tag: reducer for tag, reducer in attached.items() if reducer}}
 
     def load(self, windows: dict[str, Any], monitors: dict[str, Any]) -> None:
         self._saved_windows = dict(windows)
         self._saved_monitors = dict(monitors)
-        self._hand_windows_over()
+        self._pass_on_loaded_states()
 
     def write_closed_windows(self) -> None:
         """For a checkpoint or an evaluation that runs before the handlers of the same iteration."""
+        for context in self.contexts():
+            context.finish_handing_over()
         for repeating in list(self._repeating):
             engine, _, event = repeating
             if counts_iterations(event) and engine.last_event_name == event and _passes_now(event, engine):
-                self._write_unread(repeating)
+                self._write_rest(repeating)
 
-    @contextlib.contextmanager
-    def counting_the_running_step(self) -> Iterator[None]:
-        """A plain loop saves inside its step, which the checkpoint counts as done. So the window must have it too."""
+    def counting_the_running_step(self) -> AbstractContextManager[None]:
         engine = running.stepping_engine()
         is_ours = any(repeating.engine is engine for repeating in self._repeating)
-        if not (is_ours and isinstance(engine, LoopEngine)):
-            yield
-            return
-        context = context_of(engine)
-        last_event = engine.last_event_name
-        engine.last_event_name = Events.ITERATION_COMPLETED
-        has_results = context.observations is not None or engine.state.output is not None
-        try:
-            if has_results:
-                call_early(engine, Events.ITERATION_COMPLETED)
-                context.fed_early = engine.state.iteration
-            yield
-        finally:
-            engine.last_event_name = last_event
-            if has_results and (timer := context.step_timer()):
-                timer.start()
+        return step_counted_as_done(engine) if is_ours and isinstance(engine, StepEngine) else contextlib.nullcontext()
+
+    def finish_loops(self, error: BaseException | None) -> None:
+        """Those of `LoopEngine`s, as the logger closes. A signal may have come in the middle of a loop's body."""
+        running.finish_left_loops_after(error)
+        if any(context.finish_loops for context in self.contexts()) and not in_signal_handler():
+            for context in reversed(self.contexts()):
+                if context.finish_loops:
+                    context.finish_loops(error)
 
     def write_open_windows(self) -> None:
         """After an error or Ctrl-C, no event says that the run has ended."""
-        for engine, handler, event in list(self._repeating):
-            if subscriptions := context_of(engine).subscriptions:
-                subscription = subscriptions.of(handler, self._logger, event)
-                subscription.unread[:0] = subscription.in_flight
-                subscription.in_flight = []
         self.write_closed_windows()
         self._writer.end_run()
         for repeating in list(self._repeating):
-            if reducer := context_of(repeating.engine).reducer:
-                reducer.close_alone()
-                self._write_unread(repeating)
-        late_windows.write_all(self._writer)
+            if reducer := reducer_of(context_of(repeating.engine)):
+                reducer.abort_run(repeating.engine)
+                self._write_rest(repeating)
+
+    def drain(self, seconds: float = math.inf, settles: bool = False) -> bool:
+        """Wait until the monitors have seen the closed windows, and the records of those are finished."""
+        return all([context.pipeline.drain(self.errors, seconds, settles) for context in self.contexts()])  # noqa: C419
 
     def contexts(self) -> list[EngineContext]:
-        engines = dict.fromkeys(attachment.engine() for attachment in list(self._attachments))
-        return [context_of(engine) for engine in engines if engine is not None]
+        return [context_of(engine) for engine in list(self._engines)]
 
     @contextlib.contextmanager
     def pausing_handlers(self) -> Iterator[None]:
         """Keep our handlers from running in another thread, unless one of them is stuck."""
+        seconds = _SECONDS_FOR_A_HANDLER_IN_BACKGROUND if in_background() else _SECONDS_FOR_A_HANDLER
         with contextlib.ExitStack() as held:
             for context in self.contexts():
-                if context.lock.acquire(timeout=_SECONDS_FOR_A_HANDLER):
+                if context.lock.acquire(timeout=seconds):
                     held.callback(context.lock.release)
             yield
 
-    def _write_unread(self, repeating: _RepeatingHandler) -> None:
+    def _write_rest(self, repeating: _RepeatingHandler) -> None:
         engine, handler, event = repeating
         if engine.has_event_handler(handler, event):  # The user may have taken it off the engine.
-            handler.write_unread(engine, self._logger, self._writer, event)
+            handler.write_rest(engine, self._logger, event)
 
-    def _hand_windows_over(self, running_engine: Engine | None = None) -> None:
+    def _pass_on_loaded_states(self, running_engine: Engine | None = None) -> None:
         """Tried again at each epoch's start, since handlers and reducers may be attached after the state is loaded."""
         for engine, handler, _ in self._repeating:
-            if handler.tag in self._saved_windows and (reducer := context_of(engine).reducer):
+            if handler.tag in self._saved_windows and (reducer := reducer_of(context_of(engine))):
                 reducer.load_state_dict(self._saved_windows.pop(handler.tag))
             # A run that starts over makes its monitors forget, so theirs wait for the first epoch.
-            if (
-                engine is running_engine
-                and (states := self._saved_monitors.pop(handler.tag, None))
-                and engine.state.iteration
-            ):
-                context_of(engine).monitors.load_states(states, self.errors)
+            states = self._saved_monitors.pop(handler.tag, {}) if engine is running_engine else {}
+            for name, monitor in _monitors_of(engine).items() if states and engine.state.iteration else ():
+                if name in states:
+                    self.errors.attempt(name, monitor.load_state_dict, states[name])
+
+
+def _monitors_of(engine: Engine) -> dict[str, MonitorHooks]:
+    return by_class_name(context_of(engine).monitors, type)
 
 
 def _stop_recording(engine: Engine | None) -> None:
     """Without a handler of ours, nothing is left of what was attached only for recorded values."""
-    if engine is None or len((context := context_of(engine)).loggers) > 1:
+    if engine is None or len((context := context_of(engine)).writers) > 1:
         return
-    if context.reducer and context.reducer.role == FOR_MONITORS and not context.monitors.monitors:
-        context.remove_part("reducer")
-    if context.reducer is None:
+    if not context.monitors:
+        remove_hidden_reducer(context)
+    if reducer_of(context) is None:
         running.end_run(engine)
 
 

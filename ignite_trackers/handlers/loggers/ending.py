@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from ignite_trackers.core import ticker
 from ignite_trackers.core.failures import describe_failure, failure_message
 from ignite_trackers.core.finding import Finding
 from ignite_trackers.core.ranks import global_rank, resolve_group
+from ignite_trackers.core.threads import start_ticking, stop_ticking
 from ignite_trackers.distributed.board import Board
 from ignite_trackers.writer.run_writer import RunWriter
 
@@ -41,11 +41,11 @@ class Ending:
     def begin(self) -> None:
         self._failure = None
         self._is_told = False
-        ticker.start(self._tick, self._writer.errors)
+        start_ticking(self._tick, self._writer.errors)
 
     def conclude(self, status: str, error: BaseException | None) -> tuple[str, BaseException | None]:
         """Store the ending, or send it to the writer. Gives what the trackers are told, which may be another rank's."""
-        ticker.stop(self._tick)
+        stop_ticking(self._tick)
         if not self._is_told:
             self._is_told = True
             if self._writer.is_open():
@@ -94,4 +94,4 @@ class Ending:
     def _tell_trackers(self, failure: dict[str, Any] | None) -> None:
         step, rank = (failure["step"], failure["rank"]) if failure else (self._step(), None)
         finding = Finding("failed", failure_message(failure), step, None, rank)
-        self._writer.log_notes({"findings": [finding._asdict()]}, step)
+        self._writer.log_finding(finding, {})

@@ -13,6 +13,7 @@ from ignite_trackers.core.record import Progress
 from ignite_trackers.engine import running
 from ignite_trackers.engine.attachment import RUN_ENDS, Attachment, Order, attached_handlers
 from ignite_trackers.engine.context import context_of, new_attachment
+from ignite_trackers.engine.reducer import reducer_of
 from ignite_trackers.trackers.tensorboard.server import Server
 from ignite_trackers.writer.run_writer import RunWriter
 
@@ -136,12 +137,15 @@ class TrainerFollower:
         self._attachments.append(attachment)
 
     def _begin_run(self, engine: Engine) -> None:
+        for other in running.enclosing_engines(engine):  # An evaluation that was left, though its loop is still held.
+            if (context := context_of(other)).finish_loops and self._writer in context.writers:
+                context.finish_loops(None)
         self._has_run = True
         self._has_ended = False
         self._pace_origin = None
         self._next_update = 0.0
         is_trial = _searches_learning_rate(engine)
-        self._writer.is_muted = functools.partial(_searches_learning_rate, engine) if is_trial else None
+        self._writer.is_muted = functools.partial(_searches_learning_rate, engine) if is_trial else lambda: False
         self._leads = self._writer.trainer is not None and not is_trial
         if is_trial and self._writer.is_open():
             announce("The trainer is searching for a learning rate. That is no part of the run, and isn't logged.")
@@ -176,7 +180,7 @@ class TrainerFollower:
             self._pace_origin = (time.perf_counter(), iteration - 1)
         self._next_update = time.monotonic() + _SECONDS_BETWEEN_BAR_UPDATES
         if self._writer.is_open():
-            reducer = context_of(engine).reducer
+            reducer = reducer_of(context_of(engine))
             if self._leads:
                 self._writer.begin_iteration(iteration, reducer is not None and reducer.reopens_window(engine))
             self._writer.show_progress(lambda: self.progress(running_step=True))

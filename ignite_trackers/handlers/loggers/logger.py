@@ -1,6 +1,7 @@
 """The logger: any number of destinations behind Ignite's logger interface."""
 
 import contextlib
+import math
 import os
 import sys
 import threading
@@ -14,15 +15,15 @@ import torch
 from ignite.engine import Engine, Events
 
 from ignite_trackers.core import at_exit
+from ignite_trackers.core.callers import BackgroundThread
 from ignite_trackers.core.checks import as_step, check_name
 from ignite_trackers.core.config import as_mapping
 from ignite_trackers.core.errors import ErrorReporter, TrackerError, TrackerWarning, warn
 from ignite_trackers.core.keys import Patterns
 from ignite_trackers.core.ranks import global_rank, is_distributed, launch
 from ignite_trackers.core.secrets import SecretMasker
-from ignite_trackers.core.threads import BackgroundThread
+from ignite_trackers.engine import running
 from ignite_trackers.engine.attachment import AnyEvents, Attachment, Order
-from ignite_trackers.engine.monitor_runner import PATIENCE_SECONDS
 from ignite_trackers.handlers.loggers.attachments import LoggerAttachments
 from ignite_trackers.handlers.loggers.ending import Ending, status_after
 from ignite_trackers.media.files import File, read_bounded
@@ -34,6 +35,8 @@ from ignite_trackers.writer.run_writer import RunWriter, WriterOptions
 from ignite_trackers.writer.summary_writer import SummaryWriterAdapter
 
 STATE_FORMAT = 1
+_SECONDS_FOR_A_THREAD = 0.1
+_SECONDS_BEFORE_BAD_NEWS = 1.0
 _OF_THE_WRITER = ("get_logdir", "logdir", "file_writer", "_get_file_writer", "all_writers")
 
 
@@ -102,7 +105,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
             self._displace_earlier_loggers()
             self._open()
         elif made:  # On another rank it has only to pass on an error.
-            at_exit.close_at_exit(self, self._close_at_exit)
+            at_exit.close_at_exit(self, TrackerLogger._close_at_exit)
         if config is not None:
             self.log_config(config)
 
@@ -133,6 +136,8 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         if not isinstance(values, Mapping):
             raise TypeError(f"values must be a mapping of keys to values, not {type(values).__name__}")
         step = as_step(step)
+        if running.left_loops:
+            running.finish_left_loops()
         times = self._spans.take()
         if self._sink.is_active():
             pending = PendingRecord(step, self._errors)
@@ -177,6 +182,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
 
     def flush(self) -> None:
         """Wait until every tracker has all that was logged, or has failed."""
+        running.finish_left_loops()
         self._sink.flush()
 
     def close(self) -> None:
@@ -185,8 +191,10 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
 
     def state_dict(self) -> dict[str, Any]:
         """For Ignite's `Checkpoint`. It needs no other rank, and waits until the files hold all that was logged."""
+        running.finish_left_loops()
         with self._attachments.pausing_handlers(), self._attachments.counting_the_running_step():
             self._attachments.write_closed_windows()
+            self._attachments.drain()
             windows = self._attachments.window_states()
             monitors = self._attachments.monitor_states()
             return {"format": STATE_FORMAT, **self._sink.state_dict(), "windows": windows, "monitors": monitors}
@@ -202,7 +210,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         self._sink.reopen = None
         self._sink.open()
         self._ending.begin()
-        at_exit.close_at_exit(self, self._close_at_exit)
+        at_exit.close_at_exit(self, TrackerLogger._close_at_exit)
 
     def _displace_earlier_loggers(self) -> None:
         """Take the folder from a logger that was never closed, as when a notebook's cell is run again."""
@@ -223,45 +231,71 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
             BackgroundThread(restart_on_the_new_files, "server restart").start()
 
     def _close(self, error: BaseException | None) -> None:
+        try:
+            self._attachments.finish_loops(error)
+        except BaseException as raised:  # By a handler of the user's.
+            error = raised
+            raise
+        finally:
+            self._close_after_the_loops(error)
+
+    def _close_after_the_loops(self, error: BaseException | None) -> None:
         self._sink.reopen = None
-        contexts = self._attachments.contexts()
         self._close_writer(status_after(error, self._follower.status()), error, detach=True)
-        for context in contexts:
-            context.monitors.finish(PATIENCE_SECONDS)
-            context.monitors.sum_up()
         for derived in self._attachments.derived:
             derived.report_unused(self._errors)
         self._errors.raise_held()
 
     def _close_at_exit(self) -> None:
-        # Python keeps the error that ended a script, but not the code of `sys.exit`. A prompt's last error is old.
-        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        trainer_status = self._follower.status()
-        status = status_after(error or SystemExit(), trainer_status) if error or trainer_status else "unknown"
-        self._close_writer(status, error)
+        error = at_exit.scripts_error()
+        try:
+            self._attachments.finish_loops(error)
+        finally:
+            trainer_status = self._follower.status()
+            self._close_writer(
+                status_after(error or SystemExit(), trainer_status) if error or trainer_status else "unknown", error
+            )
         self._errors.raise_held()
 
     def _close_writer(self, status: str, error: BaseException | None, detach: bool = False) -> None:
         """Every step may be made twice, since a signal handler may call it again in the middle."""
         if self._sink.is_forked():  # The locks may have been held at the fork.
             return
+        attachments = self._attachments
+        contexts = attachments.contexts()
         with self._closing, self._errors.holding():
+            is_drained = False
             try:
-                with self._attachments.pausing_handlers():
+                with attachments.pausing_handlers():
                     if self._sink.is_open():
-                        self._errors.attempt("Writing the last window", self._attachments.write_open_windows)
+                        self._errors.attempt("Writing the last window", attachments.write_open_windows)
+                    # A run that has finished says so behind its records. Bad news doesn't wait long for them.
+                    has_finished = status in ("finished", "unknown")
+                    attachments.drain(math.inf if has_finished else _SECONDS_BEFORE_BAD_NEWS, settles=has_finished)
                     concluded = self._errors.attempt("Storing the status", self._ending.conclude, status, error)
                     status, error = concluded or (status, error)
+                    is_drained = attachments.drain(settles=True)
+                    for context in contexts:
+                        context.pipeline.wait_for_slow_monitors()
                     if detach:  # Before the trackers close, so that a run which goes on logs nothing more.
-                        self._attachments.detach()
+                        attachments.detach()
             finally:
                 server = self._follower.server
                 self._follower.server = None
                 if server:
                     server.stop()
                 self._sink.close(status, error)
-                self._attachments.keep_last_state()
+                if is_drained:  # Else the device hangs, and can't be read.
+                    attachments.keep_last_state()
                 at_exit.forget(self)
+        for context in contexts:
+            context.pipeline.end_thread(_SECONDS_FOR_A_THREAD)
+            context.repeat_findings()
+
+    def __del__(self) -> None:
+        """Nothing can use it any more, as after a sweep's trial has failed. So its threads and files must go too."""
+        if at_exit.is_open(self):
+            at_exit.close_in_background(self, lambda: self._close_writer(self._follower.status() or "unknown", None))
 
     def __enter__(self) -> "TrackerLogger":
         return self
@@ -284,6 +318,11 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, as in a spawned `DataLoader` worker, writes nothing."""
         return TrackerLogger, (self.log_dir, ())
+
+
+def attachments_of(logger: TrackerLogger) -> LoggerAttachments:
+    """For the package's own ways to set a logger up."""
+    return logger._attachments
 
 
 def _check_writer(rank: int, errors: ErrorReporter) -> None:

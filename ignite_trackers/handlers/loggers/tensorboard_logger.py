@@ -44,4 +44,4 @@ class TensorboardLogger(TrackerLogger):
         tracker = TensorboardTracker(flush_secs=flush_secs, filename_suffix=filename_suffix)
         purge_after = position_before(purge_step)
         super().__init__(folder, [tracker] if write_to_disk else [], **options)
-        self._sink.launch.purge_after = purge_after
+        self._attachments.hide_after(purge_after)

@@ -14,8 +14,8 @@ from typing import Any
 
 import psutil
 
+from ignite_trackers.core.callers import BackgroundThread
 from ignite_trackers.core.errors import ErrorReporter, describe
-from ignite_trackers.core.threads import BackgroundThread
 
 # TensorBoard doesn't end with its parent. This ends it when our end of its input closes, which a kill does too.
 _MAIN = """

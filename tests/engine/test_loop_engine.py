@@ -10,6 +10,7 @@ from ignite.metrics import Accuracy
 from tqdm import tqdm
 
 from ignite_trackers import LoopEngine, read_run, record_loss, setup_tracking
+from tests.support.engines import our_warnings
 from tests.support.stored import curve
 
 FILES = {"trackers": ["tensorboard", "jsonl"]}
@@ -56,18 +57,21 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
-def test_break_completes_at_once_and_an_error_completes_nothing(wrap):
+def test_break_completes_at_the_next_use_and_an_error_completes_nothing(wrap):
     fired = events_of(engine := LoopEngine())
     kept = wrap(engine.batches(range(5))) if wrap is not enumerate else None
     for _ in kept or enumerate(engine.batches(range(5))):
         break
+    assert engine.state.iteration == 1
     assert endings(fired) == [("ITERATION_COMPLETED", 1), ("EPOCH_COMPLETED", 1), ("COMPLETED", 1)]
     fired.clear()
-    with contextlib.suppress(ZeroDivisionError):
+    try:
         for _ in engine.epochs(3):
             for _ in wrap(engine.batches(range(5))):
                 _ = 1 / 0
-    assert (fired[-1][0], endings(fired)) == ("ITERATION_STARTED", [])
+    except ZeroDivisionError:
+        engine.state_dict()
+    assert (engine.state.epoch, fired[-1][0], endings(fired)) == (1, "ITERATION_STARTED", [])
 
 
 def test_return_islice_and_a_caught_error():
@@ -83,10 +87,11 @@ def test_return_islice_and_a_caught_error():
                         return
 
     train()
+    assert engine.state.epoch == 3
     assert [step for name, step in endings(fired) if name != "ITERATION_COMPLETED"] == [2, 3, 4, 4]
     for _ in itertools.islice(engine.batches(range(5)), 2):
         pass
-    assert fired[-1] == ("COMPLETED", 4, 6)
+    assert (engine.state.iteration, fired[-1]) == (6, ("COMPLETED", 4, 6))
 
 
 def test_a_handlers_error_after_a_break_is_not_lost(folder):
@@ -111,11 +116,13 @@ def test_an_evaluator_with_ignites_metrics_gives_one_point_for_each_pass(folder)
         for epoch in trainer.epochs(2):
             for batch in trainer.batches([1, 3]):
                 record_loss("a", batch)
-            with contextlib.suppress(KeyError):
+            try:
                 for _ in evaluator.batches([0, 0]):
                     record_loss("a", 1000)
                     evaluator.state.output = (torch.ones(1), torch.ones(1))
                     {3: 0, 1: 0}[evaluator.state.iteration % 4]
+            except KeyError:
+                print("The evaluation failed in batch", evaluator.state.iteration)
             for label in evaluator.batches([1, epoch - 1]):
                 record_loss("a", epoch)
                 evaluator.state.output = (torch.ones(1), torch.tensor([label]))
@@ -175,3 +182,78 @@ def test_wrong_uses_raise_at_once():
         LoopEngine().batches(3)
     with pytest.raises(TypeError, match="max_epochs"):
         LoopEngine().epochs(1.5)
+    with pytest.raises(ValueError, match="epoch_length"):
+        LoopEngine().begin_run(epoch_length=-1)
+
+
+def drive(engine, epochs, outputs, after_step=lambda: None):
+    engine.begin_run(epochs, len(outputs))
+    for _ in range(epochs):
+        engine.begin_epoch()
+        for output in outputs:
+            engine.begin_step([0, 0])
+            engine.end_step(output)
+            after_step()
+        engine.end_epoch()
+    engine.end_run()
+
+
+def test_the_explicit_steps_fire_what_an_engine_fires():
+    engine, loop = Engine(lambda engine, batch: None), LoopEngine()
+    expected, fired = events_of(engine), events_of(loop)
+    engine.run([0] * 3, max_epochs=2)
+    drive(loop, 2, [0] * 3)
+    assert fired == expected
+
+
+def test_explicit_steps_begin_and_end_what_they_need():
+    fired = events_of(engine := LoopEngine())
+    engine.end_step(), engine.end_epoch(), engine.end_run()
+    assert fired == []
+    engine.begin_step(), engine.begin_step(), engine.end_run(), engine.end_run()
+    assert fired[:2] == [("STARTED", 0, 0), ("EPOCH_STARTED", 1, 0)]
+    assert endings(fired) == [
+        ("ITERATION_COMPLETED", 1),
+        ("ITERATION_COMPLETED", 2),
+        ("EPOCH_COMPLETED", 2),
+        ("COMPLETED", 2),
+    ]
+
+
+def test_explicit_steps_log_the_last_loss_and_the_wait_for_data_without_the_evaluation(folder, clock):
+    trainer, evaluator = LoopEngine(), LoopEngine()
+
+    def between_the_steps():
+        drive(evaluator, 1, [7.0], lambda: clock.spend(100))
+        clock.spend(3)
+
+    with setup_tracking(folder, trainer, None, evaluator, 2, **FILES):
+        drive(trainer, 1, [1.0, 3.0, 8.0], between_the_steps)
+    assert curve(folder, "loss-train/loss") == [(2, 2), (3, 8)]
+    assert curve(folder, "loss-val/loss") == [(1, 7), (2, 7), (3, 7)]
+    assert curve(folder, "timing-train/secs_per_get_batch") == [(2, 1.5), (3, 3)]
+    assert read_run(folder).status == "finished"
+
+
+@pytest.mark.parametrize("saved_at", range(1, 15))
+def test_a_resume_with_two_loops_in_each_epoch_trains_the_same_batches_or_warns(saved_at):
+    saved = {}
+
+    def launch():
+        engine, trained = LoopEngine(), []
+        if saved:
+            engine.load_state_dict(saved)
+        for epoch in engine.epochs(3):
+            for loader in ("ab", "xyz"):
+                for batch in engine.batches(list(loader)):
+                    trained.append((epoch, batch))
+                    if engine.state.iteration == saved_at:
+                        saved.update(engine.state_dict())
+        return trained
+
+    with our_warnings() as warned:
+        unbroken = launch()
+    if saved_at == 2:  # Nothing shows yet that a second loop follows.
+        assert ["would leave this loop out" in text for text in warned] == [True]
+    else:
+        assert (launch(), warned) == (unbroken[saved_at:], [])

@@ -1,16 +1,48 @@
-"""The reducer's warnings that a mean is not what it seems."""
+"""The reducer's options, and its warnings that with those a mean is not what it seems."""
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
 from ignite.engine import Engine
 
+from ignite_trackers.core.checks import check_function, check_name, check_seconds
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.ranks import is_distributed, launch
 from ignite_trackers.diagnosis.losses import is_gradient_norm
 from ignite_trackers.windows.batches import padding_sampler
-from ignite_trackers.windows.result import WindowResult
+from ignite_trackers.windows.outputs import OutputTransform
+from ignite_trackers.windows.parser import Reductions
 from ignite_trackers.windows.stats import COUNT
+from ignite_trackers.windows.window import Window
+
+
+@dataclass(frozen=True)
+class ReducerOptions:
+    """The arguments of `DistributedReducer`. Making it checks them."""
+
+    group: Any = None
+    local: bool = False
+    timeout: float = 60.0
+    batch_size: Callable[[Any], Any] | None = None
+    reductions: Mapping[str, str] | None = None
+    strict: bool = False
+    output_transform: OutputTransform | None = None
+    name: str | None = None
+    backend: str | None = None
+
+    def __post_init__(self) -> None:
+        check_seconds(self.timeout, "timeout")
+        check_function(self.batch_size, "batch_size")
+        check_function(self.output_transform, "output_transform")
+        Reductions(self.reductions)
+        if self.name is not None:
+            check_name(self.name, "name")
+        if self.group is not None and (self.local or not (hasattr(self.group, "rank") or self.group == -100)):
+            raise ValueError("group must be a torch.distributed process group, and can't be combined with local=True")
+        if self.backend not in (None, "gloo"):
+            raise ValueError(f'backend must be "gloo", or None for that of the job, not {self.backend!r}')
 
 
 def check_launch(errors: ErrorReporter) -> None:
@@ -37,18 +69,18 @@ def check_writer_in_group(group: Any, writer: int, errors: ErrorReporter) -> Non
         )
 
 
-def check_numbers(result: WindowResult, name: str | None, errors: ErrorReporter) -> None:
+def check_numbers(window: Window, name: str | None, errors: ErrorReporter) -> None:
     of = "" if name in (None, "train") else f" of {name!r}"
-    for key, iteration, rank in result.nonfinite():
+    for key, iteration, rank in window.nonfinite():
         if is_gradient_norm(key):
             continue
         message = f"{key!r} was NaN or infinite at iteration {iteration}{of} on rank {rank}."
         errors.report(("nonfinite", name, key), f"{message} Look at that batch, and at divisions and logarithms.")
 
 
-def check_views(result: WindowResult, errors: ErrorReporter) -> None:
-    counts = result.rank_stats[COUNT]
-    has_view = counts[:, [bool(key.view) for key in result.keys]].any(1)
+def check_views(window: Window, errors: ErrorReporter) -> None:
+    counts = window.rank_stats[COUNT]
+    has_view = counts[:, [bool(key.view) for key in window.keys]].any(1)
     if has_view.any() and (counts.any(1) & ~has_view).any():
         errors.report(
             "views",
