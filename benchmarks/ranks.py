@@ -50,7 +50,7 @@ def compare(rank):
     return medians({"our reducer": partial(cost, ours, 500), "an all-reduce per meter": partial(cost, per_meter, 4)}, 5)
 
 
-def held(rank):
+def held(rank, backend):
     """The median time in the handlers of an iteration that ends a window, beyond that of a bare engine."""
     torch.set_num_threads(1)
     losses = {f"loss_{index}": float(rank) for index in range(100)}
@@ -64,7 +64,7 @@ def held(rank):
             marks.append(time.perf_counter())
             return {"loss_dict": losses}
 
-        engine, reducer = Engine(step), DistributedReducer()
+        engine, reducer = Engine(step), DistributedReducer(backend=backend)
         if is_reduced:
             reducer.attach(engine, EVERY)
         engine.add_event_handler(EVERY, lambda _, marks=marks: marks.append(time.perf_counter() - marks.pop()))
@@ -76,7 +76,10 @@ def held(rank):
 
 def main():
     os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    longest = max(outcome.value for outcome in run_ranks(held, 4))
-    print(f"\nWith one of 4 ranks 50 ms late, a window holds training for {longest * 1e3:.2f} ms.")
+    print("\nWith one of 4 ranks 50 ms late, a window holds training for:")
+    for backend in (None, "gloo"):
+        outcomes = run_ranks(held, 4, backend)
+        others, late = max(outcome.value for outcome in outcomes[:3]), outcomes[3].value
+        print(f"  backend={backend!s:<6}{late * 1e3:6.2f} ms on that rank, and {others * 1e3:.2f} ms on the others")
     for world in (2, 4, 8):
         show(f"{__doc__} {world} ranks:", run_ranks(compare, world, deadline=300)[0].value, "our reducer")

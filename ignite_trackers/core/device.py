@@ -229,6 +229,19 @@ class HostCopies:
         return [from_bytes(data[device], start, dtype, shape) for device, start, dtype, shape in self._places]
 
 
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured on this thread's stream. Work queued now would become part of it."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def gpu_bytes(figure: str, gpu: int) -> int | None:
+    """One of `torch.cuda`'s figures, such as "memory_allocated". A pluggable allocator, such as RMM's, has none."""
+    try:
+        return int(getattr(torch.cuda, figure)(gpu))
+    except RuntimeError:
+        return None
+
+
 def training_gpu() -> int | None:
     """The current GPU, or another if only that holds tensors, as after `model.to("cuda:1")` without `set_device`."""
     if not torch.cuda.is_initialized():
@@ -236,15 +249,15 @@ def training_gpu() -> int | None:
     current = torch.cuda.current_device()
     if current not in _found:
         for index in (current, *range(torch.cuda.device_count())):
-            if torch.cuda.memory_reserved(index):
+            if gpu_bytes("memory_reserved", index) != 0:
                 return _found.setdefault(current, index)
     return _found.get(current)
 
 
 def peak_gpu_bytes() -> int | None:
-    """The most that tensors have taken, or None if this process uses no GPU. Nothing is reset."""
+    """The most that tensors have taken, or None if that isn't known. Nothing is reset."""
     gpu = training_gpu()
-    return None if gpu is None else torch.cuda.max_memory_allocated(gpu)
+    return None if gpu is None else gpu_bytes("max_memory_allocated", gpu)
 
 
 def used_gpus() -> list[int]:

@@ -1,5 +1,6 @@
 """An error that ended a run, as plain data, and the finding that says so."""
 
+import contextlib
 import re
 import traceback
 from collections.abc import Mapping
@@ -57,6 +58,7 @@ def _memory_figures() -> dict[str, float]:
     figures = {"process": psutil.Process().memory_info().rss, "host_used": host.used, "host_limit": host.limit}
     cuda = if_imported("torch", "cuda")
     if cuda and cuda.is_initialized():
-        figures.update(gpu_used=cuda.memory_allocated(), gpu_reserved=cuda.memory_reserved())
-        figures.update(gpu_peak=cuda.max_memory_allocated())
+        with contextlib.suppress(RuntimeError):  # A pluggable allocator keeps none.
+            figures.update(gpu_used=cuda.memory_allocated(), gpu_reserved=cuda.memory_reserved())
+            figures.update(gpu_peak=cuda.max_memory_allocated())
     return {f"{name}_gib": round(size / _GIB, 2) for name, size in figures.items()}

@@ -60,11 +60,15 @@ def resolve_group(group: Any, local: bool = False) -> Any:
     return group if dist.get_world_size(group) > 1 else None
 
 
-def collectives_so_far(group: Any) -> list[int]:
-    """How many collectives this rank has launched on the group and on the default one, from torch's private count."""
+def collectives_on(group: Any) -> list[int]:
+    """How many collectives this rank has launched on each backend of the group, from torch's private count."""
     counts = []
-    groups: list[Any] = [group, dist.group.WORLD]
-    for each in groups:
+    for device in getattr(group, "_device_types", ()):
         with contextlib.suppress(AttributeError, RuntimeError):  # Only NCCL, gloo and UCC keep it.
-            counts.append(each._get_sequence_number_for_group())
+            counts.append(group._get_backend(device)._get_sequence_number_for_group())
     return counts
+
+
+def collectives_so_far(group: Any) -> int:
+    """On the group and on the default one."""
+    return sum(collectives_on(group)) + sum(collectives_on(dist.group.WORLD))

@@ -61,9 +61,9 @@ class Latch:
         self._openers: dict[None, object] = {}
 
     def open(self) -> None:
+        self.is_open = True
         claim = object()  # setdefault is atomic, so of two threads only one releases the lock.
         if self._openers.setdefault(None, claim) is claim:
-            self.is_open = True
             self._lock.release()
 
     def wait(self, seconds: float) -> bool:

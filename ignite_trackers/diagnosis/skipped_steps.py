@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ignite_trackers.core.device import HostCopy
+from ignite_trackers.core.device import HostCopy, is_capturing
 from ignite_trackers.core.finding import Finding
 
 _FEWEST_SKIPPED = 50  # A new scaler takes up to 16 to find its scale.
@@ -23,10 +23,14 @@ class SkippedSteps:
         self._taken = 0
         self._idle = self._longest_idle = 0  # Iterations without a step.
         self._idle_from = self._last_iteration = 0
-        self._is_overflowing = self._found = False
+        self._is_unseen = self._found = False
 
     def on_step(self, iteration: int, optimizer: Any) -> None:
         """A fused optimizer is called even after an overflow, and told of it by a flag. Some of the flags are read."""
+        # The replays of a CUDA graph run no hook, so nothing shows whether they step.
+        self._is_unseen = self._is_unseen or is_capturing() or bool(optimizer.param_groups[0].get("capturable"))
+        if self._is_unseen:
+            return
         overflowed = optimizer.__dict__.get("found_inf")
         if overflowed is None:
             self._steps.append((iteration, None))
@@ -36,14 +40,13 @@ class SkippedSteps:
         self._fused_calls += 1
 
     def see(self, iteration: int) -> Finding | None:
-        if iteration == self._last_iteration or self._found:
+        if iteration == self._last_iteration or self._found or self._is_unseen:
             return None
         self._last_iteration = iteration
         has_stepped = False
         while self._steps and self._steps[0][0] <= iteration:
             overflowed = self._steps.popleft()[1]
             has_stepped |= overflowed is None or not overflowed.read().any()
-            self._is_overflowing = not has_stepped
         if has_stepped:
             # Gradients may be accumulated over any number of iterations, so the gaps so far set the limit.
             self._longest_idle = max(self._longest_idle, self._idle if self._taken else 0)

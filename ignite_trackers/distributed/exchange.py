@@ -1,6 +1,7 @@
-"""Combines a reducer's windows over the ranks: in one collective if they are in step, and else through the store."""
+"""Combines a reducer's windows over the ranks: in one collective where that is safe, and else through the store."""
 
 import functools
+import json
 import time
 import weakref
 import zlib
@@ -8,339 +9,282 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
-
+from ignite_trackers.core import at_exit
 from ignite_trackers.core.errors import ErrorReporter, describe
 from ignite_trackers.core.formatting import rank_names
 from ignite_trackers.core.ranks import collectives_so_far
-from ignite_trackers.core.threads import start_ticking, stop_ticking
+from ignite_trackers.core.threads import start_ticking, stop_ticking, wait_until
 from ignite_trackers.distributed import wire
-from ignite_trackers.distributed.attendance import Absence, Attendance
-from ignite_trackers.distributed.channel import Channel
-from ignite_trackers.distributed.collective import Collective
+from ignite_trackers.distributed.absence import Absence, Status, read_status, status_key
+from ignite_trackers.distributed.collective import Collectives
 from ignite_trackers.distributed.mailbox import Mailbox
-from ignite_trackers.distributed.rendezvous import Request, Verdict
-from ignite_trackers.distributed.roll_calls import RollCall, RollCalls
-from ignite_trackers.distributed.side_group import HOST, buffer_device
-from ignite_trackers.distributed.store import Connection
-from ignite_trackers.distributed.window import IN_STEP_SECONDS, Delivery, Round, SharedWindow
-from ignite_trackers.windows.stats import Piece, fold_pieces
-from ignite_trackers.windows.window import Window
+from ignite_trackers.distributed.messages import Messages
+from ignite_trackers.distributed.roll_call import HOST_IS_GONE
+from ignite_trackers.distributed.store import IN_STEP_SECONDS, Channel, Connection, delete_once_all_have_left
+from ignite_trackers.distributed.window import Round, SharedWindow
+from ignite_trackers.windows.stats import Piece
 
+UNPAIRED_RUN = "unpaired run"  # The topic of `offer_run`.
 _SECONDS_BETWEEN_PULSES = 0.25
 _PULSES_PER_TIMEOUT = 4
 
 # Counted for the whole process, since torchrun's store outlives a group that is destroyed and made again.
-_uses: Counter[object] = Counter()
+_attached: Counter[object] = Counter()
+_numbered: Counter[object] = Counter()
+_open: "weakref.WeakSet[Exchange]" = weakref.WeakSet()
 
 
 class Exchange:
-    """One rank's side of combining windows. The nth exchange of a `name` to run pairs with the nth on the other ranks.
+    """One rank's side of combining windows. It pairs with the exchange of the same `reducer` and number on the others.
+
+    It takes the next number when it is opened: at its first run, or when it leaves without having run.
 
     Attributes:
+        name: the reducer's name and that number, once it is open.
         may_be_read: False if only windows that are closed with `is_wanted` will be, so that no other is fetched.
+        by_clock: whether its windows close by the clock, so that it has to know whether the ranks are in step.
         pulse: gives something that changes while this process's training moves.
     """
 
     def __init__(
-        self, name: str, group: Any, timeout: float, errors: ErrorReporter, backend: str | None = None
+        self, reducer: str, group: Any, timeout: float, errors: ErrorReporter, backend: str | None = None
     ) -> None:
         self.timeout = timeout
         self.errors = errors
         self.group = weakref.ref(group)  # So that `destroy_process_group` frees the store and its port.
+        self.channel = channel = Channel.of(group)
+        self.ranks = channel.ranks
+        self.name = self.run = ""
         self.may_be_read = True
+        self.by_clock = False
         self.pulse: Callable[[], object] = tuple
-        self.run = ""
-        self._channel = Channel.of(group)
-        self._calls = RollCalls(self._channel)
-        self.ranks = self._channel.ranks
-        self.reducer_name = name
-        self._backend = backend
-        self._ordinal = self._channel.count_reducer(name, is_attached=True)
+        self._reducer = (channel.prefix, channel.member, reducer)
+        self._is_store_only = backend == "gloo"
         self._collectives_before = collectives_so_far(group)
-        self._name = ""
         self._outer = ("", 0)  # Where the enclosing run stood when the last run began, and how many began there.
         self._runs = self._windows = self._plans = 0
-        self._is_running = False
+        self._goes_on = self._has_left = self._is_leaving = self._has_writer_run = False
         self._last_sent = Round("", 0)
         self._unsent: dict[SharedWindow, None] = {}
         self._told: tuple[object, float] = (None, 0)
+        self._leftovers: set[str] = set()
+        _attached[self._reducer] += 1
+        first_status = status_key(f"{reducer}/{_attached[self._reducer]}", channel.member)
+        channel.send(lambda connection: connection.set_once(first_status, json.dumps(Status()).encode()))
+        _open.add(self)
 
     @property
     def is_out_of_step(self) -> bool:
-        """Whether the last roll call failed. Most windows then go straight to the store."""
-        return self._calls.is_out_of_step
+        """Whether the last roll call was called off. Most windows then go straight to the store."""
+        return not self._collectives.verdict.in_step
 
-    def begin_run(self, within: str = "") -> None:
-        """Runs pair up by their order `within` the same place of another run, so that one too many offsets no later."""
-        if not self._name:
-            self._open()
+    def open(self) -> None:
+        if not self.name:
+            _numbered[self._reducer] += 1
+            self.name = f"{self._reducer[-1]}/{_numbered[self._reducer]}"
+            self.messages = Messages(self.channel, self.name, self._leftovers)
+            self._names = wire.Names(self.name, self._leftovers)
+            self._mailbox = Mailbox(self.name, self.channel.member, len(self.ranks), self._names, self._report_missing)
+            self._collectives = Collectives(self.group, self.channel, self._mailbox, self._names, self._is_store_only)
+
+    def begin_run(self, within: str = "", goes_on: bool = False) -> None:
+        """Runs pair up by their order `within` the same place of another run, so that one too many offsets no later.
+
+        It `goes_on` if its iterations carry on from an earlier run's, as those of later runs then may too.
+        """
+        self.open()
+        self._goes_on = goes_on and bool(self.run)
         if within:
             self._outer = (within, self._outer[1] + 1 if within == self._outer[0] else 1)
-            self.run = f"{self._name}/{zlib.crc32(within.encode()):x}.{self._outer[1]}"
+            self.run = f"{self.name}/{zlib.crc32(within.encode()):x}.{self._outer[1]}"
         else:
             self._runs += 1
-            self.run = f"{self._name}/{self._runs}"
+            self.run = f"{self.name}/{self._runs}"
         self._windows = self._plans = 0
-        self._is_running = True
         self._ticked_at = time.monotonic()
+        self.channel.in_a_run.add(self.name)
         start_ticking(self._tick, self.errors)
 
-    def close(self, pieces: list[Piece], iteration: int, *, is_last: bool, is_wanted: bool, waits: bool) -> Window:
-        """Send this rank's part. With `waits`, and on NCCL, it returns only after the roll call."""
+    def next_window(self, pieces: list[Piece], iteration: int, is_last: bool, is_wanted: bool) -> SharedWindow:
+        """Give it to `send` next."""
         self._windows += 1
         self._plans = 0
-        self._is_running = not is_last
         self._ticked_at = time.monotonic()
-        if is_last:
-            stop_ticking(self._tick)
-        window = SharedWindow(
-            pieces,
-            Round(self.run, self._windows, is_last),
-            iteration,
-            self.ranks,
-            self.ranks[self._channel.member],
-            self._on_wait,
-            self.settle,
-        )
-        window.is_wanted = is_wanted
-        collectives = collectives_so_far(self.group())
-        window.has_synced = collectives != self._collectives_before
-        self._unsent[window] = None
-        if self._collective.device == HOST or any(t.device != self._collective.device for t in window.tensors):
-            window.start_copy()
-        if self._collective.device == HOST:
-            self._close_on_host(window, waits)
-        else:
-            self._close_on_device(window, collectives)
+        window = self._new_window(pieces, Round(self.run, self._windows, is_last), iteration, is_wanted)
+        if self._goes_on:  # It must not move on to where the next run's windows will stand.
+            window.last_iteration = iteration + (not pieces)
         return window
+
+    def send(self, window: SharedWindow) -> None:
+        """Call it on the training thread. If there is a roll call, it waits for that."""
+        try:
+            self._collectives.attempt(window, self.may_be_read or window.is_wanted, self.by_clock, self.timeout)
+        finally:
+            if window.has_arrived():
+                self._last_sent = window.round
+            else:
+                window.start_copy()
+                window.is_known_late = self.is_out_of_step or self._mailbox.is_behind()
+                self._unsent[window] = None
+                self.channel.send(functools.partial(self._post, window=window), first=window.wait_for_device)
+            if window.round.is_last:
+                self.channel.in_a_run.discard(self.name)
+                stop_ticking(self._tick)
 
     def agree(self, plan: Any) -> Any:
         """The first rank's plan, or None if the ranks are out of step."""
         self._plans += 1
-        call = RollCall(f"{self.run}/{self._windows}/plan {self._plans}", self._patience(waits=True))
-        request = Request(self._channel.member, "plan", plan=plan)
-        deadline = time.monotonic() + call.patience
-        self._channel.send(lambda connection: self._attend(connection, call, request, deadline))
-        return self._calls.wait_for(call).plan
+        return self._collectives.agree(Round(f"{self.run}/{self._windows}/plan", self._plans), plan, self.timeout)
 
-    def rest(self) -> None:
-        self._channel.rest()
+    def share(self, iteration: int, content: Any, gathers: bool) -> dict[int, Any]:
+        """By their position in the group, what the ranks give in the same window at the same iteration."""
+        return self.messages.share(f"{self.run}/{self._windows}/{iteration}", content, gathers)
+
+    def has_seen_run_on(self, rank: int) -> bool:
+        return self._mailbox.absences.has_met or self._has_writer_run or rank not in self.ranks
+
+    def offer_run(self, writer: int, content: Any, first: Callable[[], object]) -> None:
+        """If the writing rank has never run this engine, tell it that the last run's window is in the store."""
+        run = self.run
+
+        def offer(connection: Connection) -> None:
+            status = read_status(connection, self.name, self.ranks.index(writer))
+            self._has_writer_run = bool(status and status.run)
+            if status and status.has_left and not status.run:
+                message = f"This engine has run here after rank {writer}, which writes, had closed its logger."
+                self.errors.report(
+                    ("ranks", self.name, "unwritten"), f"{message} So it isn't logged. Run it on every rank."
+                )
+            elif status and not status.run and connection.store.add(f"{run}/offers", 1) == 1:
+                self._leftovers.add(f"{run}/offers")
+                self.messages.put(connection, json.dumps([UNPAIRED_RUN, [run, content]]))
+
+        self.channel.send(offer, first)
+
+    def adopt_run(self, run: str) -> SharedWindow:
+        """The window of a run that another rank has offered. This rank adds nothing to it."""
+        window = self._new_window([], Round(run, 1, is_last=True), 0, is_wanted=True)
+        window.way = "store, since only other ranks ran it"
+        self._unsent[window] = None
+        self.channel.send(functools.partial(self._post, window=window))
+        return window
 
     def settle(self) -> None:
         """Wait for the windows that will be read. After an error the others may be anywhere, so not for long."""
-        if not self._name:
-            return
-        deadline = self._channel.closing_deadline()
-        self._attendance.is_closing = True
+        deadline = self.channel.closing_deadline()
+        self._mailbox.absences.is_closing = True
         for window in [*self._unsent, *self._mailbox.windows()]:
             if window.is_wanted and not window.wait_up_to(deadline - time.monotonic()):
-                self._leave_alone(window)
-        self._attendance.is_closing = False
+                window.deliver()
+        self._mailbox.absences.is_closing = False
 
     def leave(self) -> None:
-        """Tell the others that no more windows will come."""
-        self._is_running = False
-        stop_ticking(self._tick)
-        self._channel.count_reducer(self.reducer_name, is_attached=False)
-        self._channel.rest()
+        """Tell the others that no more windows will come. The last rank to leave deletes what is left in the store."""
+        self._begin_to_leave()
+        self.channel.in_a_run.discard(self.name)
+        wait_until(
+            lambda: not self._is_leaving or self._mailbox.has_work() or not self.channel.is_usable(), IN_STEP_SECONDS
+        )
+        self.channel.flush()
+
+    def _begin_to_leave(self) -> None:
+        if not self._has_left:
+            self._has_left = self._is_leaving = True
+            self.open()
+            stop_ticking(self._tick)
+            self.channel.send(lambda connection: self._tell(connection, self.run, at_once=True))
+            self.channel.send(lambda _: self.channel.poll(self._collect))
+            self.channel.flush()
+
+    def _has_store_work(self) -> bool:
+        return (self._is_leaving or self._mailbox.is_busy()) and self.channel.is_usable()
+
+    def _new_window(self, pieces: list[Piece], round: Round, iteration: int, is_wanted: bool) -> SharedWindow:
+        window = SharedWindow(pieces, round, iteration, self.ranks, self.channel.member)
+        window.is_wanted = is_wanted
+        window.has_synced = collectives_so_far(self.group()) != self._collectives_before
+        window.on_wait = self._on_wait
+        window.on_settle = self.settle
+        return window
 
     def _tick(self) -> None:
         """Between windows that are far apart, show that this rank is moving. It may be behind without knowing it."""
-        if time.monotonic() > self._ticked_at + self.timeout / _PULSES_PER_TIMEOUT and self._channel.is_usable():
+        if time.monotonic() > self._ticked_at + self.timeout / _PULSES_PER_TIMEOUT and self.channel.is_usable():
             self._ticked_at = time.monotonic()
-            run = self.run
-            self._channel.send(lambda connection: self._tell(connection, run))
-
-    def _open(self) -> None:
-        channel = self._channel
-        use = (channel.prefix, channel.member, self.reducer_name)
-        _uses[use] += 1
-        self._name = f"{self.reducer_name}/{_uses[use]}"
-        self._collective = Collective(channel, HOST if self._backend == "gloo" else buffer_device(self.group()))
-        self._attendance = Attendance(self._name, self.reducer_name, self._ordinal)
-        self._mailbox = Mailbox(channel.member, len(self.ranks), channel.names, self._attendance, self._report_missing)
-        channel.clients.add(self)
-
-    def _close_on_host(self, window: SharedWindow, waits: bool) -> None:
-        """Gloo's collective needs no place among the job's own, so the sender does all of it."""
-        call = RollCall(window.round.name, self._patience(waits))
-
-        def send(connection: Connection) -> None:
-            is_combined = False
-            if self._calls.is_due(window.round):
-                call.patience = self._patience(waits)  # An earlier window may have used some of it up by now.
-                packet = wire.pack([window.own_stats()])
-                self._call_roll(connection, call, window, packet, [window.round.is_last, "gloo"])
-                is_combined = self._combine(window, packet, call)
-            call.answered.open()
-            if not is_combined:
-                self._post(connection, window)
-            self._unsent.pop(window, None)
-
-        self._channel.send(send, first=window.wait_for_device)
-        if waits:
-            self._calls.wait_for(call)
-
-    def _close_on_device(self, window: SharedWindow, collectives: object) -> None:
-        """Two NCCL groups deadlock unless all ranks launch their collectives in one order.
-
-        So the training thread launches ours, and only if all ranks are at the same place among the job's own.
-        """
-        is_on_one_device = all(t.device == self._collective.device for t in window.tensors)
-        if is_on_one_device and self._calls.is_due(window.round) and self._channel.stuck_seconds() < IN_STEP_SECONDS:
-            call = RollCall(window.round.name, self._patience(waits=True))
-            packet = wire.pack(window.pieces)
-            place = [window.round.is_last, window.iteration, collectives]
-            self._channel.send(lambda connection: self._call_roll(connection, call, window, packet, place))
-            if self._calls.wait_for(call).in_step and call.connected.wait(self.timeout):
-                self._combine(window, packet, call)
-                self._channel.watch()
-        if window.has_arrived():
-            self._unsent.pop(window, None)
-        else:
-            window.start_copy()
-            window.mark_late()
-            self._channel.send(functools.partial(self._post, window=window), first=window.wait_for_device)
-
-    def _patience(self, waits: bool) -> float:
-        return self._calls.patience(waits, self.timeout)
-
-    def _combine(self, window: SharedWindow, packet: wire.Packet, call: RollCall) -> bool:
-        """Whether the other ranks have this one's part."""
-        if call.verdict.in_step and not call.verdict.digests:
-            window.deliver(Delivery(lambda: [fold_pieces([])] * len(self.ranks)))
-        elif call.verdict.in_step and self._collective.side_group_name:
-            try:
-                self._collective.run(window, packet, call.verdict, call.names, self.timeout)
-            except (RuntimeError, OSError) as error:
-                self._collective_failed(_brief(error))
-                return False
-        else:
-            return False
-        self._last_sent = window.round
-        return True
+            self.channel.send(functools.partial(self._tell, run=self.run))
 
     def _on_wait(self, window: SharedWindow) -> None:
-        """A reader can't count on threads that are stuck in the store."""
-        if self._channel.failure is not None:
-            self.on_failure(self._channel.failure)
-            self._leave_alone(window)
-        elif self._channel.stuck_seconds() > self.timeout + IN_STEP_SECONDS:
-            self._report("store", "The process that hosts the job's store, usually rank 0, is frozen.")
-            self._leave_alone(window)
-        elif window not in self._unsent:
-            self._channel.watch(at_once=window.is_urgent)
-
-    def _leave_alone(self, window: SharedWindow) -> None:
-        window.deliver(window.alone(self._channel.member, len(self.ranks)))
-
-    # These run in the sender's thread.
-
-    def _attend(self, connection: Connection, call: RollCall, request: Request, deadline: float) -> None:
-        self._calls.attend(connection, call, request, deadline)
-        self._attendance.has_met |= call.verdict.in_step
-        call.answered.open()
-
-    def _call_roll(
-        self, connection: Connection, call: RollCall, window: SharedWindow, packet: wire.Packet, place: Any
-    ) -> None:
-        channel = self._channel
+        """A reader can't count on threads that have failed, or are stuck in the store."""
+        error = self.channel.failure
+        if isinstance(error, HOST_IS_GONE):
+            cause = f"The process that hosts the job's store, usually rank 0, has ended or died ({_brief(error)})."
+        elif error:
+            cause = (
+                f"Combining a window failed. A store of your own needs append, check and compare_set ({_brief(error)})."
+            )
+        elif self.channel.stuck_seconds() > self.timeout + IN_STEP_SECONDS:
+            cause = "The process that hosts the job's store, usually rank 0, is frozen."
+        else:
+            self.channel.poll(self._collect)
+            return
         try:
-            channel.names.publish(connection, packet.names)
-            side_group = self._collective.side_group_name
-            request = Request(channel.member, place, window.iteration, packet.nbytes, list(packet.names), side_group)
-            self._attend(connection, call, request, window.began + call.patience)
-            if not call.verdict.in_step:
-                return
-            if self.may_be_read or window.is_wanted:
-                call.names = channel.names.look_up(connection, call.verdict.digests)
-            if call.verdict.digests:
-                self._connect(connection, call.verdict)
-            if window.round.is_last:
-                channel.rendezvous.leave(connection, call.name, IN_STEP_SECONDS)
+            self._report("store", cause)
         finally:
-            call.connected.open()
+            window.deliver()
 
-    def _connect(self, connection: Connection, verdict: Verdict) -> None:
-        try:
-            self._collective.connect(connection, verdict, self.timeout)
-        except (RuntimeError, OSError) as error:
-            message = f"The ranks couldn't connect for logging ({_brief(error)}), so their numbers take a slower way."
-            self.errors.report("side group", message, error)
+    # These run in the sender's and the collector's threads.
 
     def _post(self, connection: Connection, window: SharedWindow) -> None:
-        window.mark_late()
-        self._collective.distrust()
         if not self._mailbox.post(connection, window, self.may_be_read or window.is_wanted, self.timeout):
-            rank = self.ranks[self._channel.member]
             self._report(
                 "late",
-                f"This rank, rank {rank}, came after the others had stopped waiting for it, or has run this engine "
-                "less often than they have.",
+                f"This rank, rank {window.own_rank}, came after the others had stopped waiting for it, or has run this "
+                "engine less often than they have.",
             )
-            self._leave_alone(window)
-        self._last_sent = window.round
-        self._tell(connection, window.round.run, at_once=window.round.number == 1)
+            window.deliver()
+        if self.run:  # Else it has adopted another rank's run.
+            self._last_sent = window.round
+            self._tell(connection, window.round.run, at_once=window.round.number == 1)
         self._unsent.pop(window, None)
-        self._channel.watch(at_once=window.is_wanted)
+        if self._mailbox.is_busy():
+            self.channel.poll(self._collect)
 
     def _tell(self, connection: Connection, run: str, at_once: bool = False) -> None:
         pulse = [self.pulse(), self._windows]
         if at_once or (pulse != self._told[0] and time.monotonic() > self._told[1] + _SECONDS_BETWEEN_PULSES):
             self._told = (pulse, time.monotonic())
             sent = self._last_sent.number if self._last_sent.run == run else 0
-            self._attendance.tell(connection, self._channel.member, run, sent, pulse)
+            status = Status(run, sent, pulse, self._has_left and not self._unsent)
+            connection.store.set(status_key(self.name, self.channel.member), json.dumps(status))
 
-    # These are for the channel.
-
-    def is_running(self) -> bool:
-        return self._is_running
-
-    def is_busy(self) -> bool:
-        return bool(self._collective.in_flight) or (self._mailbox.is_busy() and self._channel.failure is None)
-
-    def tend(self) -> bool:
-        """Runs in the collector's thread. Gives whether a window was dealt with."""
-        if self.errors.attempt("Watching a collective", self._collective.is_overdue):
-            self._collective_failed(f"no end within {self.timeout:g} s")
-        moved: list[bool] = []
-        if self._mailbox.is_busy():
-            self._channel.on_collector(lambda connection: moved.append(self._mailbox.collect(connection, self.timeout)))
-        return any(moved)
-
-    def on_failure(self, error: Exception) -> None:
-        windows = [window for window in [*self._unsent, *self._mailbox.windows()] if not window.has_arrived()]
-        self._unsent = {}
-        self._calls.back_off_fully()
-        if any(window.is_wanted for window in windows):
-            self._collective.distrust()
-            if isinstance(error, (getattr(dist, "DistNetworkError", OSError), OSError)):
-                cause = "The process that hosts the job's store, usually rank 0, has ended or died"
-            else:
-                cause = "Combining a window failed. If the job's store is your own, it needs append and compare_set"
-            self._report("store", f"{cause} ({_brief(error)}).")
-        for window in windows:
-            self._leave_alone(window)
-
-    def _collective_failed(self, how: str) -> None:
-        # The abort comes last, since it frees readers who may then close the logger before a strict error is held.
-        try:
-            self._report("collective", f"A rank died or stalled in the middle of combining a window ({how}).")
-        finally:
-            self._collective.abort()
+    def _collect(self, connection: Connection) -> bool | None:
+        if self._is_leaving and not self._unsent and not self._mailbox.has_work():
+            keys = [*self._mailbox.leftovers(connection), *self._leftovers, status_key(self.name, self.channel.member)]
+            delete_once_all_have_left(connection, self.name, keys, len(self.ranks))
+            self._is_leaving = False
+        return self._mailbox.collect(connection, self.timeout) if self._mailbox.is_busy() else None
 
     def _report_missing(self, missing: dict[int, Absence]) -> None:
         for absence in dict.fromkeys(missing.values()):
             ranks = [self.ranks[member] for member in sorted(missing) if missing[member] is absence]
             message = absence.value.format(who=rank_names(ranks), timeout=self.timeout)
             # One mistake, such as a rank guard, concerns all of the logger's engines.
-            self._report(tuple(ranks), message, of="" if absence is Absence.NOT_ATTACHED else self._name)
+            self._report(tuple(ranks), message, of="" if absence is Absence.NOT_ATTACHED else self.name)
 
     def _report(self, subject: Any, what: str, of: str | None = None) -> None:
         effect = "Training goes on, and windows are marked partial while this lasts. Look at that rank's output."
-        self.errors.report(("ranks", self._name if of is None else of, subject), f"{what} {effect}")
+        self.errors.report(("ranks", self.name if of is None else of, subject), f"{what} {effect}")
 
 
 def _brief(error: Exception) -> str:
     return describe(error).partition("\n")[0][:200]
+
+
+@at_exit.after_the_loggers
+def _leave_all() -> None:
+    exchanges = [exchange for exchange in list(_open) if exchange.channel.is_usable()]
+    for exchange in exchanges:
+        exchange._begin_to_leave()
+    for exchange in exchanges:
+        exchange.settle()
+    wait_until(lambda: not any(exchange._has_store_work() for exchange in exchanges), IN_STEP_SECONDS)

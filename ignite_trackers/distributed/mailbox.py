@@ -1,4 +1,4 @@
-"""Ranks that are out of step leave their parts of a window in the store, where those that read it fetch them.
+"""The way through the store: each rank leaves its part of a window there, and those that read the window fetch them.
 
 {run}/{number}/{rank}      a part, or a mark that the readers have given up on it. Whichever is set first stays.
 {run}/{number}/released    how many ranks are done with the window. The last of them deletes its keys.
@@ -15,13 +15,15 @@ import numpy as np
 
 from ignite_trackers.core.device import Array
 from ignite_trackers.distributed import wire
-from ignite_trackers.distributed.attendance import Absence, Attendance
-from ignite_trackers.distributed.rendezvous import keys_of_round
-from ignite_trackers.distributed.store import Connection
-from ignite_trackers.distributed.window import IN_STEP_SECONDS, Delivery, Parts, Round, SharedWindow
+from ignite_trackers.distributed.absence import Absence, Absences
+from ignite_trackers.distributed.roll_call import keys_of_roll_call
+from ignite_trackers.distributed.store import IN_STEP_SECONDS, Connection
+from ignite_trackers.distributed.window import Arrival, Round, SharedWindow
+from ignite_trackers.windows.stats import MetricStats
 
 _GIVEN_UP = b"given up"
 _ITERATION_BYTES = 8
+_ENDS_THE_RUN = 2**32  # Added to the count of releases by each rank for which the window is the last.
 # A window that a missing rank never releases is deleted once it is older than the timeout and beyond these limits.
 _MOST_KEPT = 1000
 _MOST_KEPT_BYTES = 2**25
@@ -40,7 +42,7 @@ class _Expected:
 
 
 class Mailbox:
-    """One rank's side of the late windows of one exchange. One thread posts, and another collects.
+    """One rank's side of one exchange. The sender posts, and the collector fetches.
 
     Args:
         on_missing: called with the members that a window lacks, and why.
@@ -48,18 +50,18 @@ class Mailbox:
 
     def __init__(
         self,
+        exchange: str,
         member: int,
         size: int,
         names: wire.Names,
-        attendance: Attendance,
         on_missing: Callable[[dict[int, Absence]], None],
     ) -> None:
-        self._name = attendance.exchange
+        self.absences = Absences(exchange)
+        self._name = exchange
         self._last_released: tuple[bytes | None, float] = (None, time.monotonic())
         self._member = member
         self._size = size
         self._names = names
-        self._attendance = attendance
         self._on_missing = on_missing
         self._expected: deque[_Expected] = deque()
         self._unreleased: deque[tuple[float, list[str]]] = deque()
@@ -69,10 +71,16 @@ class Mailbox:
     def windows(self) -> list[SharedWindow]:
         return [expected.window for expected in list(self._expected)]
 
+    def has_work(self) -> bool:
+        return len(self._expected) > 1 or any(window.is_wanted for window in self.windows())
+
     def is_busy(self) -> bool:
-        if len(self._expected) > 1 or self._lingering is not None:
-            return True
-        return any(window.is_wanted for window in self.windows())
+        return self.has_work() or self._lingering is not None
+
+    def is_behind(self) -> bool:
+        """Whether an earlier window is late."""
+        oldest = self.windows()[:1]
+        return any(window.is_wanted and time.monotonic() > window.began + IN_STEP_SECONDS for window in oldest)
 
     def post(self, connection: Connection, window: SharedWindow, may_be_read: bool, timeout: float) -> bool:
         """False if the others have already given up on this rank's part."""
@@ -80,20 +88,32 @@ class Mailbox:
         packet = wire.pack([window.own_stats()])
         self._names.publish(connection, packet.names)
         data = window.iteration.to_bytes(_ITERATION_BYTES, "little", signed=True) + packet.head
-        keys = [f"{round.name}/{self._member}", f"{round.name}/released", *keys_of_round(round.name)]
-        is_accepted = connection.set_once(keys[0], data) != _GIVEN_UP
+        part = f"{round.name}/{self._member}"
+        is_accepted = connection.set_once(part, data) != _GIVEN_UP
+        self.keep_track_of(part, f"{round.name}/released", *keys_of_roll_call(round.name))
         if round.is_last:
-            keys.append(f"{round.run}/end/{self._member}")
-            connection.store.set(keys[-1], str(round.number))
+            connection.store.set(f"{round.run}/end/{self._member}", str(round.number))
+            self.keep_track_of(f"{round.run}/end/{self._member}")
         if round.run not in self._runs[-1:]:
             self._runs = [*self._runs[-_MOST_KEPT:], round.run]
         if may_be_read and is_accepted:
             self._expected.append(_Expected(window, deque(m for m in range(self._size) if m != self._member)))
         else:
-            self._release(connection, round)
-        self._unreleased.append((time.monotonic(), keys))
+            self.release(connection, round)
         self._tidy(connection, min(_MOST_KEPT, _MOST_KEPT_BYTES // (len(data) * self._size)), timeout)
         return is_accepted
+
+    def keep_track_of(self, *keys: str) -> None:
+        """For keys that may never be released by all ranks. Once the first of them is gone, the others are too."""
+        self._unreleased.append((time.monotonic(), list(keys)))
+
+    def leftovers(self, connection: Connection) -> list[str]:
+        """For a rank that leaves: its keys that are still there."""
+        while self._expected:
+            self.release(connection, self._expected[0].window.round)
+            self._expected.popleft().window.deliver()
+        left = [keys for _, keys in self._unreleased if connection.peek(keys[0])]
+        return [f"{self._name}/released", *itertools.chain(*left)]
 
     def _tidy(self, connection: Connection, most_kept: int, timeout: float) -> None:
         """Delete old keys, unless other ranks still release windows: then they are behind, and may need them."""
@@ -101,12 +121,11 @@ class Mailbox:
             posted_at, keys = self._unreleased[0]
             if time.monotonic() < posted_at + timeout:
                 return
-            if len(keys) > 1 and connection.peek(keys[1]) is None:  # All ranks have released it.
-                keys = keys[-1:]
-            elif len(keys) > 1 and self._is_anyone_behind(connection, timeout):
+            is_there = connection.peek(keys[0]) is not None
+            if is_there and self._is_anyone_behind(connection, timeout):
                 return
             self._unreleased.popleft()
-            connection.delete(*keys)
+            connection.delete(*keys if is_there else ())
 
     def _is_anyone_behind(self, connection: Connection, timeout: float) -> bool:
         """Windows are released in order, so the progress of the slowest rank shows in the last that was."""
@@ -127,11 +146,11 @@ class Mailbox:
                 return False
         elif len(self._expected) == 1 and not window.has_arrived():  # The latest may yet be asked for.
             return False
-        self._release(connection, window.round)
+        self.release(connection, window.round)
         if window.round.is_last and self._member == 0 and not expected.missing:
             self._lingering = (f"{window.round.name}/released", time.monotonic() + IN_STEP_SECONDS)
         self._expected.popleft()
-        window.deliver(window.alone(self._member, self._size))
+        window.deliver()
         return True
 
     def _linger(self, connection: Connection) -> None:
@@ -146,7 +165,7 @@ class Mailbox:
             if not self._fetch(connection, expected, member):
                 later_runs = [*itertools.takewhile(window.round.run.__ne__, reversed(self._runs))]
                 number = window.round.number + len(expected.packets[member])
-                absence = self._attendance.judge(connection, member, window, number, later_runs, timeout)
+                absence = self.absences.judge(connection, member, window, number, later_runs, timeout)
                 if absence is None:
                     return False
                 if not self._fetch(connection, expected, member, giving_up=absence):
@@ -172,11 +191,11 @@ class Mailbox:
                     return False
                 data = self._give_up(connection, key, giving_up)
             if data == _GIVEN_UP:
-                expected.missing[member] = giving_up or self._attendance.likely_cause(member)
-                self._attendance.give_up(member, expected.missing[member])
+                expected.missing[member] = giving_up or self.absences.likely_cause(member)
+                self.absences.give_up(member, expected.missing[member])
                 break
             giving_up = None
-            self._attendance.has_answered(member)
+            self.absences.has_answered(member)
             iteration = int.from_bytes(data[:_ITERATION_BYTES], "little", signed=True)
             expected.iteration = max(expected.iteration, iteration)
             packets.append(np.frombuffer(data, np.uint8, offset=_ITERATION_BYTES))
@@ -186,7 +205,7 @@ class Mailbox:
         """The mark makes all readers agree, and keeps a rank that is a whole run behind from mixing up two runs."""
         if absence in (Absence.NOT_ATTACHED, Absence.LEFT):
             return connection.peek(key) or _GIVEN_UP
-        self._unreleased.append((time.monotonic(), [key]))
+        self.keep_track_of(key)
         return connection.set_once(key, _GIVEN_UP)
 
     def _deliver(self, connection: Connection, expected: _Expected, timeout: float) -> bool:
@@ -198,21 +217,27 @@ class Mailbox:
         if names is None:  # The rank that was to store them has died.
             expected.missing.update(dict.fromkeys(packets, Absence.SILENT))
             names = {}
-        own = expected.window
-        member = self._member
+        missing = expected.missing
 
-        def read() -> Parts:
-            parts = {each: wire.unpack(packets[each], names) for each in packets if each not in expected.missing}
-            return [own.own_stats() if each == member else parts.get(each) for each in range(self._size)]
+        def read() -> dict[int, MetricStats]:
+            return {member: wire.unpack(packets[member], names) for member in packets if member not in missing}
 
         if expected.missing:
             self._on_missing(expected.missing)
         # Only a last window reaches beyond this rank's own iterations.
-        expected.window.deliver(Delivery(read), expected.iteration if expected.window.round.is_last else 0)
+        expected.window.deliver(Arrival(read), expected.iteration if expected.window.round.is_last else 0)
         return True
 
-    def _release(self, connection: Connection, round: Round) -> None:
-        if connection.store.add(f"{round.name}/released", 1) == self._size:
-            parts = [f"{round.name}/{member}" for member in range(self._size)]
-            connection.delete(*parts, *keys_of_round(round.name), f"{round.name}/released")
+    def release(self, connection: Connection, round: Round, has_parts: bool = True) -> None:
+        """Each rank does so once for each round, also after a collective, when there are only the roll call's keys."""
+        last_for, count = divmod(
+            connection.store.add(f"{round.name}/released", 1 + round.is_last * _ENDS_THE_RUN), _ENDS_THE_RUN
+        )
+        if count < self._size:
+            return
+        connection.delete(*keys_of_roll_call(round.name), f"{round.name}/released")
+        if has_parts:
+            connection.delete(*(f"{round.name}/{member}" for member in range(self._size)))
             connection.store.set(f"{self._name}/released", round.name)
+        if has_parts and last_for == self._size:
+            connection.delete(*(f"{round.run}/end/{member}" for member in range(self._size)))

@@ -41,7 +41,9 @@ def _digest(keys: Keys) -> str:
 
 def pack(pieces: Sequence[Piece]) -> Packet:
     """Tensors stay on their device, which must be the same for all."""
-    pieces = [piece for piece in pieces if piece.keys]
+    on_device = [piece for piece in pieces if any(isinstance(array, torch.Tensor) for array in piece[1:])]
+    folded = fold_pieces([piece for piece in pieces if not any(piece is other for other in on_device)])
+    pieces = [piece for piece in (folded, *on_device) if piece.keys]
     arrays = [array for piece in pieces for array in piece[1:]]
     on_host: list[Any] = [array for array in arrays if isinstance(array, np.ndarray)]
     tensors = [array for array in arrays if isinstance(array, torch.Tensor)]
@@ -84,16 +86,23 @@ _parse = functools.lru_cache(maxsize=256)(json.loads)
 
 
 class Names:
-    """The keys behind the digests that this process has met lately."""
+    """The keys behind the digests that one exchange has met lately.
 
-    def __init__(self) -> None:
+    Args:
+        leftovers: gains the keys of the store that this rank makes.
+    """
+
+    def __init__(self, exchange: str, leftovers: set[str]) -> None:
+        self._prefix = f"{exchange}/names"
+        self._leftovers = leftovers
         self._known: dict[str, Keys] = {}
 
     def publish(self, connection: Connection, names: Mapping[str, Keys]) -> None:
         for digest, keys in names.items():
             if digest not in self._known:
-                if connection.store.add(f"names/{digest}/ranks", 1) == 1:
-                    connection.store.set(f"names/{digest}", json.dumps(keys))
+                if connection.store.add(f"{self._prefix}/{digest}/ranks", 1) == 1:
+                    connection.store.set(f"{self._prefix}/{digest}", json.dumps(keys))
+                    self._leftovers.update([f"{self._prefix}/{digest}", f"{self._prefix}/{digest}/ranks"])
                 self._remember(digest, keys)
 
     def look_up(self, connection: Connection, digests: Iterable[str]) -> dict[str, Keys] | None:
@@ -102,7 +111,7 @@ class Names:
         for digest in digests:
             keys = self._known.get(digest)
             if keys is None:
-                if (text := connection.peek(f"names/{digest}")) is None:
+                if (text := connection.peek(f"{self._prefix}/{digest}")) is None:
                     return None
                 keys = tuple(MetricKey(*key) for key in json.loads(text))
                 self._remember(digest, keys)

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ignite_trackers.core.device import is_capturing
+
 _MOST_WRAPPERS = 8
 
 
@@ -72,7 +74,8 @@ class LearningRates:
 
 
 def _note_rates(used: dict[str, Any], prefix: str, optimizer: Any, args: Any, kwargs: Any) -> None:
-    used[prefix] = [_rate_and_scale(group) for group in optimizer.param_groups]
+    # The replays of a CUDA graph run no hook, so from its capture on the rates are read when they are written.
+    used[prefix] = [] if is_capturing() else [_rate_and_scale(group) for group in optimizer.param_groups]
 
 
 def _rate_and_scale(group: Mapping[str, Any]) -> tuple[Any, Any]:

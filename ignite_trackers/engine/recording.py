@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ignite_trackers.core.device import is_capturing
 from ignite_trackers.core.errors import describe
 from ignite_trackers.engine import running
 from ignite_trackers.engine.context import context_of
@@ -13,6 +14,8 @@ from ignite_trackers.engine.reducer import ensure_reducer
 from ignite_trackers.windows.observations import Observations
 from ignite_trackers.windows.parser import REDUCTIONS
 from ignite_trackers.windows.stats import MetricKey
+
+_OPERATOR = "ignite_trackers::record"
 
 # A mean leaves the choice to the reducer's `reductions`.
 _GROUPS = {
@@ -78,7 +81,7 @@ def _observe(section: str, key: str, value: Any, weight: Any, reduction: str) ->
     context = context_of(engine)
     with context.lock:
         ensure_reducer(engine)
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if is_capturing():
             context.errors.report_value(key, "a CUDA graph replays no Python. Record its output after the replay")
             return
         observations = context.observations = context.observations or Observations()
@@ -127,6 +130,15 @@ def _as_tensor(value: Any) -> Any:
     return torch.as_tensor(value) if isinstance(value, np.ndarray) else torch.scalar_tensor(value, dtype=torch.float64)
 
 
+def _while_compiling(*_: Any) -> None:
+    """Keep the operator out of CUDA graphs, which replay no Python. Inductor misses the tag of one that has effects."""
+    from torch._inductor import config
+
+    listed = getattr(config, "custom_should_partition_ops", [_OPERATOR])
+    if _OPERATOR not in listed:
+        config.custom_should_partition_ops = [*listed, _OPERATOR]
+
+
 def _define_operator() -> Any:
     # Only this private call keeps an operator without a result from being dropped as dead code.
     from torch._higher_order_ops import effects
@@ -135,7 +147,7 @@ def _define_operator() -> Any:
     tags = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
     library.define("record(str section, str key, Tensor value, Tensor? weight, str reduction) -> ()", tags=tags)
     library.impl("record", _observe, "CompositeExplicitAutograd")
-    torch.library.register_fake("ignite_trackers::record", lambda *_: None, lib=library)
+    torch.library.register_fake(_OPERATOR, _while_compiling, lib=library)
     effects._register_effectful_op(torch.ops.ignite_trackers.record.default, effects._EffectType.ORDERED)
     return library
 

@@ -8,9 +8,8 @@ from ignite.engine import Engine, Events, State
 
 from ignite_trackers.core.device import peak_gpu_bytes
 from ignite_trackers.core.ranks import global_rank, resolve_group
-from ignite_trackers.core.threads import Job
+from ignite_trackers.core.threads import Job, wait_until
 from ignite_trackers.distributed.exchange import Exchange
-from ignite_trackers.distributed.schedule import TimeSchedule
 from ignite_trackers.engine import running
 from ignite_trackers.engine.attachment import RUN_ENDS, AnyEvents, Order, counts_iterations, each_event, step_name
 from ignite_trackers.engine.checkpoint import SavedWindows, restore_totals
@@ -21,8 +20,10 @@ from ignite_trackers.engine.reducer_options import (
     check_launch,
     check_numbers,
     check_padding,
+    check_resume,
     check_views,
 )
+from ignite_trackers.engine.schedule import TimeSchedule
 from ignite_trackers.engine.subscriptions import Subscriptions
 from ignite_trackers.windows.accumulator import MetricAccumulator
 from ignite_trackers.windows.batches import BatchSizes, weigh
@@ -110,7 +111,10 @@ class Reducer:
         elif context.exchange is None or context.exchange.group() is not group:
             context.exchange = Exchange(self._name, group, options.timeout, self._errors, options.backend)
             context.exchange.may_be_read = self.role == BY_USER
+            context.exchange.by_clock = self._every_secs is not None
             context.exchange.pulse = running.pulse
+            if options.name:  # Then it pairs by the order of attaching, whether or not it runs on every rank.
+                context.exchange.open()
 
     def _begin_run(self, engine: Engine) -> None:
         context = self._context
@@ -134,7 +138,7 @@ class Reducer:
         self._join_group()
         if exchange := context.exchange:
             exchange.errors = errors
-            exchange.begin_run(within=running.place_of_enclosing_run(engine))
+            exchange.begin_run(running.place_of_enclosing_run(engine), goes_on=0 < self._last_iteration <= iteration)
             if errors.strict or global_rank() == exchange.ranks[0]:
                 check_padding(engine, self.by_iteration, errors)
         elif not self._options.local:
@@ -211,10 +215,11 @@ class Reducer:
         self._close(engine, iteration, is_last=True)
         foreground_sink.write_finished()
         # A moment for the monitors, so that their findings are there when `run` returns. Only `strict` waits for a GPU.
-        if self._options.strict and self._context.pipeline.has_all_windows():
-            self._context.pipeline.drain(self._errors)
+        pipeline = self._context.pipeline
+        if self._options.strict and pipeline.has_all_windows():
+            pipeline.drain(self._errors)
         elif self._options.strict or self._is_latest_ready():
-            self._context.pipeline.drain(self._errors, _SECONDS_FOR_MONITORS)
+            wait_until(pipeline.is_idle, _SECONDS_FOR_MONITORS)
         self._errors.raise_held()
 
     def _after_run(self, _: object = None) -> None:
@@ -259,15 +264,14 @@ class Reducer:
         is_asked_for = is_last and self.role == BY_USER
         if is_asked_for and self._latest_with_values and not self._open:
             self._latest_with_values.want()
+        window = exchange.next_window(self._open.pieces(), iteration, is_last, is_read or is_asked_for)
+        try:
+            exchange.send(window)
+        finally:  # Also after Ctrl-C, since the other ranks have its numbers.
+            self._publish(window, is_read, is_last)
         # Within another run, training goes on at once. Else the program may exit next, so the window has to leave.
-        may_exit = is_last and not running.place_of_enclosing_run(engine)
-        waits = may_exit or (self._schedule is not None and not is_last)
-        window = exchange.close(
-            self._open.pieces(), iteration, is_last=is_last, is_wanted=is_read or is_asked_for, waits=waits
-        )
-        self._publish(window, is_read, is_last)
-        if may_exit:
-            exchange.rest()
+        if is_last and not running.place_of_enclosing_run(engine):
+            exchange.channel.flush()
 
     def _own_window(self, iteration: int) -> Window | None:
         if not self._open:
@@ -323,6 +327,7 @@ class Reducer:
     def _check(self, window: Window) -> None:
         # One rank warns for all, but an error is raised on each.
         if window.is_read and (self._errors.strict or window.is_reporting_rank):
+            check_resume(window)
             check_numbers(window, self._options.name, self._errors)
             if self._subscriptions.views:
                 check_views(window, self._errors)
@@ -339,12 +344,10 @@ class Reducer:
         if self._restored:
             return self._restored.to_state()
         self._context.finish_handing_over()
-        if self._is_running:
-            self._add_last_measurements(self.attachment.engine(), "before_save")
-            window = self._open.stats()
-        else:
-            window = [self._cut_short.own_stats()] if self._cut_short and self._cut_short.own_keys else []
-        return SavedWindows.of(self._context, self._last_iteration, window, self._is_running).to_state()
+        if not self._is_running:
+            return SavedWindows.after_a_run(self._context, self._last_iteration, self._cut_short).to_state()
+        self._add_last_measurements(self.attachment.engine(), "before_save")
+        return SavedWindows.in_a_run(self._context, self._last_iteration, self._open.stats(), self.is_read()).to_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._restored = SavedWindows.from_state(state)
@@ -352,7 +355,7 @@ class Reducer:
     def reopens_window(self, engine: Engine) -> bool:
         """Whether the iteration that has just begun continues a window from a checkpoint."""
         saved = self._restored
-        if not (saved and saved.open and saved.iteration == engine.state.iteration - 1):
+        if not (saved and saved.own_part(self._context) and saved.iteration == engine.state.iteration - 1):
             return False
         # Ignite doesn't fire EPOCH_COMPLETED again for an epoch whose last iteration was checkpointed.
         epoch_length = engine.state.epoch_length
@@ -372,14 +375,13 @@ class Reducer:
         has_seen_the_start = self._last_iteration > 0 or self._began_at == 0
         if not saved and has_seen_the_start and left_out and engine.state.iteration == left_out + 1:
             return
-        is_alone = context.exchange is None
-        reopens = self.reopens_window(engine) and is_alone
+        reopens = self.reopens_window(engine)
         restore_totals(context, saved, engine.state.iteration - 1, reopens)
         context.fed_early = -1
         if saved:
             self._open.clear()
-            if is_alone and saved.iteration == engine.state.iteration - 1:
-                self._open.include(saved.open if reopens else [])
+            if saved.iteration == engine.state.iteration - 1:
+                self._open.include(saved.own_part(context) if reopens else [])
                 saved.restore_unread(context)
             self._restored = None
 

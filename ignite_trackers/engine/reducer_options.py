@@ -8,13 +8,14 @@ import torch.distributed as dist
 from ignite.engine import Engine
 
 from ignite_trackers.core.checks import check_function, check_name, check_seconds
-from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.errors import ErrorReporter, announce
 from ignite_trackers.core.ranks import is_distributed, launch
 from ignite_trackers.diagnosis.losses import is_gradient_norm
 from ignite_trackers.windows.batches import padding_sampler
 from ignite_trackers.windows.outputs import OutputTransform
 from ignite_trackers.windows.parser import Reductions
 from ignite_trackers.windows.stats import COUNT
+from ignite_trackers.windows.totals import RESTORED, ranks_without_their_numbers
 from ignite_trackers.windows.window import Window
 
 
@@ -99,4 +100,13 @@ def check_padding(engine: Engine, by_iteration: bool, errors: ErrorReporter) -> 
             f"DistributedSampler pads {size:,} samples to {sampler.total_size:,}, so {sampler.total_size - size} "
             "of them are counted twice in this evaluation. For exact results use "
             "sampler=range(rank, len(dataset), world_size): the reducer takes uneven shards.",
+        )
+
+
+def check_resume(window: Window) -> None:
+    if window.section(RESTORED.section) and (short := ranks_without_their_numbers(window)):
+        announce(
+            f"The checkpoint lacked the open window of {short} of {len(window.ranks)} ranks, so the means at iteration "
+            f"{window.iteration} have only their iterations since the resume. To keep all, call the logger's "
+            "state_dict and load_state_dict on every rank, as Ignite's Checkpoint does."
         )

@@ -24,6 +24,19 @@ class Subscriber(BaseHandler):
         raise NotImplementedError
 
 
+class RisingSteps:
+    """A run's last window may move on to where another rank ended. The next run's must not fall back behind it."""
+
+    def __init__(self) -> None:
+        self.last_iteration = 0  # This rank's own, kept by the training thread.
+        self._last_step = 0
+
+    def after_the_last(self, step: int) -> int:
+        """For the pipeline."""
+        self._last_step = max(step, self._last_step + 1)
+        return self._last_step
+
+
 class Subscription:
     """What one handler has yet to write to one logger.
 
@@ -41,6 +54,7 @@ class Subscription:
         self.notes: dict[str, Any] = {}
         self.findings: list[dict[str, Any]] = []
         self._last_added: Window | None = None
+        self.steps = RisingSteps()
         self._taker: object = None
         self.begin_run()
 
@@ -89,6 +103,8 @@ class Subscriptions:
         self.views = {}
         for subscription in self.all():
             subscription.begin_run()
+            if engine.state.iteration < subscription.steps.last_iteration:
+                subscription.steps = RisingSteps()
         for event, handler, args in attached_handlers(engine):
             if isinstance(handler, Subscriber) and args:
                 handler.subscribe(engine, args[0], event)

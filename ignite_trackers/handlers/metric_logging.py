@@ -1,6 +1,7 @@
 """The handler for losses, metrics, learning rates and timings."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -17,7 +18,7 @@ from ignite_trackers.engine.optimizers import LearningRates, as_optimizers
 from ignite_trackers.engine.reducer import FOR_MONITORS, Reducer, reducer_of
 from ignite_trackers.engine.state import state_metrics, state_times
 from ignite_trackers.engine.steps import StepTransform, step_for
-from ignite_trackers.engine.subscriptions import Subscriber, Subscription
+from ignite_trackers.engine.subscriptions import RisingSteps, Subscriber, Subscription
 from ignite_trackers.handlers.stock_sinks import sink_of
 from ignite_trackers.handlers.window_record import CurrentValues, Derived, add_monitor_values, record_jobs
 from ignite_trackers.windows.means import Means
@@ -133,6 +134,24 @@ class MetricLoggingHandler(Subscriber):
             pending = self._new_record(sink, step_for(engine, event, self.global_step_transform, sink.errors))
             self._submit(context, subscription, pending, None, has_step=False)
 
+    def write_adopted(self, context: EngineContext, sink: Sink, window: Window, step: int, metrics: Any) -> None:
+        """Write a run that only other ranks have made, with the `metrics` that one of them had in its state."""
+        pending = self._new_record(sink, step)
+        pending.add("", metrics)
+        pending.leave_to(context.pipeline)
+        subscription = Subscription(weakref.ref(self), self.tag, sink)
+        subscription.add(window)
+        add_window = functools.partial(self._add_means, pending, "", set(), None)
+        context.pipeline.submit(record_jobs(context, subscription, pending, add_window, self.derived))
+        sink.submit(pending)
+
+    def record_of_state(self, engine: Engine, step: int, errors: ErrorReporter) -> PendingRecord:
+        """With only what it would log of `state.metrics`."""
+        pending = PendingRecord(step, errors, self.tag, self._exclude, self._class_names)
+        pending.add(f"metrics-{self.tag}/", state_metrics(engine, engine.state.metrics, self._metric_names))
+        pending.seal()
+        return pending
+
     def _write_current(
         self, engine: Engine, sink: Sink, event: Event, reducer: Reducer | None, subscription: Subscription | None
     ) -> None:
@@ -180,13 +199,17 @@ class MetricLoggingHandler(Subscriber):
             subscription.metrics_written = dict(state.metrics)
             subscription.last_iteration = state.iteration
         if windows:
+            if state.iteration < subscription.steps.last_iteration:  # Training has gone back.
+                subscription.steps = RisingSteps()
+            subscription.steps.last_iteration = state.iteration
+            steps = subscription.steps if has_own_step and context.exchange else None
             view = context.subscriptions.view_of(self) if context.subscriptions else ""
             recorded = set(context.recorded) if view else set()
             self._submit(
                 context,
                 subscription,
                 pending,
-                functools.partial(self._add_means, pending, view, recorded, has_own_step),
+                functools.partial(self._add_means, pending, view, recorded, steps),
             )
         if current is not pending and current:
             self._submit(context, subscription, current, None)
@@ -286,11 +309,16 @@ class MetricLoggingHandler(Subscriber):
             pending.add(f"{section}-{self.tag}/", {key: means[key] for key in means if (section, key) in recorded})
 
     def _add_means(
-        self, pending: PendingRecord, view: str, recorded: set[tuple[str, str]], has_own_step: bool, window: Window
+        self,
+        pending: PendingRecord,
+        view: str,
+        recorded: set[tuple[str, str]],
+        steps: RisingSteps | None,
+        window: Window,
     ) -> Means:
         tag = self.tag
-        if has_own_step:  # It has moved on if another rank turned out to have more batches.
-            pending.record.step = window.iteration
+        if steps:  # The window has moved on if another rank turned out to have more batches.
+            pending.record.step = steps.after_the_last(window.iteration)
         if self.log_loss:
             pending.add(f"loss-{tag}/", window.section("loss", view))
             ranges = {}

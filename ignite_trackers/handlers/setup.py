@@ -198,6 +198,7 @@ def setup_tracking(
         attachments.keep(monitor.attach(trainer))
     for tag, evaluator in list(engines.items())[1:]:
         _attach_evaluator(logger, evaluator, reducer_options[tag], handlers[tag])
+        attachments.cover_other_ranks(evaluator, handlers[tag][0], rank, lambda: trainers_step(trainer, None))
         for monitor in monitors:
             if (watching := monitor.on_evaluator(trainer, tag, evaluator)) is not None:
                 attachments.keep(watching)

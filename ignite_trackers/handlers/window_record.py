@@ -102,6 +102,8 @@ def record_jobs(
         if add_window and windows[-1].is_read and (merged := Window.of_several(windows)).keys:
             window = merged
             for_derived = add_window(window)
+            if window.way:
+                notes["combined_by"] = window.way
             for values in window.monitor_values.values():
                 add_monitor_values(pending, values)
 

@@ -158,9 +158,11 @@ def combine(stats: Mapping[str, list[MetricStats]], timeout: float) -> Window | 
     exchange = _exchanges[0]
     exchange.timeout = timeout
     exchange.begin_run()
-    result = exchange.close(pieces, 0, is_last=True, is_wanted=True, waits=True).read()
-    exchange.rest()
-    return result
+    shared = exchange.next_window(pieces, 0, is_last=True, is_wanted=True)
+    exchange.send(shared)
+    shared.read()
+    exchange.channel.flush()
+    return shared
 
 
 def synchronize(meters: Mapping[str, Any], timeout: float) -> None:

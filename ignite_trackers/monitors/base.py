@@ -12,7 +12,7 @@ from ignite_trackers.core.finding import Finding, finding_line
 from ignite_trackers.core.formatting import storable
 from ignite_trackers.core.ranks import global_rank
 from ignite_trackers.core.threads import start_ticking, stop_ticking
-from ignite_trackers.distributed.board import Board
+from ignite_trackers.distributed.messages import Messages
 from ignite_trackers.engine.attachment import RUN_ENDS, Attachment, Order, check_engine
 from ignite_trackers.engine.context import EngineContext, context_of, new_attachment
 from ignite_trackers.engine.monitor_hooks import MonitorHooks, overrides, shown
@@ -44,7 +44,7 @@ class Monitor(MonitorHooks):
     findings: list[Finding]
     _reported: set[Any]
     _context: EngineContext | None = None
-    _listening: Board | None = None
+    _listening: Messages | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Sets up the state here, so that a subclass need not call `super().__init__()`."""
@@ -143,26 +143,25 @@ class Monitor(MonitorHooks):
 
     def send_to_readers(self, content: Any) -> None:
         """Send a rare message, which JSON can hold, to `on_rank_message` on the ranks that read the windows."""
-        if (exchange := self._context and self._context.exchange) and (group := exchange.group()):
-            Board.of(group).post(self._topic(exchange.reducer_name), content)
+        if self._context and (exchange := self._context.exchange) and exchange.name:
+            exchange.messages.send(self._topic(), content)
 
-    def _topic(self, reducer_name: str) -> str:
-        """By the class that has the hook, since another rank may have a subclass."""
-        return f"{reducer_name} {type(self).on_rank_message.__qualname__}"
+    def _topic(self) -> str:
+        """The class that has the hook, since another rank may have a subclass."""
+        return type(self).on_rank_message.__qualname__
 
     def _start_background_hooks(self, engine: Engine) -> None:
         context = context_of(engine)
         if overrides(self, "on_clock_tick"):
             start_ticking(self.on_clock_tick, context.errors)
-        group = context.exchange and context.exchange.group()
-        if overrides(self, "on_rank_message") and context.exchange and group and self.reads_windows():
-            self._listening = Board.of(group)
-            self._listening.listen(self._topic(context.exchange.reducer_name), self.on_rank_message, context.errors)
+        if overrides(self, "on_rank_message") and context.exchange and self.reads_windows():
+            self._listening = context.exchange.messages
+            self._listening.listen(self._topic(), self.on_rank_message, context.errors)
 
     def _stop_background_hooks(self, _: object = None) -> None:
         stop_ticking(self.on_clock_tick)
         if self._listening:
-            self._listening.leave(self.on_rank_message)
+            self._listening.stop_listening(self.on_rank_message)
             self._listening = None
 
     def _forget_at_a_fresh_start(self, engine: Engine) -> None:

@@ -9,7 +9,7 @@ import torch
 from ignite.engine import Engine, Events
 
 from ignite_trackers.core.checks import check_name
-from ignite_trackers.core.device import is_dtensor
+from ignite_trackers.core.device import is_capturing, is_dtensor
 from ignite_trackers.core.errors import announce
 from ignite_trackers.core.keys import Patterns, as_patterns, matches
 from ignite_trackers.engine.attachment import RUN_ENDS, Attachment
@@ -122,6 +122,13 @@ class GradientMonitor(Monitor):
             announce(f"One of several GradientMonitors logs as '{self._label}norm' and so on. Its name= sets that.")
 
     def _at_step(self, context: EngineContext, prefix: str, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        if is_capturing():
+            message = "The optimizer's step is captured in a CUDA graph, whose replays log no gradient norm."
+            context.errors.announce_once(
+                "captured step", f"{message} Compute it in the graph, and record_metric it after each replay."
+            )
+            self._measured.add(prefix)
+            return None
         measure = functools.partial(
             context.errors.attempt, "GradientMonitor", self._measure_gradients, prefix, optimizer
         )

@@ -111,7 +111,7 @@ class StallMonitor(SingleMonitor):
             is_starting = innermost.state.iteration <= 1
             phase = f"{phase} of an evaluation"
         exchange = context_of(trainer).exchange
-        collectives = sum(collectives_so_far(exchange.group())) if exchange else 0
+        collectives = collectives_so_far(exchange.group()) if exchange else 0
         own = locate(
             self._thread, global_rank(), phase, trainer.state.iteration, may_be_long or is_starting, collectives
         )

@@ -8,7 +8,7 @@ import psutil
 import torch
 from ignite.engine import Engine, Events
 
-from ignite_trackers.core.device import used_gpus
+from ignite_trackers.core.device import gpu_bytes, used_gpus
 from ignite_trackers.core.system import host_memory
 from ignite_trackers.engine.attachment import Attachment
 from ignite_trackers.monitors.base import SingleMonitor
@@ -57,9 +57,9 @@ class SystemMonitor(SingleMonitor):
             own = memory.rss - getattr(memory, "shared", 0)  # A mapped data set would look like a leak.
             highest = {"process_memory_gib": own / _GIB, "host_memory_percent": round(host_memory().percent, 1)}
         for gpu in used_gpus():
-            with contextlib.suppress(RuntimeError):  # A pluggable allocator, such as RMM's, keeps no statistics.
-                highest["gpu_memory_gib"] = torch.cuda.memory_allocated(gpu) / _GIB
-                highest["gpu_reserved_gib"] = torch.cuda.memory_reserved(gpu) / _GIB
+            for key, figure in {"gpu_memory_gib": "memory_allocated", "gpu_reserved_gib": "memory_reserved"}.items():
+                if (size := gpu_bytes(figure, gpu)) is not None:
+                    highest[key] = size / _GIB
             with contextlib.suppress(Exception):  # NVML is optional, and has errors of its own kinds.
                 self._gpu_load = {"gpu_load_percent": torch.cuda.utilization(gpu)}
         self._highest = highest

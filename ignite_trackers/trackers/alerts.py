@@ -44,25 +44,37 @@ class AlertTracker(BaseTracker):
         self._targets = [_Target(self._sender(target, number)) for number, target in enumerate(targets, 1)]
         self._kinds = None if kinds is None else as_patterns(kinds, "kinds")
         self._seen: set[str] = set()
+        self._unexplained: list[Finding] = []
+        self._alerted_key = ""  # That of a NaN which went out without a monitor's finding.
         self._held: list[Finding] = []
         self._allowance = (float(_BURST), time.monotonic())
 
     def write(self, record: Record) -> None:
         """Queue the record's findings, which `flush` sends."""
         findings = [stored_finding(each) for each in (record.notes or {}).get("findings", ())]
-        if "nonfinite" not in {*self._seen, *(finding.kind for finding in findings)}:
-            findings += _first_nonfinite(record)
+        # A monitor's finding on a record's NaN says more, and may come just behind that record.
+        if "nonfinite" not in self._seen and not self._unexplained:
+            self._unexplained = _first_nonfinite(record)
         for finding in findings:
-            is_urgent = finding.kind in URGENT_KINDS and finding.kind not in self._seen
-            self._seen.add(finding.kind)
-            if self._kinds is None or finding.kind in self._kinds:
-                if is_urgent or (not self._held and self._may_send()):
-                    self._queue(finding)
-                else:
-                    self._held.append(finding)
+            if finding.kind == "nonfinite":
+                self._unexplained = []
+            if not (finding.kind == "nonfinite" and self._alerted_key.endswith(f"/{finding.key}")):
+                self._take(finding)
+
+    def _take(self, finding: Finding) -> None:
+        is_urgent = finding.kind in URGENT_KINDS and finding.kind not in self._seen
+        self._seen.add(finding.kind)
+        if self._kinds is None or finding.kind in self._kinds:
+            if is_urgent or (not self._held and self._may_send()):
+                self._queue(finding)
+            else:
+                self._held.append(finding)
 
     def flush(self) -> None:
         """If a target fails, the others still get theirs, and it is tried again."""
+        while self._unexplained:
+            self._alerted_key = self._unexplained[0].key or ""
+            self._take(self._unexplained.pop())
         if self._held and self._may_send():
             self._release_held()
         errors = [error for target in self._targets if (error := target.send_waiting())]

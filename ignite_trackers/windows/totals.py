@@ -7,8 +7,10 @@ from ignite_trackers.windows.stats import TOTAL, MetricKey, MetricStats
 from ignite_trackers.windows.window import Window
 
 COUNTED = "counted"  # The section of the user's own counts. Checkpoints store the name.
-# What a rank had counted in a window that it couldn't save. The mean stands in for ranks that loaded no state.
+# What the saving rank had counted in the window that was open at a checkpoint. It stands in for each rank that has not
+# got its own numbers back. One that has them back gives it as RESTORED.
 CARRIED = MetricKey("carried", reduction="each")
+RESTORED = MetricKey("restored", reduction="each")
 _UNITS = {("counts", "samples"): "weight", (COUNTED, "samples"): "samples", (COUNTED, "tokens"): "tokens"}
 
 
@@ -58,8 +60,15 @@ def _counts_of(window: Window) -> dict[str, float]:
         for (section, name), unit in _UNITS.items()
         if name in window.section(section)
     }
-    carried = {unit: round(each * len(window.ranks)) for unit, each in window.section(CARRIED.section).items()}
-    return _plus(counted, carried)
+    each = {**window.section(RESTORED.section), **window.section(CARRIED.section)}
+    return _plus(counted, {unit: round(count * ranks_without_their_numbers(window)) for unit, count in each.items()})
+
+
+def ranks_without_their_numbers(window: Window) -> int:
+    """How many ranks have only their iterations since a resume in this window."""
+    if restored := window.section(RESTORED.section):
+        return len(window.ranks) - len(window.by_rank(RESTORED.section, next(iter(restored))))
+    return len(window.ranks) if window.section(CARRIED.section) else 0
 
 
 def counts_in(stats: Iterable[MetricStats]) -> dict[str, float]:

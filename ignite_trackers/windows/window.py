@@ -43,6 +43,7 @@ class Window:
         keys, stats, rank_stats: after `read`, its keys, with statistics as (FIELDS, keys) and (FIELDS, ranks, keys).
         missing_ranks: after `read`, those whose numbers it lacks.
         totals: the running totals of samples and tokens at its end, if the pipeline knows them.
+        way: how it is combined over several ranks: "nccl", "gloo", or "store, since" and the reason.
         monitor_values: what the monitors have returned for it, by their ids.
         is_read, is_processed: whether `read` has been called, and whether the monitors have seen it too.
     """
@@ -56,6 +57,7 @@ class Window:
         self.tensors = [array for piece in pieces for array in piece[1:] if isinstance(array, torch.Tensor)]
         self.totals: dict[str, float] | None = None
         self.monitor_values: dict[int, dict[str, Any]] = {}
+        self.way = ""
         self.is_processed = False
         self.is_read = False
         self._copies: HostCopies | None = None
@@ -72,6 +74,7 @@ class Window:
         merged = Window([], last.iteration, last.ranks, last.own_rank)
         merged.own_keys = max(window.own_keys for window in windows)
         merged.totals = last.totals
+        merged.way = last.way
         merged.is_processed = last.is_processed
         for window in windows:
             for monitor, values in window.monitor_values.items():

@@ -13,7 +13,7 @@ from torch.utils import backend_registration
 from torch.utils._pytree import tree_map, tree_map_only
 
 from ignite_trackers.core import flatten
-from ignite_trackers.distributed import exchange, side_group
+from ignite_trackers.distributed import collective
 
 if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
     pytest.skip("this torch can't have a device written in Python", allow_module_level=True)
@@ -22,7 +22,7 @@ if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
 _WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "bincount", "histc", "_unique2", "equal", "is_nonzero"}
 _in_flight, _finishing = [], threading.Lock()
 stats = types.SimpleNamespace(
-    kernels=0, copies=0, buffers=0, events=0, collectives=0, aborts=0, waits=[], seconds=0.0, idle=False
+    kernels=0, copies=0, buffers=0, events=0, collectives=0, waits=[], seconds=0.0, idle=False
 )
 
 
@@ -124,26 +124,13 @@ class Module(backend_registration._DummyBackendModule):
     current_stream = Stream
 
 
-class Backend:
+def _all_gather(everyone, mine, group):
     """Gloo, with the stand-in's tensors, as NCCL has CUDA's."""
-
-    def __init__(self, store, position, size, device, timeout):
-        self._gloo = torch.distributed.ProcessGroupGloo(store, position, size, timeout)
-        self._store = store
-
-    def abort(self):
-        """With the signal that NCCL's watchdog sends after a failure."""
-        root = self._store
-        while isinstance(root, torch.distributed.PrefixStore):
-            root = root.underlying_store
-        root.set("exception_dump", "1")
-        stats.aborts += 1
-
-    def _allgather_base(self, everyone, mine, options):
-        stats.collectives += 1
-        return self._gloo._allgather_base(everyone.numbers, mine.numbers, options)
+    stats.collectives += 1
+    _all_gather_on_the_host(everyone.numbers, mine.numbers, group=group)
 
 
+_all_gather_on_the_host = getattr(torch.distributed, "all_gather_single", torch.distributed.all_gather_into_tensor)
 _libraries = []
 
 
@@ -160,8 +147,8 @@ def install():
         "empty.memory_format", lambda size, dtype=None, **_: Standin(torch.empty(size, dtype=dtype)), "PrivateUse1"
     )
     flatten.PLAIN_TENSORS.add(Standin)
-    exchange.buffer_device, on_host = lambda group: torch.device("standin:0"), side_group._connect
-    side_group._connect = lambda *args: (on_host if side_group.HOST in args else Backend)(*args)
+    collective.device_of = lambda group: torch.device("standin:0")
+    torch.distributed.all_gather_single = _all_gather
     for name, value in {"is_initialized": True, "is_current_stream_capturing": False, "current_device": 0}.items():
         setattr(torch.cuda, name, lambda value=value: value)
     for name in ("max_memory_allocated", "memory_allocated", "memory_reserved"):

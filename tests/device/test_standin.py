@@ -12,6 +12,7 @@ from ignite.engine import Engine, Events
 from ignite_trackers import (
     DistributedReducer,
     Histogram,
+    MetricLogger,
     MetricLoggingHandler,
     SmoothedValue,
     TrackerError,
@@ -22,13 +23,13 @@ from ignite_trackers import (
     setup_tracking,
     timed,
 )
-from ignite_trackers.core.threads import wait_until
 from ignite_trackers.engine.context import context_of
 from ignite_trackers.windows import tap
 from tests.device import standin
 from tests.device.scenarios import EveryPath
 from tests.device.standin import stats
-from tests.support.engines import echo, our_warnings, reduced
+from tests.distributed.training import set_patience
+from tests.support.engines import echo, our_warnings
 from tests.support.events import EventFiles
 from tests.support.processes import run_ranks
 
@@ -171,6 +172,7 @@ def test_the_cached_layout_serves_values_on_a_device():
 
 def operations(rank, folder, tokens):
     put, stats.idle, marks = standin.install(), True, []
+    set_patience()
     tap._SECONDS_BETWEEN_COPIES = math.inf  # That copy comes by the clock, and not with an iteration.
     trainer, losses, count = echo(), {f"loss {n}": put(rank + 1.0) for n in range(20)}, put(7)
     weigh = (lambda _: count) if tokens else None
@@ -193,6 +195,8 @@ def test_the_operations_of_an_iteration_that_is_written(tmp_path, world, tokens,
 def collectives_on_the_device(rank, folder, scenario):
     put, trainer, environment = standin.install(), echo(), dict(os.environ)
     stats.idle = True
+    if scenario == "in step":
+        set_patience()
     if scenario == "another order":  # Rank 0 launches one of the job's collectives before ours, and rank 1 after.
         trainer.add_event_handler(Events.ITERATION_STARTED(once=1 + rank), lambda: dist.barrier(async_op=True))
     if scenario == "uneven":
@@ -214,20 +218,61 @@ def test_the_device_gets_a_collective_only_where_that_is_safe(tmp_path, scenario
     assert read_run(tmp_path).scalars("loss-train/loss") == expected
 
 
-def stuck_collective(rank):
-    put, engine = standin.install(), echo()
-    standin.Event.synchronize = lambda event: (wait_until(lambda: stats.aborts), event._finish())
-    windows = reduced(engine, Events.ITERATION_COMPLETED, reads=True, timeout=1)
-    engine.add_event_handler(Events.ITERATION_STARTED(once=2), lambda: (dist.barrier(), setattr(stats, "idle", True)))
-    engine.run([put(rank + 1.0)] * 2)
-    has_leaked = dist.distributed_c10d._get_default_store().check(["exception_dump"])
-    return [(window.losses["loss"], window.partial) for window in windows], stats.aborts, has_leaked
+def capturing(is_capturing):
+    torch.cuda.is_current_stream_capturing = lambda: is_capturing
 
 
-def test_a_collective_that_never_ends_is_aborted_and_leaves_the_job_alone():
-    for rank, (outcome, (warning,)) in enumerate(run_ranks(stuck_collective, 2)):
-        assert outcome == ([(rank + 1, True), (1.5, False)], 1, False)
-        assert "in the middle of combining a window" in warning
+def replayed_step(rank, folder):
+    put, stats.idle, queued = standin.install(), True, []
+    model = torch.nn.ParameterList([torch.nn.Parameter(put([3.0]))])
+    model[0].grad, rate = put([1.0]), put(0.5)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5, foreach=False)
+    optimizer.param_groups[0]["lr"], optimizer.found_inf = rate, put(0.0)
+
+    def step(engine, batch):
+        """Three steps to warm up, a capture, and then replays, which run none of the optimizer's Python."""
+        if engine.state.iteration <= 4:
+            capturing(engine.state.iteration == 4)
+            before = stats.kernels + stats.copies
+            for hook in optimizer._optimizer_step_pre_hooks.values():
+                hook(optimizer, (optimizer,), {})
+            queued.append(stats.kernels + stats.copies - before)
+            capturing(False)
+        if engine.state.iteration == 150:
+            rate.fill_(0.25)
+        return 1.0
+
+    trainer = Engine(step)
+    with setup_tracking(folder, trainer, optimizer, model=model, trackers="jsonl"):
+        trainer.run([0] * 200)
+    return [count > 0 for count in queued]
+
+
+def test_a_step_that_replays_a_graph_gives_no_finding_and_no_hook_adds_to_the_graph(folder):
+    assert on_standin(replayed_step, folder) == [[True, True, True, False]]
+    run = read_run(folder)
+    assert (run.findings, run.scalars("lr-train/0")) == ([], [(100, 0.5), (200, 0.25)])
+
+
+def pluggable_allocator(rank, folder):
+    def unsupported(device=None):
+        raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats")
+
+    put, trainer = standin.install(), echo()
+    for name in ("max_memory_allocated", "memory_allocated", "memory_reserved"):
+        setattr(torch.cuda, name, unsupported)
+    trainer.add_event_handler(Events.COMPLETED, lambda: [0] * 2**62)
+    with pytest.raises(MemoryError), setup_tracking(folder, trainer, trackers="jsonl"):
+        trainer.run([put(1.0)])
+    return list(MetricLogger().log_every([1]))
+
+
+def test_an_allocator_without_statistics_costs_only_those_figures(folder):
+    assert on_standin(pluggable_allocator, folder) == [[1]]
+    run = read_run(folder)
+    assert (run.scalars("loss-train/loss"), run.error["type"]) == ([(1, 1)], "MemoryError")
+    assert [key for key in [*run.keys(), *run.error["memory"]] if "gpu" in key and "gib" in key] == []
+    assert run.scalars("system/process_memory_gib")
 
 
 def recorded_on_the_device(rank, folder):

@@ -19,7 +19,6 @@ from ignite_trackers import (
     setup_tracking,
 )
 from ignite_trackers.core.threads import Worker, wait_until
-from ignite_trackers.distributed import side_group
 from tests.distributed.training import ddp_engine, summary
 from tests.support.engines import echo, reduced
 from tests.support.processes import run_ranks
@@ -64,30 +63,28 @@ def test_an_evaluator_on_rank_0_leaves_the_trainer_exact():
     assert (len(first.warnings), second.warnings) == (1, [])
 
 
-def killed(rank, victim, in_collective):
+def killed(rank, victim, backend):
     engine = echo()
-    windows = reduced(engine, ITERATION, reads=True, timeout=TIMEOUT)
+    windows = reduced(engine, ITERATION, reads=True, timeout=TIMEOUT, backend=backend)
     dist.barrier()
-    if rank == victim and in_collective:
-        engine.add_event_handler(ITERATION(once=2), lambda: setattr(side_group, "_all_gather", lambda *_: die()))
-    elif rank == victim:
+    if rank == victim:
         engine.add_event_handler(Events.ITERATION_STARTED(once=3), lambda: (time.sleep(0.5), die()))
     engine.run([rank] * 100)
     return summary(windows)
 
 
-@pytest.mark.parametrize("in_collective", [False, True])
-def test_the_ranks_that_outlive_one_go_on_together(in_collective):
-    for outcome in filter(None, run_ranks(killed, 4, 3, in_collective, killed=[3])):
+@pytest.mark.parametrize("backend", [None, "gloo"])
+def test_the_ranks_that_outlive_one_go_on_together(backend):
+    for outcome in filter(None, run_ranks(killed, 4, 3, backend, killed=[3])):
         assert outcome.value[1] == (2, {"loss": 1.5}, [])
         assert 3 in outcome.value[2][2]
         assert outcome.value[-1] == (100, {"loss": 1}, [3])
         assert any("No answer from rank 3" in text and "died" in text for text in outcome.warnings)
-        assert in_collective or len(outcome.warnings) == 1
+        assert len(outcome.warnings) == 1
 
 
 def test_the_death_of_the_stores_host():
-    _, survivor = run_ranks(killed, 2, 0, False, killed=[0])
+    _, survivor = run_ranks(killed, 2, 0, None, killed=[0])
     assert survivor.value[2:] == [(iteration, {"loss": 1}, [0]) for iteration in range(3, 101)]
     (warning,) = survivor.warnings
     assert "rank 0, has ended or died" in warning

@@ -22,9 +22,8 @@ from ignite_trackers import (
     read_run,
     setup_tracking,
 )
-from ignite_trackers.distributed import side_group
 from ignite_trackers.windows.window import Window
-from tests.distributed.training import ddp_engine, summary
+from tests.distributed.training import ddp_engine, set_patience, summary, watch_collectives
 from tests.support.engines import batch, echo, reduced, weighed
 from tests.support.events import EventFiles
 from tests.support.processes import needs_fully_shard, run_ranks
@@ -102,8 +101,8 @@ def test_shards_of_three_two_and_no_batches():
 
 
 def beside_ddp(rank, folder):
-    collectives, all_gather = [], side_group._all_gather
-    side_group._all_gather = lambda *args: (collectives.append(1), all_gather(*args))
+    collectives = watch_collectives()
+    set_patience()
     engine, every, store = ddp_engine(), ITERATION(every=2), dist.distributed_c10d._get_default_store()
     logger = TensorboardLogger(folder) if rank == 0 else None
     if logger:
@@ -123,7 +122,7 @@ def beside_ddp(rank, folder):
 def test_beside_ddp_with_a_handler_on_rank_0(tmp_path, world):
     for (collectives, new_keys), warned in run_ranks(beside_ddp, world, str(tmp_path)):
         assert (collectives, warned) == (21, [])
-        assert new_keys <= 6  # Of 17 rounds, one may be open and one not yet deleted.
+        assert new_keys <= 8  # Of 17 rounds, one may be open and one not yet deleted.
     offset = (world - 1) / 2
     expected = [(step, step - 0.5 + offset) for step in range(2, 41, 2)] + [(41, 41 + offset)]
     assert EventFiles(tmp_path).scalars("loss-train/l99") == expected

@@ -21,8 +21,8 @@ from ignite_trackers import (
     setup_tracking,
 )
 from ignite_trackers.core.threads import wait_until
-from ignite_trackers.distributed import mailbox, side_group, wire
-from tests.distributed.training import ddp_engine, summary
+from ignite_trackers.distributed import mailbox, wire
+from tests.distributed.training import ddp_engine, keys_in_the_store, set_patience, summary, watch_collectives
 from tests.support.engines import echo, reduced
 from tests.support.events import EventFiles
 from tests.support.processes import free_port, run_ranks
@@ -43,7 +43,7 @@ def meet_after_each_epoch(rank, trainer, pause):
 
 
 def uneven_shards(rank, folder, stock, pause):
-    trainer, store = counting(rank), dist.distributed_c10d._get_default_store()
+    trainer, keys_before = counting(rank), keys_in_the_store()
     meet_after_each_epoch(rank, trainer, pause)
     if stock:
         DistributedReducer(reductions=SUMS).attach(trainer, ITERATION(every=50))
@@ -51,11 +51,9 @@ def uneven_shards(rank, folder, stock, pause):
         logger.attach(trainer, MetricLoggingHandler("train"), ITERATION(every=50) | Events.COMPLETED)
     else:
         logger = setup_tracking(folder / "run", trainer, None, None, 50, trackers="tensorboard", reductions=SUMS)
-    keys_before = store.num_keys()
     with logger:
         trainer.run([0] * (100 - rank), max_epochs=10)
-    dist.barrier()
-    return store.num_keys() - keys_before
+    return keys_in_the_store() - keys_before
 
 
 @pytest.mark.parametrize("pause", [0, 1.5])
@@ -63,7 +61,7 @@ def uneven_shards(rank, folder, stock, pause):
 def test_shards_of_100_and_99_with_a_barrier(tmp_path, stock, pause):
     for new_keys, warned in run_ranks(uneven_shards, 2, tmp_path, stock, pause, **QUICK):
         assert warned == []
-        assert new_keys < 30  # Twenty windows that all stayed would be over a hundred.
+        assert new_keys < (30 if stock else 1)  # That reducer is still attached. All its windows would be over 100.
     events = EventFiles(tmp_path / "run")
     assert events.scalars("loss-train/value")[:19] == [(step, 500 + step - 24.5) for step in range(50, 1000, 50)]
     assert sum(count for _, count in events.scalars("loss-train/n")) == 1990
@@ -157,9 +155,8 @@ def test_our_logger_writes_a_late_window_without_an_event(tmp_path):
 
 
 def back_in_step(rank):
-    collectives, all_gather = [], side_group._all_gather
-    engine = ddp_engine()
-    side_group._all_gather = lambda *args: (collectives.append(engine.state.iteration), all_gather(*args))
+    collectives, engine = [], ddp_engine()
+    watch_collectives(lambda _: collectives.append(engine.state.iteration))
     stall = lambda: time.sleep(1.5 * rank)  # noqa: E731
     engine._process_function = lambda *args, step=engine._process_function: (
         step(*args),
@@ -343,8 +340,8 @@ def test_a_group_without_the_writing_rank(tmp_path, calls):
 
 
 def changing_keys(rank):
-    sizes, all_gather = [], side_group._all_gather
-    side_group._all_gather = lambda *args: (sizes.append(args[2].nbytes), all_gather(*args))
+    sizes = watch_collectives()
+    set_patience()
     engine = Engine(lambda engine, batch: {f"key {rank} {batch}": batch})
     windows = reduced(engine, ITERATION, reads=True)
     engine.run(range(100, 300))

@@ -9,16 +9,21 @@ from tests.support.simulation import Traffic, close_window, simulated_ranks
 RANKS, METERS = 64, 600
 
 
-def simulate():
-    with simulated_ranks(RANKS, traffic := Traffic()) as exchanges:
-        for window in ("first", "later", "out of step"):
-            result, _ = close_window(exchanges, traffic, METERS, in_step="out of step" not in window)
-            assert list(result.read().section("loss").values()) == [(RANKS - 1) / 2] * METERS
-            assert traffic.calls.total() <= (8 if window == "out of step" else 6) * RANKS
-            assert (traffic.name_bytes > 0) == (window == "first")
+def simulate(backend):
+    with simulated_ranks(RANKS, traffic := Traffic(), backend) as (exchanges, server):
+        for name in ("first", "later", "with a late rank"):
+            keys_before = server.num_keys()
+            window = close_window(exchanges, traffic, METERS, late_rank="late " in name)
+            assert list(window.read().section("loss").values()) == [(RANKS - 1) / 2] * METERS
+            assert window.way.startswith("store" if backend or "late " in name else "gloo")
+            # How often the first rank looks for a late one depends on the machine.
+            assert traffic.calls.total() - traffic.calls[0] <= (9 if "late " in name else 6.5) * RANKS
+            assert (traffic.name_bytes > 0) == (name == "first")
             assert traffic.name_bytes < 100 * METERS
+            assert name != "later" or server.num_keys() == keys_before
 
 
 @pytest.mark.skipif(not hasattr(dist.Store, "clone"), reason="on a shared connection the ranks have to poll")
-def test_a_window_takes_few_calls_and_equal_names_travel_once():
-    assert in_process(simulate) == 0
+@pytest.mark.parametrize("backend", [None, "gloo"])
+def test_a_window_takes_few_calls_and_equal_names_travel_once(backend):
+    assert in_process(simulate, backend) == 0

@@ -20,6 +20,7 @@ context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(["ignite_trackers.handlers.setup", "torch._dynamo", "pytest", "tests.support.processes"])
 
 
+HAS_LIBUV = torch.__version__ >= "2.7"  # It is what jobs use by default. Older releases can't give it our socket.
 needs_fully_shard = pytest.mark.skipif(torch.__version__ < "2.6", reason="fully_shard and DTensor are not public yet")
 
 
@@ -43,10 +44,10 @@ def in_process(function, *args, deadline=60):
     return code
 
 
-def _rank_main(function, rank, world, listener, port, backend, folder, args):
+def _rank_main(function, rank, world, listener, port, backend, libuv, folder, args):
     timeout = timedelta(seconds=60)
     store = dist.TCPStore(
-        "127.0.0.1", port, world, rank == 0, timeout, master_listen_fd=listener and listener.detach(), use_libuv=False
+        "127.0.0.1", port, world, rank == 0, timeout, master_listen_fd=listener and listener.detach(), use_libuv=libuv
     )
     if backend == "nccl":
         os.environ["NCCL_HOSTID"] = f"rank{rank}"  # Lets ranks share a card.
@@ -67,7 +68,7 @@ def run_ranks(function, world, *args, killed=(), **options):
     return outcomes
 
 
-def launch_ranks(function, world, *args, backend="gloo", deadline=60):
+def launch_ranks(function, world, *args, backend="gloo", deadline=60, libuv=HAS_LIBUV):
     """Gives the ranks' exit codes, and the outcomes of those that ended cleanly."""
     with tempfile.TemporaryDirectory() as folder:
         with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -75,7 +76,7 @@ def launch_ranks(function, world, *args, backend="gloo", deadline=60):
             ranks = [
                 context.Process(
                     target=_rank_main,
-                    args=(function, rank, world, None if rank else listener, port, backend, folder, args),
+                    args=(function, rank, world, None if rank else listener, port, backend, libuv, folder, args),
                 )
                 for rank in range(world)
             ]

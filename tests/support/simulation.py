@@ -4,8 +4,8 @@ import contextlib
 import resource
 import socket
 import threading
-import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.threads import wait_until
-from ignite_trackers.distributed import channel, collective, exchange, store
+from ignite_trackers.distributed import collective, exchange, store
 from ignite_trackers.windows.stats import MetricKey, stats_of_rows
 
 
@@ -33,7 +33,7 @@ class Traffic:
                     result = getattr(inner, method)(key, *args)
                     with traffic.lock:
                         traffic.calls[rank] += 1
-                        if key.startswith("names/"):
+                        if "/names/" in key:
                             traffic.name_bytes += sum(len(x) for x in (*args, result) if isinstance(x, (str, bytes)))
                     return result
 
@@ -43,23 +43,25 @@ class Traffic:
 
 
 class Group:
-    """Stands for a process group, and for its side group."""
+    """Stands for one rank's process group."""
 
-    def __init__(self, name="", _=None, position=0, size=0, *rest):
-        self.name, self.position = name, position
+    def __init__(self, rank, barrier, rows):
+        self.rank, self.barrier, self.rows = rank, barrier, rows
 
-    def distrust(self):
-        pass
+    def size(self):
+        return 1 if self.rank else self.barrier.parties  # Only the reader gets a buffer for all, to save gigabytes.
 
-    def all_gather(self, packet, nbytes, timeout):
-        self.buffer[self.position, : len(packet.head)] = np.frombuffer(packet.head, np.uint8)
-        self.barrier.wait()
-        return torch.from_numpy(self.buffer[:, :nbytes])
+
+def all_gather(everyone, mine, group):
+    group.rows[group.rank] = mine
+    group.barrier.wait()
+    if group.rank == 0:
+        torch.cat(group.rows, out=everyone)
 
 
 @contextlib.contextmanager
-def simulated_ranks(size, traffic):
-    """Gives an exchange for each rank. Use it in a process of its own.
+def simulated_ranks(size, traffic, backend=None):
+    """Gives an exchange for each rank, and the store. Use it in a process of its own.
 
     One interpreter is slower than many, so the ranks get minutes to be in step.
     """
@@ -68,44 +70,60 @@ def simulated_ranks(size, traffic):
     listener = socket.create_server(("127.0.0.1", 0), backlog=size)
     port = listener.getsockname()[1]
     server = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
-    groups = [Group() for _ in range(size)]
-    Group.barrier, Group.buffer = threading.Barrier(size), np.zeros((size, 2**16), np.uint8)
+    barrier, rows, real_connection = threading.Barrier(size), [None] * size, store.Connection
+    groups = [Group(rank, barrier, rows) for rank in range(size)]
 
     def connect(rank, prefix):
-        connection = store.Connection(server, prefix)
+        connection = real_connection(server, prefix)
         connection.store = traffic.counted(connection.store, rank)
         return connection
 
     with (
-        mock.patch.object(channel, "Connection", connect),
-        mock.patch.object(collective, "SideProcessGroup", Group),
-        mock.patch.object(exchange, "IN_STEP_SECONDS", 300),
+        mock.patch.multiple(store, Connection=connect, SECONDS_FOR_THE_STORE=300),
+        mock.patch.object(store.Channel, "patience", lambda channel: channel.rank_waits),
+        mock.patch.multiple(collective, device_of=lambda _: torch.device("cpu"), count_collectives=dict),
+        mock.patch.object(collective, "find_obstacle", return_value=""),
+        mock.patch.object(dist, "all_gather_single", all_gather, create=True),
     ):
         for rank, group in enumerate(groups):
-            channel._channels[group] = channel.Channel(rank, list(range(size)), rank)
-        exchanges = [exchange.Exchange(f"simulation {port}", g, 600, ErrorReporter(True), "gloo") for g in groups]
+            store._channels[group] = store.Channel(rank, list(range(size)), rank)
+        exchanges = [exchange.Exchange(f"simulation {port}", g, 600, ErrorReporter(True), backend) for g in groups]
         for each in exchanges:
             each.may_be_read = False
             each.begin_run()
         wait_until(lambda: len(traffic.calls) == size, 120)
-        yield exchanges
-        channel._open.clear()  # Taking leave of each in turn, at exit, would take minutes.
+        yield exchanges, server
+        exchange._open.clear()
 
 
-def close_window(exchanges, traffic, meters, in_step):
-    """One window on every rank, read by the first. Gives its result, and the seconds until it had arrived."""
+def close_window(exchanges, traffic, meters, late_rank=False):
+    """One window on every rank, which the first reads. A `late_rank` comes only after the others have gone on."""
     keys = tuple(MetricKey("loss", f"decoder/layer_{n}/cross_entropy", "mean") for n in range(meters))
-    parts = [
-        stats_of_rows(keys, np.full((1, meters), rank, float), np.ones(1), np.ones(1)) for rank in range(len(exchanges))
-    ]
-    for each in exchanges:
-        each._holds_roll_call = lambda _: in_step
+    is_asked = threading.Event()
+
+    def close(rank):
+        each = exchanges[rank]
+        each.channel.rank_waits = 300
+        if late_rank and rank == 1:  # The first whose patience ends calls the roll call off for all.
+            is_asked.wait()
+            each.channel.rank_waits = 0
+        part = stats_of_rows(keys, np.full((1, meters), rank, float), np.ones(1), np.ones(1))
+        window = each.next_window([part], 1, is_last=False, is_wanted=rank == 0)
+        each.send(window)
+        return window
+
     traffic.calls.clear()
     traffic.name_bytes = 0
-    began = time.perf_counter()
-    results = [
-        each.close([part], 1, is_last=False, is_wanted=rank == 0, waits=False)
-        for rank, (each, part) in enumerate(zip(exchanges, parts, strict=True))
-    ]
-    assert wait_until(lambda: results[0].has_arrived() and not any(each._unsent for each in exchanges), 300)
-    return results[0], time.perf_counter() - began
+    on_time = range(len(exchanges) - late_rank)
+    with ThreadPoolExecutor(len(exchanges)) as training_threads:
+        windows = training_threads.map(close, on_time)
+        wait_until(lambda: not late_rank or len(traffic.calls) >= len(on_time) - 1, 300)
+        is_asked.set()
+        first, *_ = windows
+    if late_rank:
+        close(len(exchanges) - 1)
+    for each in exchanges:
+        assert wait_until(lambda each=each: not each.channel._sender.jobs, 300)
+    assert first.wait_up_to(300)
+    assert wait_until(lambda: not exchanges[0].channel._collector.jobs, 300)
+    return first

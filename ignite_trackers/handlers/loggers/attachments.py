@@ -3,7 +3,7 @@
 import contextlib
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from ignite_trackers.core.callers import in_background, in_signal_handler
 from ignite_trackers.core.checks import check_function
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.keys import by_class_name, sounds_like_evaluation
+from ignite_trackers.core.ranks import global_rank
 from ignite_trackers.engine import running
 from ignite_trackers.engine.attachment import (
     RUN_ENDS,
@@ -29,6 +30,7 @@ from ignite_trackers.engine.reducer import Reducer, reducer_of, remove_hidden_re
 from ignite_trackers.engine.step_engine import StepEngine, step_counted_as_done
 from ignite_trackers.handlers.loggers.follower import Confidence, TrainerFollower
 from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
+from ignite_trackers.handlers.other_ranks import OfferedRuns, offer_runs
 from ignite_trackers.handlers.visualization import VisualizationHandler
 from ignite_trackers.handlers.window_record import Derived
 from ignite_trackers.writer.run_writer import RunWriter
@@ -55,6 +57,7 @@ class LoggerAttachments:
         self._logger = logger
         self._writer = writer
         self._attachments: list[Attachment] = []
+        self._offered: list[OfferedRuns] = []
         self._engines: dict[Engine, None] = {}
         self._repeating: list[_RepeatingHandler] = []
         self._detached: dict[str, Reducer] = {}
@@ -106,6 +109,22 @@ class LoggerAttachments:
             attachment.on(Events.EPOCH_STARTED, self._pass_on_loaded_states)
         self.follower.consider(engine, getattr(handler, "tag", None), _confidence(handler, events))
         return attachment
+
+    def cover_other_ranks(
+        self, evaluator: Engine, handler: MetricLoggingHandler, writer: int, step: Callable[[], int]
+    ) -> None:
+        """Have the `writer` rank also write the evaluator's runs if only other ranks make them."""
+        attachment = self.keep(new_attachment(evaluator))
+        exchange = context_of(evaluator).exchange
+        if writer != global_rank():
+            offer_runs(attachment, handler, writer, step)
+        elif exchange and self._writer.has_trackers:
+            self._offered.append(OfferedRuns(evaluator, exchange, handler, self._writer))
+            attachment.on_remove(self._offered[-1].stop)
+
+    def write_runs_of_other_ranks(self) -> None:
+        while self._offered:
+            self._offered.pop().finish()
 
     def hide_after(self, position: int | None) -> None:
         """Have the launch hide what the folder's run logged after that, as `purge_step` asks."""

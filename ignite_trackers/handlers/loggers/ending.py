@@ -1,16 +1,19 @@
 """How a logger's run ends, on whichever rank that is decided."""
 
-from collections.abc import Callable
+import functools
+import itertools
 from typing import Any
 
 from ignite_trackers.core.failures import describe_failure, failure_message
 from ignite_trackers.core.finding import Finding
 from ignite_trackers.core.ranks import global_rank, resolve_group
 from ignite_trackers.core.threads import start_ticking, stop_ticking
-from ignite_trackers.distributed.board import Board
+from ignite_trackers.distributed.messages import leave_error, take_error
+from ignite_trackers.distributed.store import Channel, Connection
+from ignite_trackers.handlers.loggers.follower import TrainerFollower
 from ignite_trackers.writer.run_writer import RunWriter
 
-_TOPIC = "error"
+_loggers_made = itertools.count(1)
 
 
 def status_after(error: BaseException | None, trainer_status: str | None) -> str:
@@ -28,13 +31,14 @@ class Ending:
     """Keeps the run's sign of life fresh, and brings the first error of any rank to the one that writes.
 
     Args:
-        step: gives the trainer's iteration, if there is a trainer.
+        follower: knows the trainer, if there is one.
     """
 
-    def __init__(self, writer: RunWriter, step: Callable[[], int | None]) -> None:
+    def __init__(self, writer: RunWriter, follower: TrainerFollower) -> None:
         self._writer = writer
-        self._step = step
-        self._board: Board | None = None
+        self._follower = follower
+        self._number = next(_loggers_made)
+        self._is_looking = False
         self._failure: dict[str, Any] | None = None
         self._is_told = False
 
@@ -49,12 +53,11 @@ class Ending:
         if not self._is_told:
             self._is_told = True
             if self._writer.is_open():
-                self._listen()
-                if self._board:
-                    self._board.leave(self._store_failure)
+                if channel := _channel():
+                    channel.ask_and_wait(self._take_error)
                 self._store(status, error)
-            elif not self._writer.has_trackers and error and status == "failed" and (group := resolve_group(None)):
-                Board.of(group).post(_TOPIC, self._describe(error), waits=True)
+            elif not self._writer.has_trackers and error and status == "failed" and (channel := _channel()):
+                leave_error(channel, self._run_name(), self._describe(error))
         if self._failure and not (status == "failed" and self._failure["rank"] == global_rank()):
             return "failed", RuntimeError(failure_message(self._failure))
         return status, error
@@ -67,20 +70,25 @@ class Ending:
         self._writer.store_status("failed" if self._failure else status, self._failure)
 
     def _describe(self, error: BaseException) -> dict[str, Any]:
-        step = self._step()
+        step = self._follower.iteration()
         return describe_failure(
             error, global_rank(), self._writer.last_step if step is None else step, self._writer.masker
         )
 
+    def _run_name(self) -> str:
+        """The same on all ranks, and another for each run of a sweep. Without a reducer, loggers pair by order."""
+        return self._follower.exchange_name() or f"logger {self._number}"
+
     def _tick(self) -> None:
-        self._listen()
+        if not self._is_looking and (channel := _channel()):
+            self._is_looking = True
+            channel.ask(self._take_error)
         self._writer.show_life()
 
-    def _listen(self) -> None:
-        """Tried at each tick, since the process group may be made after the logger."""
-        if self._board is None and (group := resolve_group(None)):
-            self._board = Board.of(group)
-            self._board.listen(_TOPIC, self._store_failure, self._writer.errors)
+    def _take_error(self, connection: Connection) -> None:
+        self._is_looking = False
+        store = functools.partial(self._writer.errors.attempt, "Storing another rank's error", self._store_failure)
+        take_error(connection, self._run_name(), store)
 
     def _store_failure(self, failure: dict[str, Any], at_once: bool = True) -> None:
         """The first counts. Those of the other ranks mostly say that it has gone."""
@@ -92,6 +100,12 @@ class Ending:
                 self._writer.flush()
 
     def _tell_trackers(self, failure: dict[str, Any] | None) -> None:
-        step, rank = (failure["step"], failure["rank"]) if failure else (self._step(), None)
+        step, rank = (failure["step"], failure["rank"]) if failure else (self._follower.iteration(), None)
         finding = Finding("failed", failure_message(failure), step, None, rank)
         self._writer.log_finding(finding, {})
+
+
+def _channel() -> Channel | None:
+    """Looked up each time, since the process group may be made after the logger."""
+    group = resolve_group(None)
+    return group and Channel.of(group)

@@ -82,6 +82,11 @@ class TrainerFollower:
         engine = self._engine
         return None if engine is None or not self._leads else engine.state.iteration
 
+    def exchange_name(self) -> str:
+        """That of the trainer's reducer, if it has met a process group."""
+        exchange = context_of(self._engine).exchange if self._engine is not None else None
+        return exchange.name if exchange else ""
+
     def status(self) -> str | None:
         """How the trainer's last run ended, or None if no run of a trainer has been seen."""
         engine = self._engine

@@ -98,7 +98,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         self._follower = self._attachments.follower
         self._sink.progress = self._follower.progress
         self._sink.on_resume = self._restart_server
-        self._ending = Ending(self._sink, self._follower.iteration)
+        self._ending = Ending(self._sink, self._follower)
         options.masker.remember([secret for tracker in made for secret in tracker.secrets])
         self.writer: Any = SummaryWriterAdapter(self._sink)
         if self._sink.has_trackers:
@@ -271,7 +271,11 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
                         self._errors.attempt("Writing the last window", attachments.write_open_windows)
                     # A run that has finished says so behind its records. Bad news doesn't wait long for them.
                     has_finished = status in ("finished", "unknown")
-                    attachments.drain(math.inf if has_finished else _SECONDS_BEFORE_BAD_NEWS, settles=has_finished)
+                    seconds = math.inf if has_finished else _SECONDS_BEFORE_BAD_NEWS
+                    attachments.drain(seconds, settles=has_finished)
+                    # With the trainer's last window, all that the other ranks did during its run has come.
+                    self._errors.attempt("Writing other ranks' runs", attachments.write_runs_of_other_ranks)
+                    attachments.drain(seconds if has_finished else 0, settles=has_finished)
                     concluded = self._errors.attempt("Storing the status", self._ending.conclude, status, error)
                     status, error = concluded or (status, error)
                     is_drained = attachments.drain(settles=True)

@@ -121,7 +121,7 @@ class TensorboardTracker(FileTracker):
         if (
             not record.media
             and record.config is None
-            and (not record.notes or record.notes.keys() <= {"seconds", "checked"})
+            and (not record.notes or record.notes.keys() <= {"seconds", "checked", "combined_by"})
         ):
             if not record.scalars:
                 return []

@@ -1,9 +1,6 @@
 """Whether a rank whose part of a window hasn't come is still worth waiting for.
 
-Each rank keeps two keys up to date for the others to judge by:
-
-    attached/{reducer}/{rank}     how many reducers of that name it has attached, and how many of them still are
-    {exchange}/status/{rank}      its run, the last window that it sent, and a pulse that changes as it trains
+Each rank keeps its `Status` up to date under `{exchange}/status/{rank}`, for the others to judge by.
 """
 
 import json
@@ -12,9 +9,10 @@ import time
 from collections import Counter
 from collections.abc import Collection
 from enum import Enum
+from typing import Any, NamedTuple
 
-from ignite_trackers.distributed.store import Connection
-from ignite_trackers.distributed.window import IN_STEP_SECONDS, SharedWindow
+from ignite_trackers.distributed.store import IN_STEP_SECONDS, Connection
+from ignite_trackers.distributed.window import SharedWindow
 
 # Without a collective of the job's, nothing shows whether a rank is only slow to start. Closing gives it this long.
 _SECONDS_TO_ATTACH = 4.0
@@ -40,37 +38,47 @@ class Absence(Enum):
     LEFT = (
         "The reducer on {who} was closed before this window, as after an error, or because the engine never ran there."
     )
-    LOST = "A window's part from {who} was lost on its way, as in a collective that failed."
+    LOST = "A window's part from {who} was lost on its way."
     SILENT = (
         "No answer from {who} within the reducer's {timeout:g} s. Most likely it has died or is stalled, as by a slow "
         "disk or data loader."
     )
 
 
-class Attendance:
-    """What one rank knows about the others of one exchange.
+class Status(NamedTuple):
+    """A rank's run, the last window that it sent, and a pulse that changes as it trains. It has one once attached."""
 
-    Args:
-        ordinal: how many reducers of this name this rank had attached, this one included.
+    run: str = ""
+    sent: int = 0
+    pulse: Any = None
+    has_left: bool = False
+
+
+def status_key(exchange: str, member: int) -> str:
+    return f"{exchange}/status/{member}"
+
+
+def read_status(connection: Connection, exchange: str, member: int) -> Status | None:
+    text = connection.peek(status_key(exchange, member))
+    return Status(*json.loads(text)) if text else None
+
+
+class Absences:
+    """What one rank knows about the others of one exchange.
 
     Attributes:
         has_met: whether all ranks have been in step before.
         is_closing: whether the user is waiting for the last windows, to close the logger or to exit.
     """
 
-    def __init__(self, exchange: str, reducer: str, ordinal: int) -> None:
+    def __init__(self, exchange: str) -> None:
         self.has_met = self.is_closing = False
-        self.exchange = exchange
-        self._reducer = reducer
-        self._ordinal = ordinal
+        self._exchange = exchange
         self._began = time.monotonic()
-        self._statuses: dict[int, bytes | None] = {}
+        self._statuses: dict[int, Status | None] = {}
         self._moved_at: dict[int, float] = {}
         self._absent: dict[int, Absence] = {}
         self._strikes: Counter[int] = Counter()
-
-    def tell(self, connection: Connection, member: int, run: str, sent: int, pulse: object) -> None:
-        connection.store.set(f"{self.exchange}/status/{member}", json.dumps([run, sent, pulse]))
 
     def has_answered(self, member: int) -> None:
         self._absent.pop(member, None)
@@ -78,7 +86,7 @@ class Attendance:
 
     def likely_cause(self, member: int) -> Absence:
         """For a member that another reader has given up on."""
-        has_run = self.has_met or self._statuses.get(member)
+        has_run = self.has_met or (self._statuses.get(member) or Status()).run
         return self._absent.get(member, Absence.SILENT if has_run else Absence.NOT_RUNNING)
 
     def give_up(self, member: int, absence: Absence) -> None:
@@ -97,7 +105,8 @@ class Attendance:
         timeout: float,
     ) -> Absence | None:
         """None while the member's part of that `number` may still come."""
-        run, sent = self._read_status(connection, member, window)
+        status = self._read_status(connection, member, window)
+        run, sent, _, has_left = status or Status()
         waited = time.monotonic() - window.began
         if run in later_runs:
             return Absence.SKIPPED
@@ -107,21 +116,19 @@ class Attendance:
             # It may be back, and only a moment behind. Waiting for that is free unless the user is waiting too.
             is_hurried = window.is_urgent or self.is_closing
             return self._absent[member] if is_hurried or waited > min(2 * IN_STEP_SECONDS, timeout) else None
-        attached, still_attached = json.loads(connection.peek(attached_key(self._reducer, member)) or "[0, 0]")
-        if attached >= self._ordinal and not still_attached:
+        if has_left:
             return Absence.LEFT
         # A rank that is behind but moving, as with uneven shards, is waited for however far behind it is.
         is_overdue = min(waited, time.monotonic() - self._moved_at.get(member, -math.inf)) > timeout
-        if not attached:
+        if status is None:
             had_its_chance = window.has_synced and waited > IN_STEP_SECONDS
             is_last_chance = self.is_closing and time.monotonic() > self._began + _SECONDS_TO_ATTACH
             return Absence.NOT_ATTACHED if is_overdue or had_its_chance or is_last_chance else None
         return self.likely_cause(member) if is_overdue else None
 
-    def _read_status(self, connection: Connection, member: int, window: SharedWindow) -> tuple[str, int]:
-        """Gives the member's run, and the number of the last window that it has sent."""
-        status = connection.peek(f"{self.exchange}/status/{member}")
-        run, sent, _ = json.loads(status) if status else ("", 0, None)
+    def _read_status(self, connection: Connection, member: int, window: SharedWindow) -> Status | None:
+        status = read_status(connection, self._exchange, member)
+        run = status.run if status else ""
         if status != self._statuses.get(member):
             self._statuses[member] = status
             if run == window.round.run:
@@ -129,8 +136,4 @@ class Attendance:
             # A rank that is in another run every time counts its runs differently, and is not worth waiting for.
             if run == window.round.run or self._strikes[member] < _MOST_STRIKES:
                 self._absent.pop(member, None)
-        return run, sent
-
-
-def attached_key(reducer: str, member: int) -> str:
-    return f"attached/{reducer}/{member}"
+        return status
