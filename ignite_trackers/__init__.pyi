@@ -34,9 +34,9 @@ from .monitors.stall import StallMonitor as StallMonitor
 from .monitors.system import SystemMonitor as SystemMonitor
 from .monitors.throughput import ThroughputMonitor as ThroughputMonitor
 from .monitors.time_budget import TimeMonitor as TimeMonitor
-from .runs.live import NotebookTracker as NotebookTracker
-from .runs.run import read_run as read_run
-from .runs.runs import read_runs as read_runs
+from .report.notebook import NotebookTracker as NotebookTracker
+from .report.run import read_run as read_run
+from .report.runs import read_runs as read_runs
 from .trackers.alerts import AlertTracker as AlertTracker
 from .trackers.base import BaseTracker as BaseTracker
 from .trackers.base import RunInfo as RunInfo

@@ -1,5 +1,5 @@
 import sys
 
-from ignite_trackers.runs.cli import main
+from ignite_trackers.cli import main
 
 sys.exit(main())

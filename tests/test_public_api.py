@@ -4,8 +4,8 @@ import inspect
 from pathlib import Path
 
 import ignite_trackers
-from ignite_trackers.runs.run import Run
-from ignite_trackers.runs.runs import Runs
+from ignite_trackers.report.run import Run
+from ignite_trackers.report.runs import Runs
 from ignite_trackers.windows.means import Means
 
 PUBLIC = {

@@ -8,7 +8,7 @@ import torch
 
 import ignite_trackers
 from ignite_trackers import TrackerLogger, read_run
-from ignite_trackers.runs.cli import main
+from ignite_trackers.cli import main
 from tests.support.manual import recipes
 
 

@@ -1,1 +1,1 @@
-"""A run on disk: read, report and replay."""
+"""Finds and reads stored runs, and replays or restores them."""

@@ -5,7 +5,7 @@ import pytest
 from ignite.engine import Events
 
 from ignite_trackers import Media, MetricLoggingHandler, TrackerLogger, read_run
-from ignite_trackers.runs.cli import main
+from ignite_trackers.cli import main
 from tests.support.engines import echo, our_warnings
 from tests.support.events import EventFiles
 from tests.support.values import Molecule

@@ -16,8 +16,8 @@ import torch.distributed as dist
 from ignite.engine import Engine, Events
 
 from ignite_trackers import BaseTracker, TrackerLogger, read_run, setup_tracking
+from ignite_trackers.cli import main
 from ignite_trackers.core.threads import wait_until
-from ignite_trackers.runs.cli import main
 from ignite_trackers.storage.layout import STATUS
 from tests.distributed.training import ddp_engine
 from tests.support.engines import echo, our_warnings

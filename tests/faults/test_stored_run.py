@@ -11,7 +11,7 @@ from ignite.engine import Events
 from ignite.handlers import FastaiLRFinder
 
 from ignite_trackers import MetricLoggingHandler, TensorboardTracker, Text, TrackerLogger, read_run
-from ignite_trackers.runs.cli import main
+from ignite_trackers.cli import main
 from ignite_trackers.storage.folder import lock_folder
 from ignite_trackers.trackers.tensorboard import replacing
 from tests.support.engines import echo, our_warnings

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from ignite_trackers import MemoryTracker, TrackerLogger, WandbTracker, read_run
+from ignite_trackers.cli import main
 from ignite_trackers.core.secrets import SecretMasker
-from ignite_trackers.runs.cli import main
 from tests.support.wandb_runs import offline_runs
 
 SECRET = "s3cr3tValue"

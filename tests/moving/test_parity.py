@@ -23,7 +23,7 @@ from tensorboard.util.tensor_util import make_ndarray
 from torch.utils.tensorboard import SummaryWriter, summary
 
 from ignite_trackers import TensorboardLogger, TrackerLogger, TrackerWarning, read_run
-from ignite_trackers.runs.cli import main
+from ignite_trackers.cli import main
 from tests.support.engines import echo
 
 PIXELS = torch.arange(3 * 6 * 8, dtype=torch.uint8).reshape(3, 6, 8)

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from ignite_trackers import Audio, Histogram, Image, TrackerLogger, TrackerWarning, Video, read_runs
-from ignite_trackers.runs.page import render
-from ignite_trackers.runs.plots import thin
+from ignite_trackers.report.page import render
+from ignite_trackers.report.plots import thin
 from tests.support.engines import our_warnings
 from tests.support.values import FRAMES
 

@@ -13,8 +13,8 @@ import torch
 from ignite.engine import Engine
 
 from ignite_trackers import TrackerLogger, TrackerWarning, read_run, setup_tracking
-from ignite_trackers.runs.cli import main
-from ignite_trackers.runs.plots import thin
+from ignite_trackers.cli import main
+from ignite_trackers.report.plots import thin
 from tests.support.events import EventFiles
 from tests.support.values import PIXELS
 
@@ -198,7 +198,7 @@ def test_the_command_says_what_is_wrong(tmp_path):
 @pytest.mark.parametrize("command", ["report {run} --html {out}", "replay {run} --to tensorboard --out {out}"])
 def test_reading_imports_neither_torch_nor_ignite(folder, tmp_path, command):
     code = (
-        "import sys; from ignite_trackers import read_run; from ignite_trackers.runs.cli import main; "
+        "import sys; from ignite_trackers import read_run; from ignite_trackers.cli import main; "
         "assert main(sys.argv[1:]) == 0; assert not {'torch', 'ignite'} & set(sys.modules)"
     )
     arguments = [word.format(run=folder, out=tmp_path / "out") for word in command.split()]

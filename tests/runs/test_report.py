@@ -9,7 +9,7 @@ from ignite.engine import Engine, Events
 from playwright.sync_api import sync_playwright
 
 from ignite_trackers import Audio, Curve, Image, JsonlTracker, Record, Table, TrackerLogger, read_run, setup_tracking
-from ignite_trackers.runs.cli import main
+from ignite_trackers.cli import main
 from tests.support.engines import our_warnings
 
 HOSTILE = '</td><script>document.title = "ran"</script><img src="missing.png"> $x_$ {{ 7 * 7 }} \x1b[31m'

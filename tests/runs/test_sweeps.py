@@ -9,7 +9,7 @@ import pytest
 from ignite.engine import Events
 
 from ignite_trackers import JsonlTracker, Record, TrackerLogger, TrackerWarning, read_runs, setup_tracking
-from ignite_trackers.runs.cli import main
+from ignite_trackers.cli import main
 from ignite_trackers.runs.direction import Directions
 from ignite_trackers.runs.glance import glance_at
 from tests.support.engines import echo, our_warnings

@@ -7,7 +7,7 @@ from ignite.engine import Engine, Events
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ignite_trackers import read_run, setup_tracking
-from ignite_trackers.runs.cli import main
+from ignite_trackers.cli import main
 
 
 def curve(folder, key):

@@ -16,10 +16,10 @@ from ignite_trackers import (
     TrackerLogger,
     setup_tracking,
 )
+from ignite_trackers.cli import main
 from ignite_trackers.core.formatting import width_of
 from ignite_trackers.core.record import Progress
 from ignite_trackers.core.streams import watched_width
-from ignite_trackers.runs.cli import main
 from tests.support.engines import echo
 from tests.support.processes import in_process
 

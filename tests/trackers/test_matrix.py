@@ -27,7 +27,7 @@ from ignite_trackers import (
     TrackerLogger,
     read_run,
 )
-from ignite_trackers.runs.cli import main
+from ignite_trackers.cli import main
 from ignite_trackers.storage.disk import safe_name
 from ignite_trackers.trackers.clearml import _title_and_series
 from ignite_trackers.trackers.mlflow.names import _valid

@@ -24,7 +24,7 @@ from ignite_trackers import (
     read_run,
     setup_tracking,
 )
-from ignite_trackers.runs.cli import main
+from ignite_trackers.cli import main
 from tests.support.engines import echo, our_warnings
 from tests.support.events import decode
 from tests.support.processes import free_port, in_process

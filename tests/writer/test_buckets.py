@@ -13,9 +13,9 @@ import pytest
 import torch
 
 from ignite_trackers import Image, JsonlTracker, TrackerLogger, read_run, read_runs, setup_tracking
+from ignite_trackers.cli import main
 from ignite_trackers.core import at_exit
 from ignite_trackers.core.threads import wait_until
-from ignite_trackers.runs.cli import main
 from ignite_trackers.writer import uploader
 from tests.support.engines import echo, our_warnings
 from tests.support.events import EventFiles

@@ -11,10 +11,10 @@ import numpy as np
 from ignite_trackers.core.config import config_rows
 from ignite_trackers.core.formatting import encode_float, number, padded, printable, short_time, width_of
 from ignite_trackers.core.keys import under
+from ignite_trackers.report.outcome import outcome_rows
 from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.direction import Directions
 from ignite_trackers.runs.keys import chosen_keys
-from ignite_trackers.runs.outcome import outcome_rows
 from ignite_trackers.runs.sweep import run_names
 
 _BY_NAME = Directions()

@@ -7,10 +7,10 @@ from typing import Any
 from ignite_trackers.core.keys import Patterns, as_patterns
 from ignite_trackers.core.libraries import import_extra, require_extra
 from ignite_trackers.core.record import Record
+from ignite_trackers.report.plots import plot_run
 from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.history import History
 from ignite_trackers.runs.keys import chosen_keys
-from ignite_trackers.runs.plots import plot_run
 from ignite_trackers.trackers.base import BaseTracker
 
 _REST_PER_DRAWING = 20  # Drawing holds the interpreter, so it gets a twentieth of the time at most.

@@ -12,10 +12,10 @@ from typing import Any
 from ignite_trackers.core.failures import failure_message
 from ignite_trackers.core.formatting import encode_float, number, printable, shortened
 from ignite_trackers.core.keys import is_diagnostic, matches
+from ignite_trackers.report.terminal import show, table, terminal_width
 from ignite_trackers.runs.discovery import read_each
 from ignite_trackers.runs.glance import Glance, glance_at
 from ignite_trackers.runs.sweep import short_names
-from ignite_trackers.runs.terminal import show, table, terminal_width
 from ignite_trackers.storage import layout
 from ignite_trackers.storage.bucket import split_location
 from ignite_trackers.storage.tail import parse_or_none

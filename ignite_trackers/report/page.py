@@ -9,12 +9,12 @@ from pathlib import Path
 from ignite_trackers.core.config import config_rows
 from ignite_trackers.core.formatting import distinct_hue, number, short_time
 from ignite_trackers.core.libraries import require_extra
-from ignite_trackers.runs import report
+from ignite_trackers.report import text
+from ignite_trackers.report.outcome import outcome_rows
+from ignite_trackers.report.page_curves import chart_data
+from ignite_trackers.report.page_media import media_data
 from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.direction import Directions
-from ignite_trackers.runs.outcome import outcome_rows
-from ignite_trackers.runs.page_curves import chart_data
-from ignite_trackers.runs.page_media import media_data
 from ignite_trackers.runs.sweep import differing_settings, run_names
 
 _MOST_SETTINGS = 6
@@ -28,7 +28,7 @@ def render(
     import jinja2
 
     require_extra("plotly", "plot")
-    loader = jinja2.PackageLoader("ignite_trackers.runs", ".")
+    loader = jinja2.PackageLoader("ignite_trackers.report")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(number=number, short_time=short_time, rows=config_rows)
     names = run_names(runs)
@@ -37,25 +37,25 @@ def render(
         for place in range(len(runs))
     ]
     notices = [f"A folder was skipped. {why}" for why in skipped]
-    values = {run: report.values_of(run, directions or Directions()) for run in runs}
+    values = {run: text.values_of(run, directions or Directions()) for run in runs}
     data = {
         "runs": [{"name": name, "colour": colour} for name, colour in zip(names.values(), colours, strict=True)],
         "charts": chart_data(runs, full, notices),
         "media": media_data(runs, full, notices),
     }
-    files = importlib.resources.files("ignite_trackers.runs")
+    files = importlib.resources.files("ignite_trackers.report") / "templates"
     return environment.get_template("report.html.jinja").render(
         names=names,
         colours=dict(zip(runs, colours, strict=True)),
         notices=notices,
         outcome_rows=outcome_rows,
-        traces=report.traces,
-        no_findings=report.no_findings,
+        traces=text.traces,
+        no_findings=text.no_findings,
         settings=dict(list(differing_settings(runs).items())[:_MOST_SETTINGS]),
         headline=list(dict.fromkeys(value.key for run in runs for value in values[run]))[:_MOST_HEADLINE_KEYS],
         values=values,
-        budgets={run: report.time_budget(run) for run in runs},
-        config=report.config_table(runs),
+        budgets={run: text.time_budget(run) for run in runs},
+        config=text.config_table(runs),
         data=data,
         plotly=_plotly_script(),
         style=(files / "report.css").read_text(encoding="utf-8"),

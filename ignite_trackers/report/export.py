@@ -8,7 +8,7 @@ from typing import Any, TextIO
 from ignite_trackers.core.formatting import storable
 from ignite_trackers.core.keys import matches
 from ignite_trackers.core.libraries import import_extra
-from ignite_trackers.runs.runs import Runs
+from ignite_trackers.report.runs import Runs
 from ignite_trackers.runs.sweep import run_names
 
 _OWN_COLUMNS = ("run", "status", "step")

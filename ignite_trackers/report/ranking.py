@@ -7,10 +7,10 @@ from typing import Any
 
 from ignite_trackers.core.errors import announce
 from ignite_trackers.core.formatting import encode_float, number
+from ignite_trackers.report.terminal import table
 from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.direction import Directions
 from ignite_trackers.runs.sweep import Group, group_runs, run_names, summarize
-from ignite_trackers.runs.terminal import table
 
 
 def rank(

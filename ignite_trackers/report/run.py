@@ -5,10 +5,10 @@ from typing import Any
 
 from ignite_trackers.core.keys import Patterns, as_patterns
 from ignite_trackers.core.libraries import import_extra
+from ignite_trackers.report.page import notebook_html
+from ignite_trackers.report.plots import plot_run
 from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.discovery import read_history
-from ignite_trackers.runs.page import notebook_html
-from ignite_trackers.runs.plots import plot_run
 
 
 class Run(RunData):

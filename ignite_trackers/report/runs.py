@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
 from ignite_trackers.core.libraries import import_extra
+from ignite_trackers.report.page import notebook_html
+from ignite_trackers.report.plots import plot_groups
+from ignite_trackers.report.run import Run, read_run
 from ignite_trackers.runs.discovery import Location, read_each
 from ignite_trackers.runs.keys import chosen_keys
-from ignite_trackers.runs.page import notebook_html
-from ignite_trackers.runs.plots import plot_groups
-from ignite_trackers.runs.run import Run, read_run
 from ignite_trackers.runs.sweep import differing_settings, group_runs, run_names, summarize, warn_of_left_out
 
 _OWN_COLUMNS = ("name", "status", "step", "mean", "std", "count", "left_out")

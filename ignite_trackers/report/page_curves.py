@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ignite_trackers.core.formatting import some_of
+from ignite_trackers.report.plots import LARGEST, charts, range_keys, thin
 from ignite_trackers.runs.data import RunData
-from ignite_trackers.runs.plots import LARGEST, charts, range_keys, thin
 
 _POINTS_IN_ALL = 200_000
 _MOST_POINTS = 2000

@@ -1,0 +1,238 @@
+"""The `ignite-trackers` command."""
+
+import argparse
+import contextlib
+import itertools
+import math
+import shlex
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from pathlib import Path
+
+from ignite_trackers.core.errors import TrackerWarning, as_shown
+from ignite_trackers.core.formatting import printable
+from ignite_trackers.core.libraries import import_extra
+from ignite_trackers.report import export, listing, ranking
+from ignite_trackers.report.page import render
+from ignite_trackers.report.runs import read_runs
+from ignite_trackers.report.terminal import show
+from ignite_trackers.report.text import as_json, as_text
+from ignite_trackers.runs.direction import Directions
+from ignite_trackers.runs.discovery import read_history
+from ignite_trackers.runs.history import History
+from ignite_trackers.runs.locations import changing
+from ignite_trackers.runs.replay import replay
+from ignite_trackers.runs.restore import restore_before, restore_from
+from ignite_trackers.storage.bucket import local_path, split_location
+from ignite_trackers.trackers.base import BaseTracker
+from ignite_trackers.trackers.mlflow.tracker import MLflowTracker
+from ignite_trackers.trackers.registry import make_trackers
+from ignite_trackers.trackers.wandb.tracker import WandbTracker
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("ignite-trackers", description="Work with the runs that ignite_trackers stored.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    sender = commands.add_parser("replay", help="send a run to another destination")
+    sender.set_defaults(command=_replay)
+    sender.add_argument("run", metavar="RUN", help="the run's folder")
+    sender.add_argument(
+        "--to",
+        required=True,
+        type=str.lower,
+        metavar="TRACKER",
+        help="tensorboard, wandb, mlflow, clearml, jsonl, console or a plug-in",
+    )
+    sender.add_argument("--out", metavar="DIR", help="where to write (default: the run's folder)")
+    sender.add_argument("--project", help="W&B's or ClearML's project, or MLflow's experiment")
+    sender.add_argument("--name", help="the run's name there")
+    sender.add_argument("--uri", help="MLflow's tracking URI")
+    for option in ("entity", "group", "mode"):
+        sender.add_argument(f"--{option}", help=f"W&B's {option}")
+    sender.add_argument("--id", help="W&B's or MLflow's run id (default: a new one, so that no row is there twice)")
+
+    def reading(name: str, command: Callable[[argparse.Namespace], None], help: str) -> argparse.ArgumentParser:
+        reader = commands.add_parser(name, help=help)
+        reader.set_defaults(command=command)
+        reader.add_argument(
+            "runs", metavar="RUN", nargs="*", default=["."], help="a run's folder, a parent, a glob or a URL"
+        )
+        if name in ("ls", "compare", "report"):
+            reader.add_argument("--json", action="store_true", help="print JSON in place of text")
+        if name in ("ls", "watch", "export"):
+            reader.add_argument(
+                "--key", action="append", default=[], metavar="GLOB", help="only these keys; may be repeated"
+            )
+        else:
+            for better in ("lower", "higher"):
+                reader.add_argument(
+                    f"--{better}",
+                    action="append",
+                    default=[],
+                    metavar="GLOB",
+                    help=f"keys for which {better} is better",
+                )
+        return reader
+
+    reading("ls", _list, "list runs with their status, progress, age and headline values")
+    watcher = reading("watch", _watch, "follow runs in the terminal until they end")
+    watcher.add_argument("--interval", type=_seconds, default=2.0, metavar="SECONDS", help="between looks (default: 2)")
+    watcher.add_argument("--once", action="store_true", help="print one view and end")
+
+    reporter = reading("report", _report, "print the status, findings, last and best values and time budget of runs")
+    reporter.add_argument("--html", metavar="FILE", help="also write one self-contained page")
+    reporter.add_argument("--full", action="store_true", help="keep every point and every step of media in the page")
+
+    comparer = reading("compare", _compare, "rank runs by a key, with the settings that differ")
+    comparer.add_argument("--by", required=True, metavar="KEY", help="the key to rank by")
+    comparer.add_argument("--over", metavar="SETTING", help="take the mean over this setting, such as seed")
+    comparer.add_argument("--at", choices=["last", "min", "max"], default="last", help="which value of each run")
+    comparer.add_argument("--unfinished", action="store_true", help="also count runs that didn't finish")
+
+    exporter = reading("export", _export, "write curves as CSV or Parquet")
+    exporter.add_argument(
+        "-o", "--out", metavar="FILE", help="ends in .csv or .parquet (default: CSV on standard output)"
+    )
+    exporter.add_argument("--summary", action="store_true", help="a row for each run, with settings and last values")
+
+    restorer = commands.add_parser("restore", help="take back what a launch hid or moved, as its notice says")
+    restorer.set_defaults(command=_restore)
+    restorer.add_argument("run", metavar="RUN", help="the run's folder")
+    source = restorer.add_mutually_exclusive_group(required=True)
+    source.add_argument("--from", dest="earlier", metavar="DIR", help="where an earlier run was moved")
+    source.add_argument("--before", type=_time, metavar="TIME", help="the time of the launch to take back")
+    return parser
+
+
+def _time(text: str) -> float:
+    return datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()
+
+
+def _restore(args: argparse.Namespace) -> None:
+    with changing(args.run) as folder:
+        if args.earlier is None:
+            kept: Path | None = restore_before(folder, args.before)
+        elif (url := split_location(args.run)[0]) and args.earlier.startswith(f"{url}/"):
+            kept = restore_from(folder, folder / args.earlier.removeprefix(f"{url}/"))
+        else:
+            kept = restore_from(folder, local_path(args.earlier, "An earlier run outside the run's URL").resolve())
+    show(f"Restored the run in {folder}." + (f" What was there is now in {kept}." if kept else ""))
+
+
+def _seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError(text)
+    return float(text)
+
+
+def _directions(args: argparse.Namespace) -> Directions:
+    return Directions(tuple(args.lower), tuple(args.higher))
+
+
+def _output_file(location: str, option: str) -> Path:
+    path = local_path(location, option)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def _list(args: argparse.Namespace) -> None:
+    glances = listing.glance_at_all(args.runs)
+    show(listing.list_as_json(glances) if args.json else listing.list_as_text(glances, args.key))
+
+
+def _watch(args: argparse.Namespace) -> None:
+    with contextlib.suppress(KeyboardInterrupt):
+        listing.watch(args.runs, args.key, args.interval, args.once)
+
+
+def _report(args: argparse.Namespace) -> None:
+    runs = read_runs(args.runs)
+    if args.html:
+        page = render(runs, runs.skipped, args.full, _directions(args))
+        _output_file(args.html, "--html").write_text(page, encoding="utf-8", errors="backslashreplace")
+    show((as_json if args.json else as_text)(runs, _directions(args)))
+    if args.html and not args.json:
+        show(f"\nThe page is in {printable(args.html)}")
+
+
+def _compare(args: argparse.Namespace) -> None:
+    rows = ranking.rank(read_runs(args.runs), args.by, args.over, args.at, _directions(args), args.unfinished)
+    show(ranking.ranking_as_json(rows) if args.json else ranking.ranking_as_text(rows, args.over is not None))
+
+
+def _export(args: argparse.Namespace) -> None:
+    if args.out and not args.out.lower().endswith((".csv", ".parquet")):
+        raise ValueError(f"--out must end in .csv or .parquet, unlike {args.out}")
+    runs = read_runs(args.runs)
+    rows = export.summary_rows(runs) if args.summary else export.curve_rows(runs, args.key)
+    if args.out is None:
+        export.write_csv(rows, sys.stdout)
+    elif args.out.lower().endswith(".parquet"):
+        export.write_parquet(rows, _output_file(args.out, "--out"))
+    else:
+        # Without the mark at its start, Excel doesn't take the file for UTF-8.
+        with _output_file(args.out, "--out").open("w", encoding="utf-8-sig", newline="") as file:
+            export.write_csv(rows, file)
+
+
+def _replay(args: argparse.Namespace) -> None:
+    history = read_history(args.run)
+    if args.to == "jsonl" and args.out is None:
+        raise ValueError("A copy of the run needs a folder of its own: give --out.")
+    tracker = _destination(args, history)
+    with changing(args.out or (args.run if history.bucket else history.path.parent)) as folder:
+        if args.to == "tensorboard" and args.out is None:  # Beside other event files, every point would show twice.
+            folders = itertools.chain([folder], (folder / f"replay-{number}" for number in itertools.count(1)))
+            folder = next(candidate for candidate in folders if not any(candidate.glob("*tfevents*")))
+        elif tracker.stores_run and any(folder.glob("metrics*.jsonl" if args.to == "jsonl" else "*tfevents*")):
+            held = "a run" if args.to == "jsonl" else "event files"
+            raise ValueError(f"{folder} already holds {held}, beside which every point would show twice.")
+        folder.mkdir(parents=True, exist_ok=True)
+        replay(history, tracker, folder, args.id if args.to == "wandb" else None)
+    if args.to == "tensorboard":
+        logdir = shlex.quote(as_shown(str(folder)))
+        show(f"Wrote {len(history.lines):,} records. To see them: tensorboard --logdir {logdir}")
+    else:
+        show(f"Sent {len(history.lines):,} records to {'W&B' if args.to == 'wandb' else args.to}.")
+
+
+def _destination(args: argparse.Namespace, history: History) -> BaseTracker:
+    if args.to == "wandb":
+        return WandbTracker(args.project, entity=args.entity, group=args.group, name=args.name, mode=args.mode)
+    if args.to == "mlflow":
+        return MLflowTracker(args.project, tracking_uri=args.uri, run_id=args.id, name=args.name)
+    if args.to == "clearml":  # This process is ours, so here a task may take over its signals.
+        name = args.name or history.name or history.path.parent.name
+        quiet = dict.fromkeys(
+            ["auto_connect_arg_parser", "auto_connect_frameworks", "auto_resource_monitoring", "auto_connect_streams"],
+            False,
+        )
+        import_extra("clearml", "clearml").Task.init(
+            args.project or "ignite-trackers", name, reuse_last_task_id=False, **quiet
+        )
+    trackers = make_trackers(args.to)
+    if not trackers:
+        raise ValueError("--to needs a tracker, such as tensorboard.")
+    return trackers[0]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", TrackerWarning)
+        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+        try:
+            args.command(args)
+        except BrokenPipeError:  # As with `| head`.
+            return 1
+        except (OSError, ValueError, KeyError, ModuleNotFoundError) as error:
+            _say("error", error.args[0] if isinstance(error, KeyError) else error)
+            return 1
+    return 0
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"ignite-trackers: {kind}: {printable(as_shown(str(message)))}", file=sys.stderr)

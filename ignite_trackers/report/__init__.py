@@ -1,0 +1,1 @@
+"""Shows stored runs: as text, tables, plots and a page."""
