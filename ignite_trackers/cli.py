@@ -19,13 +19,14 @@ from ignite_trackers.report.page import render
 from ignite_trackers.report.runs import read_runs
 from ignite_trackers.report.terminal import show
 from ignite_trackers.report.text import as_json, as_text
-from ignite_trackers.runs.direction import Directions
-from ignite_trackers.runs.discovery import read_history
-from ignite_trackers.runs.history import History
-from ignite_trackers.runs.locations import changing
+from ignite_trackers.runs.discovery import read_each
+from ignite_trackers.runs.keys import Directions
+from ignite_trackers.runs.reader import read_history
 from ignite_trackers.runs.replay import replay
 from ignite_trackers.runs.restore import restore_before, restore_from
+from ignite_trackers.runs.urls import changing
 from ignite_trackers.storage.bucket import local_path, split_location
+from ignite_trackers.storage.history import History
 from ignite_trackers.trackers.base import BaseTracker
 from ignite_trackers.trackers.mlflow.tracker import MLflowTracker
 from ignite_trackers.trackers.registry import make_trackers
@@ -139,8 +140,8 @@ def _output_file(location: str, option: str) -> Path:
 
 
 def _list(args: argparse.Namespace) -> None:
-    glances = listing.glance_at_all(args.runs)
-    show(listing.list_as_json(glances) if args.json else listing.list_as_text(glances, args.key))
+    runs, _ = read_each(args.runs, listing.read_end)
+    show(listing.list_as_json(runs) if args.json else listing.list_as_text(runs, args.key))
 
 
 def _watch(args: argparse.Namespace) -> None:
@@ -183,7 +184,7 @@ def _replay(args: argparse.Namespace) -> None:
     if args.to == "jsonl" and args.out is None:
         raise ValueError("A copy of the run needs a folder of its own: give --out.")
     tracker = _destination(args, history)
-    with changing(args.out or (args.run if history.bucket else history.path.parent)) as folder:
+    with changing(args.out or (args.run if history.bucket else history.folder)) as folder:
         if args.to == "tensorboard" and args.out is None:  # Beside other event files, every point would show twice.
             folders = itertools.chain([folder], (folder / f"replay-{number}" for number in itertools.count(1)))
             folder = next(candidate for candidate in folders if not any(candidate.glob("*tfevents*")))
@@ -205,7 +206,7 @@ def _destination(args: argparse.Namespace, history: History) -> BaseTracker:
     if args.to == "mlflow":
         return MLflowTracker(args.project, tracking_uri=args.uri, run_id=args.id, name=args.name)
     if args.to == "clearml":  # This process is ours, so here a task may take over its signals.
-        name = args.name or history.name or history.path.parent.name
+        name = args.name or history.name or history.folder.name
         quiet = dict.fromkeys(
             ["auto_connect_arg_parser", "auto_connect_frameworks", "auto_resource_monitoring", "auto_connect_streams"],
             False,

@@ -1,5 +1,6 @@
 """The commands `ls` and `watch`."""
 
+import functools
 import json
 import math
 import sys
@@ -7,19 +8,19 @@ import textwrap
 import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 from ignite_trackers.core.failures import failure_message
 from ignite_trackers.core.formatting import encode_float, number, printable, shortened
-from ignite_trackers.core.keys import is_diagnostic, matches
+from ignite_trackers.core.keys import sounds_like_evaluation, sounds_like_training_loss
 from ignite_trackers.report.terminal import show, table, terminal_width
+from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.discovery import read_each
-from ignite_trackers.runs.glance import Glance, glance_at
-from ignite_trackers.runs.sweep import short_names
-from ignite_trackers.storage import layout
-from ignite_trackers.storage.bucket import split_location
-from ignite_trackers.storage.tail import parse_or_none
+from ignite_trackers.runs.keys import Directions, chosen_keys
+from ignite_trackers.runs.reader import RunReader
+from ignite_trackers.runs.sweep import run_names
+from ignite_trackers.storage.source import Tail
 
+_END = Tail(records=80, evaluation=True)
 _HEADLINE_KEYS = 3
 _MOST_WATCHED_KEYS = 12
 _MOST_FINDINGS = 5
@@ -29,136 +30,97 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _AGES = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
 
 
-def glance_at_all(locations: Sequence[str]) -> dict[str, Glance]:
-    """By name."""
-    glances, _ = read_each(locations, glance_at)
-    names = short_names([each.name for each in glances], [each.location for each in glances])
-    return dict(zip(names, glances, strict=True))
+def read_end(location: str) -> RunData:
+    """Only the last points of its curves, at a cost that doesn't depend on its length."""
+    return RunData(RunReader(location, _END).read())
 
 
-def list_as_text(glances: dict[str, Glance], patterns: Sequence[str]) -> str:
+def list_as_text(runs: Sequence[RunData], patterns: Sequence[str]) -> str:
     if patterns:
-        keys = list(dict.fromkeys(key for each in glances.values() for key in each.recent if matches(key, patterns)))
+        keys = list(dict.fromkeys(key for run in runs for key in chosen_keys(run.last_values, patterns)))
     else:
-        counts = Counter(key for each in glances.values() for key in each.headline()[:_HEADLINE_KEYS])
+        counts = Counter(key for run in runs for key in _headline(run)[:_HEADLINE_KEYS])
         # Runs that share no loss still share the learning rate's key, which says the least about them.
         keys = sorted(counts, key=lambda key: (key.startswith("lr-"), -counts[key]))[:_HEADLINE_KEYS]
-        for each in glances.values():  # An empty row would read as a run that logged nothing.
-            if each.recent.keys().isdisjoint(keys):
-                keys += each.headline()[:1]
-    rows = [
-        [
-            name,
-            each.status,
-            _progress(each),
-            _age(each.age),
-            *(number(each.recent[k][-1]) if k in each.recent else "" for k in keys),
-        ]
-        for name, each in glances.items()
-    ]
+        for run in runs:  # An empty row would read as a run that logged nothing.
+            if not any(map(run.has, keys)):
+                keys += _headline(run)[:1]
+    rows = []
+    for run, name in run_names(runs).items():
+        values = [number(run.last_values[key]) if run.has(key) else "" for key in keys]
+        rows.append([name, run.status, _progress(run), _age_as_text(run), *values])
     return table(["run", "status", "step", "age", *keys], rows)
 
 
-def list_as_json(glances: dict[str, Glance]) -> str:
+def list_as_json(runs: Sequence[RunData]) -> str:
     rows = [
         {
             "name": name,
-            "folder": each.location,
-            "status": each.status,
-            "step": each.step,
-            "total": each.total,
-            "age": each.age,
-            "values": {key: encode_float(values[-1]) for key, values in each.recent.items() if not is_diagnostic(key)},
+            "folder": run.location,
+            "status": run.status,
+            "step": run.step_reached,
+            "total": run.last_launch.get("total"),
+            "age": _age(run),
+            "values": {key: encode_float(run.last_values[key]) for key in chosen_keys(run.last_values)},
         }
-        for name, each in glances.items()
+        for run, name in run_names(runs).items()
     ]
     return json.dumps(rows, indent=2)
 
 
 def watch(locations: Sequence[str], patterns: Sequence[str], seconds: float, once: bool) -> None:
     """Until no run is running. A job that has yet to start is waited for."""
-    findings = _FindingsSoFar()
-    shown: object = None
+    reader_of = functools.cache(lambda location: RunReader(location, _END._replace(findings=True)))
+    shown = None
     while True:
         try:
-            glances = glance_at_all(locations)
+            runs, _ = read_each(locations, lambda location: RunData(reader_of(location).read()))
         except FileNotFoundError as error:
             if once:
                 raise
-            glances = {}
+            runs = []
             text = printable(f"Waiting for a run. {error}")
         else:
-            views = [_view(name, each, patterns, findings) for name, each in glances.items()]
-            text = views[0] if len(views) == 1 else list_as_text(glances, patterns)
-        state = [(each.status, each.step, each.recent) for each in glances.values()], findings.count
+            text = _view(runs[0], patterns) if len(runs) == 1 else list_as_text(runs, patterns)
+        state = repr(
+            [(run.status, run.step_reached, run.last_step, run.last_values, run.stored_findings) for run in runs]
+        )
         if sys.stdout.isatty() and not once:
             show(_CLEAR_SCREEN + text)
-        elif repr(state) != shown:  # A log file gets no frame that says nothing new.
+        elif state != shown:  # A log file gets no frame that says nothing new.
             show(text + "\n")
-            shown = repr(state)
+            shown = state
         # A run that doesn't say how it stands may still be growing.
-        if once or (glances and not any(each.status in ("running", "unknown") for each in glances.values())):
+        if once or (runs and not any(run.status in ("running", "unknown") for run in runs)):
             return
         time.sleep(seconds)
 
 
-class _FindingsSoFar:
-    """Reads only what has been added since it last looked."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self._read: dict[str, tuple[int, list[tuple[float, str]]]] = {}
-
-    def of(self, location: str) -> list[str]:
-        url, folder = split_location(location)
-        path = layout.metrics_path(folder)
-        if url or not path.is_file():
-            return []
-        offset, found = self._read.get(location, (0, []))
-        if path.stat().st_size < offset:  # Another run has taken the folder.
-            offset = 0
-            found = []
-        with path.open("rb") as file:
-            file.seek(offset)
-            for text in file:
-                if text.endswith(b"\n"):
-                    offset += len(text)
-                    line = parse_or_none(text) if b'"findings"' in text or b'"start"' in text else None
-                    found = self._with(found, line or {})
-        self._read[location] = (offset, found)
-        self.count = sum(len(each) for _, each in self._read.values())
-        return [text for _, text in found]
-
-    def _with(self, found: list[tuple[float, str]], line: dict[str, Any]) -> list[tuple[float, str]]:
-        if line.get("start", {}).get("resume_after") is not None:
-            return [each for each in found if each[0] <= float(line["start"]["resume_after"])]
-        try:
-            noted = [each for each in line["notes"]["findings"] if each["kind"] != "failed"]
-            return found + [(line["position"], f"{each['kind']}: {each['message']}") for each in noted]
-        except (KeyError, TypeError):
-            return found
-
-
-def _view(name: str, glance: Glance, patterns: Sequence[str], findings: _FindingsSoFar) -> str:
-    host = f" on {glance.launch['host']}" if glance.launch.get("host") else ""
-    lines = [f"{name}: {glance.status}{host}, step {_progress(glance)}, last seen {_age(glance.age)} ago"]
-    rates = [key for key in glance.recent if key.endswith(("samples_per_sec", "tokens_per_sec"))]
-    keys = (
-        [key for key in glance.recent if matches(key, patterns)]
-        if patterns
-        else [*glance.headline()[:_MOST_WATCHED_KEYS], *rates]
+def _headline(run: RunData) -> list[str]:
+    """Its keys, the most telling first: the training loss, then an evaluation's scores."""
+    keys = chosen_keys(run.last_values)
+    loss = next(filter(sounds_like_training_loss, keys), None)
+    return sorted(
+        keys, key=lambda key: (key != loss, not sounds_like_evaluation(key), Directions().best_of(key) != "highest")
     )
-    notes = findings.of(glance.location)[-_MOST_FINDINGS:]
-    if glance.status == "failed":
-        notes.append(f"failed: {failure_message(glance.launch['error'])}")
-    rows = [[key, number(glance.recent[key][-1]), _trend(glance.recent[key])] for key in keys]
+
+
+def _view(run: RunData, patterns: Sequence[str]) -> str:
+    host = f" on {run.last_launch['host']}" if run.last_launch.get("host") else ""
+    title = f"{run_names([run])[run]}: {run.status}{host}, step {_progress(run)}, last seen {_age_as_text(run)} ago"
+    rates = [key for key in run.last_values if key.endswith(("samples_per_sec", "tokens_per_sec"))]
+    keys = chosen_keys(run.last_values, patterns) if patterns else [*_headline(run)[:_MOST_WATCHED_KEYS], *rates]
+    notes = [f"{finding.kind}: {finding.message}" for finding in run.stored_findings[-_MOST_FINDINGS:]]
+    if run.status == "failed":
+        notes.append(f"failed: {failure_message(run.error or {})}")
+    rows = [[key, number(run.last_values[key]), _trend(run.curve(key)[1])] for key in keys]
     width = terminal_width()
-    fitted = [shortened(printable(line), width) for line in lines]
-    wrapped = [part for note in notes for part in textwrap.wrap(printable(note), width, subsequent_indent="  ")]
-    return "\n".join([*fitted, "", table(["key", "last", "lately"], rows), *([""] if notes else []), *wrapped])
+    wrapped = [line for note in notes for line in textwrap.wrap(printable(note), width, subsequent_indent="  ")]
+    values = table(["key", "last", "lately"], rows)
+    return "\n".join([shortened(printable(title), width), "", values, *([""] if notes else []), *wrapped])
 
 
-def _trend(values: list[float]) -> str:
+def _trend(values: Sequence[float]) -> str:
     values = values[-min(_TREND_LENGTH, terminal_width() // 3) :]
     finite = [value / 2 for value in values if math.isfinite(value)]
     bars = _BARS if "utf" in (sys.stdout.encoding or "utf").lower() else "_.-^"
@@ -169,13 +131,20 @@ def _trend(values: list[float]) -> str:
     )
 
 
-def _progress(glance: Glance) -> str:
-    if glance.step is None:
+def _progress(run: RunData) -> str:
+    step = run.step_reached
+    total = run.last_launch.get("total")
+    if step is None:
         return "-"
-    return f"{glance.step:,}" + (f" ({min(glance.step / glance.total, 1):.0%})" if glance.total else "")
+    return f"{step:,}" + (f" ({min(step / total, 1):.0%})" if total else "")
 
 
-def _age(seconds: float | None) -> str:
+def _age(run: RunData) -> float | None:
+    return None if run.last_seen is None else max(time.time() - run.last_seen, 0)
+
+
+def _age_as_text(run: RunData) -> str:
+    seconds = _age(run)
     if seconds is None or not math.isfinite(seconds):
         return "?"
     unit, name = next((pair for pair in _AGES if seconds >= 2 * pair[0]), _AGES[-1])

@@ -9,8 +9,8 @@ from ignite_trackers.core.libraries import import_extra, require_extra
 from ignite_trackers.core.record import Record
 from ignite_trackers.report.plots import plot_run
 from ignite_trackers.runs.data import RunData
-from ignite_trackers.runs.history import History
 from ignite_trackers.runs.keys import chosen_keys
+from ignite_trackers.storage.history import History
 from ignite_trackers.trackers.base import BaseTracker
 
 _REST_PER_DRAWING = 20  # Drawing holds the interpreter, so it gets a twentieth of the time at most.
@@ -42,7 +42,7 @@ class NotebookTracker(BaseTracker):
 
     def write(self, record: Record) -> None:
         if record.scalars:
-            self._history.take({"step": record.step, "scalars": record.scalars})
+            self._history.add({"step": record.step, "scalars": record.scalars})
 
     def flush(self) -> None:
         if time.monotonic() >= self._next_drawing:
@@ -53,6 +53,6 @@ class NotebookTracker(BaseTracker):
             return
         began = time.monotonic()
         self._drawn = len(self._history.lines)
-        if chosen_keys(self._history.scalars, self._keys):
+        if chosen_keys(self._history.scalars(), self._keys):
             self._cell.update(self._display.Image(plot_run(RunData(self._history), self._keys)._repr_png_()))
         self._next_drawing = time.monotonic() + _REST_PER_DRAWING * (time.monotonic() - began)

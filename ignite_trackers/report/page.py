@@ -10,11 +10,10 @@ from ignite_trackers.core.config import config_rows
 from ignite_trackers.core.formatting import distinct_hue, number, short_time
 from ignite_trackers.core.libraries import require_extra
 from ignite_trackers.report import text
-from ignite_trackers.report.outcome import outcome_rows
 from ignite_trackers.report.page_curves import chart_data
 from ignite_trackers.report.page_media import media_data
 from ignite_trackers.runs.data import RunData
-from ignite_trackers.runs.direction import Directions
+from ignite_trackers.runs.keys import Directions
 from ignite_trackers.runs.sweep import differing_settings, run_names
 
 _MOST_SETTINGS = 6
@@ -48,7 +47,7 @@ def render(
         names=names,
         colours=dict(zip(runs, colours, strict=True)),
         notices=notices,
-        outcome_rows=outcome_rows,
+        outcome_rows=text.outcome_rows,
         traces=text.traces,
         no_findings=text.no_findings,
         settings=dict(list(differing_settings(runs).items())[:_MOST_SETTINGS]),

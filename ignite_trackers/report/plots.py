@@ -3,7 +3,6 @@
 import colorsys
 import io
 import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from ignite_trackers.core.formatting import distinct_hue, printable
 from ignite_trackers.core.keys import is_diagnostic
 from ignite_trackers.core.libraries import import_extra
 from ignite_trackers.runs.data import RunData
-from ignite_trackers.runs.keys import chosen_keys
+from ignite_trackers.runs.keys import chosen_keys, split_key
 from ignite_trackers.runs.sweep import Group
 
 Array = npt.NDArray[Any]
@@ -24,7 +23,6 @@ _MOST_POINTS = 1000
 _MOST_CHARTS = 60
 _MOST_INSIDE = 6  # A longer legend goes beside the axes.
 LARGEST = 1e300  # A charting library's own arithmetic would overflow near the largest float.
-_PHASED = re.compile(r"(loss|metrics|lr|timing|throughput|grad|health)-([^/]+)/(.*)", re.DOTALL)
 
 
 def thin(values: Any, most: int | None = _MOST_POINTS) -> Array:
@@ -55,10 +53,9 @@ def charts(runs: Sequence[RunData], patterns: Sequence[str] | None) -> dict[str,
     found: dict[str, list[tuple[RunData, str, str]]] = {}
     for run in runs:
         for key in chosen_keys(run.keys(), patterns):
-            match = _PHASED.fullmatch(key)
-            found.setdefault(f"{match[1]}/{match[3]}" if match else key, []).append(
-                (run, key, match[2] if match else "")
-            )
+            section, phase, name = split_key(key)
+            title, label = (key, "") if section in ("", "range") else (f"{section}/{name}", phase)
+            found.setdefault(title, []).append((run, key, label))
     first = ("loss", "metrics", "lr")
     order = sorted(
         found,
@@ -72,8 +69,9 @@ def charts(runs: Sequence[RunData], patterns: Sequence[str] | None) -> dict[str,
 
 def range_keys(run: RunData, key: str) -> tuple[str, str] | None:
     """Those of a loss's lowest and highest value in each window, if the run has them."""
-    low, high = (f"range-{key.removeprefix('loss-')}/{end}" for end in ("min", "max"))
-    return (low, high) if key.startswith("loss-") and run.has(low) and run.has(high) else None
+    section, phase, name = split_key(key)
+    low, high = (f"range-{phase}/{name}/{end}" for end in ("min", "max"))
+    return (low, high) if section == "loss" and run.has(low) and run.has(high) else None
 
 
 def draw(axes: Any, title: str, curves: Sequence[tuple[RunData, str, str]]) -> None:

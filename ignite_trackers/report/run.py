@@ -8,7 +8,7 @@ from ignite_trackers.core.libraries import import_extra
 from ignite_trackers.report.page import notebook_html
 from ignite_trackers.report.plots import plot_run
 from ignite_trackers.runs.data import RunData
-from ignite_trackers.runs.discovery import read_history
+from ignite_trackers.runs.reader import read_history
 
 
 class Run(RunData):

@@ -57,7 +57,7 @@ class Runs(Sequence[Run]):
                 "step": run.last_step,
                 **{_column(setting, keys): values[index] for setting, values in settings.items()},
                 **{
-                    f"scalars/{key}" if key in _OWN_COLUMNS else key: run.curve(key)[1][-1]
+                    f"scalars/{key}" if key in _OWN_COLUMNS else key: run.last_values[key]
                     for key in chosen_keys(run.keys())
                 },
             }

@@ -1,9 +1,11 @@
-"""What a run comes to: its findings, last and best values and time budget, as text and as JSON."""
+"""What a run comes to: how it ended, its findings, last and best values and time budget, as text and as JSON."""
 
 import itertools
 import json
 import re
+import time
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,15 +13,16 @@ import numpy as np
 from ignite_trackers.core.config import config_rows
 from ignite_trackers.core.formatting import encode_float, number, padded, printable, short_time, width_of
 from ignite_trackers.core.keys import under
-from ignite_trackers.report.outcome import outcome_rows
 from ignite_trackers.runs.data import RunData
-from ignite_trackers.runs.direction import Directions
-from ignite_trackers.runs.keys import chosen_keys
+from ignite_trackers.runs.keys import Directions, chosen_keys
 from ignite_trackers.runs.sweep import run_names
+from ignite_trackers.storage.status import that_trained
 
+_ENDINGS = {"running": "running", "killed": "killed, with no chance to close"}
+_NEARLY_FULL_PERCENT = 90
 _BY_NAME = Directions()
 _NO_BEST = re.compile(r"(lr|grad)(-|/|$)")
-_PARTS = {
+_ACTIVITIES = {
     "data": "waiting for data",
     "step": "the step",
     "evaluation": "evaluation",
@@ -55,6 +58,52 @@ class Share(NamedTuple):
     within_step: bool
 
 
+def outcome_rows(run: RunData) -> dict[str, str]:
+    rows = {"Status": _status(run), "Checked": _checked(run)}
+    if run.resumes:
+        earlier = [launch["status"] for launch in that_trained(run.launches)][:-1]
+        endings = f"; the earlier launches ended as {', '.join(earlier)}" if earlier else ""
+        rows["Resumed"] = f"after step {', '.join(f'{step:,}' for step in run.resumes)}{endings}"
+    if run.damage:
+        rows["Damaged"] = " ".join(run.damage)
+    return rows
+
+
+def _status(run: RunData) -> str:
+    launch = run.last_launch
+    if run.status == "unknown":
+        return "unknown: the run doesn't say how it ended"
+    job = f", Slurm job {launch['slurm_job']}" if launch["slurm_job"] else ""
+    when = "last sign of life" if run.status in _ENDINGS else "ended"
+    where = f"at step {run.step_reached or 0:,} on {launch['host']}{job}"
+    return f"{_ENDINGS.get(run.status, run.status)}, {where}; {when} {_time(launch['seen'])}{_memory(run)}"
+
+
+def _memory(run: RunData) -> str:
+    key = "system/host_memory_percent"
+    percent = run.curve(key)[1][-1] if run.status == "killed" and run.has(key) else 0
+    return (
+        f". {number(percent)}% of the memory was in use, so it may have run out"
+        if percent >= _NEARLY_FULL_PERCENT
+        else ""
+    )
+
+
+def _time(seconds: Any) -> str:
+    if seconds is None or not 0 < seconds < time.time() * 2:
+        return "at an unknown time"
+    return datetime.fromtimestamp(seconds).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
+
+
+def _checked(run: RunData) -> str:
+    if not run.checked:
+        return "nothing, since the run has no curves"
+    if run.checked == ["nonfinite"]:
+        return 'only for NaN, since no curve has "loss" in its name'
+    source = "while training" if "data_bound" in run.checked else "in the stored curves alone"
+    return f"for {', '.join(run.checked)}, {source}"
+
+
 def values_of(run: RunData, directions: Directions) -> list[Value]:
     found = []
     for key in sorted(
@@ -83,10 +132,10 @@ def time_budget(run: RunData) -> list[Share]:
     if not seconds.get("wall"):
         return []
     shares = []
-    for part, label in _PARTS.items():
-        within = under(f"{part}/", seconds)
+    for activity, label in _ACTIVITIES.items():
+        within = under(f"{activity}/", seconds)
         for name, value, nested in [
-            (label, seconds.get(part, 0.0), False),
+            (label, seconds.get(activity, 0.0), False),
             *((*item, True) for item in within.items()),
         ]:
             shares.append(Share(name, value, value / seconds["wall"], nested))

@@ -12,10 +12,9 @@ import numpy as np
 
 from ignite_trackers.core.failures import failure_message
 from ignite_trackers.core.finding import Finding
-from ignite_trackers.runs.event_files import EventHistory
 from ignite_trackers.runs.findings import CURVE_KINDS, findings_in_curves, stored_findings, training_losses
-from ignite_trackers.runs.history import History
 from ignite_trackers.storage.disk import write_whole
+from ignite_trackers.storage.history import History
 from ignite_trackers.storage.status import read_launches, status_of, that_trained
 
 
@@ -23,13 +22,13 @@ class RunData:
     """What plots and reports read. `Run` adds the methods that make them."""
 
     def __init__(self, history: History) -> None:
-        self.folder = history.path.parent
+        self.folder = history.folder
         self.location = history.bucket.url if history.bucket else str(self.folder)
         self.run_id = history.run_id
         self.name = history.name
         self.config = history.config
         self._history = history
-        self._scalars = history.scalars
+        self._scalars = history.scalars()
         self._notes = history.notes
 
     def keys(self) -> list[str]:
@@ -52,16 +51,38 @@ class RunData:
         """Whether it has a scalar of that key."""
         return key in self._scalars
 
+    @functools.cached_property
+    def last_values(self) -> dict[str, float]:
+        """That of each scalar, in the order in which the keys first came."""
+        return {key: series.values[-1] for key, series in self._scalars.items()}
+
     @property
     def last_step(self) -> int:
         """The highest step that a curve has reached, or 0."""
         return max((series.steps[-1] for series in self._scalars.values()), default=0)
 
+    @property
+    def step_reached(self) -> int | None:
+        """How far training got: the trainer's iteration, or a plain loop's step. None if nothing says."""
+        launch = self.last_launch
+        if launch.get("step") is None:
+            return self.last_step if self._scalars else None
+        # The status file is written only now and then, so the records may be further.
+        lines = np.asarray(self._history.lines)
+        newer = lines[np.asarray(self._history.times)[lines] > (launch["seen"] or 0)]
+        return int(max([launch["step"], *(self._history.positions[line] for line in (*newer, *lines[-1:]))]))
+
+    @property
+    def last_seen(self) -> float | None:
+        """The time of its last record or sign of life."""
+        times = [self._history.times[series.lines[-1]] for series in self._scalars.values()]
+        return max((each for each in (*times, self.last_launch.get("seen") or 0) if each > 0), default=None)
+
     def x_values(self, key: str, x: str) -> Any:
         """For each point of `key`: its "step", its "time" without the gaps between launches, or another key."""
         steps = np.asarray(self.curve(key)[0])
         if x == "time":
-            return self._elapsed[np.asarray(self._scalars[key].lines) - 1]
+            return self._elapsed[np.asarray(self._scalars[key].lines)]
         return steps if x == "step" else np.interp(steps, *self.curve(x))
 
     @functools.cached_property
@@ -69,20 +90,20 @@ class RunData:
         """By line. What a resume has replaced took no time."""
         lines = np.asarray(self._history.lines)
         times = np.asarray(self._history.times)
+        starts = self._history.starts
+        if not starts:  # As with event files, which may have been written side by side.
+            return np.nan_to_num(times - np.fmin.reduce(times))
+        launches = np.searchsorted(starts, lines)
+        began = times[np.asarray([0, *starts])[launches]]
+        before = np.where(np.diff(launches, prepend=-1) > 0, began, np.roll(times[lines], 1))
         elapsed = np.zeros(len(times))
-        if len(lines) and isinstance(self._history, EventHistory):  # Its files may have been written side by side.
-            return times - times.min()
-        if len(lines):
-            launches = np.searchsorted(self._history.starts, lines)
-            began = times[np.asarray([0, *self._history.starts])[launches] - 1]
-            before = np.where(np.diff(launches, prepend=-1) > 0, began, np.roll(times[lines - 1], 1))
-            elapsed[lines - 1] = np.nan_to_num(times[lines - 1] - before).clip(0).cumsum()
+        elapsed[lines] = np.nan_to_num(times[lines] - before).clip(0).cumsum()
         return elapsed
 
     @property
     def media(self) -> dict[str, list[tuple[int, dict[str, Any]]]]:
         """`(step, entry)` for each key. An entry has the `kind`, and the value itself or its `path` in the folder."""
-        media = self._history.media
+        media = self._history.media()
         return {key: list(zip(series.steps, series.values, strict=True)) for key, series in media.items()}
 
     def _noted(self, name: str) -> list[Any]:
@@ -115,9 +136,14 @@ class RunData:
         """Each with its `kind`, `message`, `step`, `key` and `rank`: the stored ones, and those in the curves."""
         return [finding._asdict() for finding in self._findings]
 
+    @property
+    def stored_findings(self) -> list[Finding]:
+        """Those that monitors made while it trained."""
+        return stored_findings(self._history)
+
     @functools.cached_property
     def _findings(self) -> list[Finding]:
-        findings = stored_findings(self._history)
+        findings = self.stored_findings
         findings += findings_in_curves(self._scalars, findings, was_watched=bool(self._noted("checked")))
         if self.status == "failed":
             error = self.error or {}
@@ -154,11 +180,11 @@ class RunData:
 
     @property
     def seconds(self) -> dict[str, float]:
-        """Where the trainer's time went, in all. The parts other than `step/…` add up to `wall`."""
+        """Where the trainer's time went, in all. The entries other than `step/…` add up to `wall`."""
         totals: dict[str, float] = {}
         for window in self._noted("seconds"):
-            for part, seconds in window.items():
-                totals[part] = totals.get(part, 0.0) + seconds
+            for activity, seconds in window.items():
+                totals[activity] = totals.get(activity, 0.0) + seconds
         return totals
 
     @functools.cached_property

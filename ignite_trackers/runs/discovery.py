@@ -8,11 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from ignite_trackers.core.errors import announce, as_shown, warn
+from ignite_trackers.core.errors import announce, warn
 from ignite_trackers.core.formatting import some_of
-from ignite_trackers.runs.event_files import EventHistory, event_files_of
-from ignite_trackers.runs.history import History
-from ignite_trackers.runs.locations import fetch_run
+from ignite_trackers.runs.event_source import event_files_of
 from ignite_trackers.storage import layout
 from ignite_trackers.storage.bucket import open_file_system, split_location
 
@@ -33,37 +31,6 @@ _OTHER_FORMATS = {
     "*.csv": "a CSV file",
     "*.jsonl": "another program's JSON lines",
 }
-
-
-def read_history(location: Location) -> History:
-    """From our own lines if there are any, and else from event files."""
-    url, given = split_location(location)
-    bucket = fetch_run(url) if url else None
-    given = bucket.folder if bucket else given
-    if not given.exists():
-        raise FileNotFoundError(f"There is no run at {bucket.url}." if bucket else f"There is no folder {given}.")
-    folder = given.parent if given.is_file() else given
-    has_lines = layout.holds_our_lines(layout.metrics_path(folder))
-    if given.is_file() and "tfevents" not in given.name:
-        history = History.read(given)
-    elif not has_lines and _has_events(folder):
-        _say_why_the_lines_are_not_read(folder)
-        history = EventHistory(folder)
-    elif has_lines or layout.metrics_path(folder).is_file() or (folder / layout.METRICS).is_file():
-        history = History.read(folder)
-    else:
-        raise FileNotFoundError(as_shown(_what_is_in(folder)))
-    history.bucket = bucket
-    return history
-
-
-def _say_why_the_lines_are_not_read(folder: Path) -> None:
-    """They may be another program's, or ours after an editor has saved them in another encoding."""
-    try:
-        if (folder / layout.METRICS).is_file():
-            History.read(folder)
-    except ValueError as error:
-        warn(f"Only the event files are read. {error}")
 
 
 def read_each(locations: Iterable[Location], read: Callable[[str], T]) -> tuple[list[T], list[str]]:
@@ -122,13 +89,11 @@ def _runs_in(folder: Path) -> Iterator[Path]:
 
 def _is_run(folder: Path) -> bool:
     return (
-        (folder / layout.MANIFEST).exists()
-        or layout.holds_our_lines(layout.metrics_path(folder))
-        or _has_events(folder)
+        (folder / layout.MANIFEST).exists() or layout.holds_our_lines(layout.metrics_path(folder)) or has_events(folder)
     )
 
 
-def _has_events(folder: Path) -> bool:
+def has_events(folder: Path) -> bool:
     """Itself, or only in sub-folders that are named after phases, as Keras writes them."""
     if any(folder.glob("*tfevents*")):
         return True
@@ -168,10 +133,10 @@ def _runs_at(url: str) -> list[str]:
 
 def _by_number(path: object) -> list[object]:
     """So that version_10 comes after version_9."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", str(path)))]
+    return [int(text) if index % 2 else text for index, text in enumerate(re.split(r"([0-9]+)", str(path)))]
 
 
-def _what_is_in(folder: Path) -> str:
+def what_is_in(folder: Path) -> str:
     names = sorted(path.name for path in folder.iterdir())
     opening = (
         f"There is no {folder / layout.METRICS}, and no event file. A run has one if 'jsonl' is among its trackers."

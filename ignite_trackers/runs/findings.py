@@ -2,7 +2,6 @@
 
 import bisect
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,12 +11,12 @@ from ignite_trackers.core.finding import Finding, stored_finding
 from ignite_trackers.core.keys import is_diagnostic, sounds_like_evaluation, sounds_like_training_loss
 from ignite_trackers.diagnosis.curves import is_a_loss
 from ignite_trackers.diagnosis.losses import LossWatch
-from ignite_trackers.runs.history import History
-from ignite_trackers.runs.series import Series
+from ignite_trackers.runs.keys import split_key
+from ignite_trackers.storage.history import History
+from ignite_trackers.storage.series import Series
 
 CURVE_KINDS = ("nonfinite", "spike", "diverged", "collapsed")
 _INCIDENTS = ("spike", "nonfinite", "stall")  # The other kinds are conditions that last.
-_HANDLERS_KEY = re.compile(r"(loss|metrics)-([^/]*)/(.*)", re.DOTALL)
 
 
 def stored_findings(history: History) -> list[Finding]:
@@ -45,8 +44,9 @@ def training_losses(keys: Sequence[str]) -> list[str]:
     """The curves whose shape is checked. A validation loss may rise in a healthy run."""
 
     def is_checked(key: str) -> bool:
-        if found := _HANDLERS_KEY.fullmatch(key):
-            return found[1] == "loss" and not sounds_like_evaluation(found[2]) and is_a_loss(found[3])
+        section, phase, name = split_key(key)
+        if section:
+            return section == "loss" and not sounds_like_evaluation(phase) and is_a_loss(name)
         return sounds_like_training_loss(key) and not is_diagnostic(key) and "scale" not in key
 
     return list(filter(is_checked, keys))
@@ -68,7 +68,7 @@ def findings_in_curves(scalars: Mapping[str, Series], stored: Sequence[Finding],
     shapes = [
         finding
         for key in losses
-        if not (was_watched and _HANDLERS_KEY.fullmatch(key))
+        if not (was_watched and split_key(key).section)
         for finding in watch.see(key, scalars[key].steps, scalars[key].values)
     ]
     found += filter(watch.is_news, sorted(shapes, key=_step))

@@ -6,15 +6,15 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ignite_trackers.runs.history import History
+from ignite_trackers.runs.reader import read_history
 from ignite_trackers.storage import layout
 from ignite_trackers.storage.disk import write_json
 from ignite_trackers.storage.folder import lock_folder
+from ignite_trackers.storage.lines import parse_or_none
 from ignite_trackers.storage.manifest import read_manifest, write_manifest
 from ignite_trackers.storage.moves import finish_moves, free_earlier_folder, move_run
 from ignite_trackers.storage.ownership import own_event_files, stored_paths
 from ignite_trackers.storage.status import read_launches, write_launches
-from ignite_trackers.storage.tail import parse_or_none
 from ignite_trackers.storage.undo import journal_entries, undo_since
 
 
@@ -53,7 +53,7 @@ def restore_before(folder: Path, time: float) -> Path:
             with metrics.open("r+b") as file:
                 file.truncate(offset)
             if (folder / layout.CONFIG).exists():
-                write_json(folder / layout.CONFIG, History.read(metrics).config)
+                write_json(folder / layout.CONFIG, read_history(metrics).config)
     return copy
 
 

@@ -35,18 +35,14 @@ class Summary(NamedTuple):
 
 
 def run_names(runs: Sequence[RunData]) -> dict[RunData, str]:
-    return dict(zip(runs, short_names([run.name for run in runs], [run.location for run in runs]), strict=True))
-
-
-def short_names(given: Sequence[str | None], locations: Sequence[str]) -> list[str]:
     """The logger's name or else the folder's, with as much of the path as tells it from the others."""
-    absolute = [location if "://" in location else os.path.abspath(location) for location in locations]
+    absolute = [run.location if "://" in run.location else os.path.abspath(run.location) for run in runs]
     paths = [location.replace("\\", "/").rstrip("/").split("/") for location in absolute]
-    names = [name or path[-1] for name, path in zip(given, paths, strict=True)]
+    names = [run.name or path[-1] for run, path in zip(runs, paths, strict=True)]
     for depth in range(1, max(map(len, paths), default=0) + 1):
         twice = {name for name in names if names.count(name) > 1}
         names = ["/".join(path[-depth:]) if name in twice else name for name, path in zip(names, paths, strict=True)]
-    return names
+    return dict(zip(runs, names, strict=True))
 
 
 def differing_settings(runs: Sequence[RunData]) -> dict[str, list[Any]]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ignite_trackers.storage.disk import write_whole
 from ignite_trackers.storage.layout import MANIFEST, event_files, event_run_id, holds_our_lines, metrics_path
-from ignite_trackers.storage.tail import lines_backward, parse_or_none
+from ignite_trackers.storage.lines import curves_of, lines_backward, parse_or_none
 
 MOST_CURVES = 1000
 _KEYS_PER_RECORD = 16
@@ -57,11 +57,17 @@ def read_manifest(folder: Path) -> StoredRun | None:
     run_id = fields.get("run_id") or _id_in_files(folder)
     if not run_id:
         return None
-    try:
-        curves = {name: CurveExtent(*map(int, extent)) for name, extent in fields["curves"].items()}
-    except (KeyError, ValueError, TypeError, AttributeError):
+    curves = manifest_curves(fields)
+    if not curves and fields.get("curves") != {}:
         curves = _curves_in_lines(metrics_path(folder)) or _curves_of_release_0_1(fields)
     return StoredRun(str(run_id), curves)
+
+
+def manifest_curves(fields: dict[str, Any]) -> dict[str, CurveExtent]:
+    try:
+        return {name: CurveExtent(*map(int, extent)) for name, extent in fields["curves"].items()}
+    except (KeyError, ValueError, TypeError, AttributeError):
+        return {}
 
 
 def _id_in_files(folder: Path) -> str | None:
@@ -78,8 +84,8 @@ def _curves_in_lines(path: Path) -> dict[str, CurveExtent]:
     if holds_our_lines(path):
         with path.open("rb") as file:
             for line in map(parse_or_none, itertools.islice(file, _LINES_SAMPLED)):
-                if line and line.get("keys"):
-                    add_points(curves, curve_names(line.get("phase"), line["keys"]), CurveExtent(line["step"], 1))
+                if line and (keys := curves_of(line)):
+                    add_points(curves, curve_names(line.get("phase"), keys), CurveExtent(line["step"], 1))
     return curves
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ignite_trackers.storage import layout
 from ignite_trackers.storage.disk import REPLACED, safe_name, write_whole
-from ignite_trackers.storage.tail import lines_backward
+from ignite_trackers.storage.lines import lines_backward
 
 _DIGEST_LENGTH = 12
 _MEDIA_NAME = re.compile(rf".*_-?\d+_([0-9a-f]{{{_DIGEST_LENGTH}}})\.[^/]*")
@@ -66,7 +66,6 @@ def _read_ledger(folder: Path) -> dict[str, str]:
     ledger = {}
     if (folder / layout.FILES).is_dir() and layout.holds_our_lines(metrics := layout.metrics_path(folder)):
         for line in lines_backward(metrics, ["file"]):
-            with contextlib.suppress(KeyError, TypeError, AttributeError):
-                files = [entry for entry in line["media"].values() if entry["kind"] == "file"]
-                ledger.update({Path(entry["path"]).name: "" for entry in files})
+            files = [entry for entry in line.get("media", {}).values() if entry["kind"] == "file" and "path" in entry]
+            ledger.update({Path(entry["path"]).name: "" for entry in files})
     return ledger

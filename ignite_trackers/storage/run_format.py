@@ -7,6 +7,7 @@ from ignite_trackers.core.formatting import encode_float
 from ignite_trackers.core.record import Record
 
 FORMAT = 1
+Line = dict[str, Any]  # A start or a record, as JSON gives it.
 
 # What each new point of a start replaces on its own curve.
 NOTHING = "nothing"

@@ -31,10 +31,10 @@ _TYPES: dict[str, Any] = {
     "error": dict,
 }
 
-Launch = dict[str, Any]
+LaunchEntry = dict[str, Any]  # What the file holds of one launch.
 
 
-def this_launch(start_time: float, resumed_after: float | None, only_adds: bool) -> Launch:
+def this_launch(start_time: float, resumed_after: float | None, only_adds: bool) -> LaunchEntry:
     return {
         "time": start_time,
         "host": socket.gethostname(),
@@ -46,7 +46,7 @@ def this_launch(start_time: float, resumed_after: float | None, only_adds: bool)
     }
 
 
-def read_launches(folder: Path, run_id: str | None) -> list[Launch]:
+def read_launches(folder: Path, run_id: str | None) -> list[LaunchEntry]:
     """The oldest first, each with all fields. One that is missing or of a wrong type is None."""
     try:
         stored = json.loads((folder / STATUS).read_text(encoding="utf-8-sig"))
@@ -56,26 +56,26 @@ def read_launches(folder: Path, run_id: str | None) -> list[Launch]:
         return []
 
 
-def that_trained(launches: list[Launch]) -> list[Launch]:
+def that_trained(launches: list[LaunchEntry]) -> list[LaunchEntry]:
     """A job that only added scores doesn't say how training ended."""
     return [launch for launch in launches if not launch["only_adds"]]
 
 
-def write_launches(folder: Path, run_id: str, launches: list[Launch]) -> None:
+def write_launches(folder: Path, run_id: str, launches: list[LaunchEntry]) -> None:
     content = {"format": 1, "run_id": run_id, "launches": launches}
     write_whole(folder / STATUS, json.dumps(content, indent=1).encode() + b"\n")
 
 
-def store_launch(folder: Path, run_id: str, launch: Launch) -> None:
+def store_launch(folder: Path, run_id: str, launch: LaunchEntry) -> None:
     """Add it, or bring it up to date."""
     others = [other for other in read_launches(folder, run_id) if other["time"] != launch["time"]]
     write_launches(folder, run_id, [*others, {**launch, "seen": time.time()}])
 
 
-def status_of(launch: Launch) -> str:
+def status_of(launch: LaunchEntry) -> str:
     if launch["status"] in _ENDINGS:
         return str(launch["status"])
-    # Containers can share a host's name and not its processes, so the first part of the identity has to match too.
+    # Containers can share a host's name and not its processes, so the first word of the identity has to match too.
     space = _identity(os.getpid()).partition(" ")[0]
     if launch["host"] == socket.gethostname() and launch["pid"] and (launch["process"] or "").startswith(f"{space} "):
         return "running" if _identity(launch["pid"]) == launch["process"] else "killed"

@@ -1,7 +1,6 @@
 """The full record of a run: `metrics.jsonl`, with the config, media and attached files beside it."""
 
 import contextlib
-import itertools
 import json
 import math
 from pathlib import Path
@@ -10,13 +9,16 @@ from typing import Any
 from ignite_trackers.core.media import Media
 from ignite_trackers.core.record import Record
 from ignite_trackers.storage.disk import set_tail_aside, write_json
-from ignite_trackers.storage.layout import CONFIG, metrics_path, part_path, part_paths
+from ignite_trackers.storage.jsonl_source import JsonlSource
+from ignite_trackers.storage.layout import CONFIG, metrics_path, part_path
+from ignite_trackers.storage.lines import curves_of, lines_backward, unended_line
 from ignite_trackers.storage.media_files import store_media
+from ignite_trackers.storage.replacing import last_replaced_step
 from ignite_trackers.storage.run_format import POINTS, TAILS, UNSTEPPED_KINDS, record_line, start_line
-from ignite_trackers.storage.tail import chunks_backward, lines_backward
+from ignite_trackers.storage.source import Tail
 from ignite_trackers.trackers.file_tracker import FileTracker
 
-_LINES_LOOKED_BACK = 1000
+_TAILS_LOOKED_AT = (Tail(1), Tail(1000))  # The last record mostly tells.
 
 
 class JsonlTracker(FileTracker):
@@ -42,11 +44,7 @@ class JsonlTracker(FileTracker):
         self._may_replace = has_lines and run.replaces in (POINTS, TAILS)
         self._highest_stored: dict[str, float] = {}
         self._stored_bytes = path.stat().st_size if has_lines else 0
-        if (
-            has_lines
-            and run.resume_after is not None
-            and _reaches_past([path, *part_paths(self._folder)], run.resume_after)
-        ):
+        if has_lines and run.resume_after is not None and _hides_anything(path, run.resume_after):
             self._announce_replacement()
             self._may_replace = False
         self._file = self._open(path, lambda: start_line(run.run_id, run.name, None, None, run.time))
@@ -67,9 +65,10 @@ class JsonlTracker(FileTracker):
         if not sought or not self._file.path.exists():
             return False
         self._highest_stored.update(dict.fromkeys(sought, -math.inf))
+        last = last_replaced_step(self._run.replaces, record.step, has_earlier_point=True)
         for line in lines_backward(self._file.path, sought, self._stored_bytes):
-            for key in sought.intersection(line.get("keys", ())):
-                if line["step"] == record.step or (line["step"] > record.step and self._run.replaces == TAILS):
+            for key in sought.intersection(curves_of(line)):
+                if record.step <= line["step"] <= last:
                     return True
                 self._highest_stored[key] = max(self._highest_stored[key], line["step"])
                 if line["step"] < record.step:
@@ -94,22 +93,17 @@ class JsonlTracker(FileTracker):
         write_json(path, config)
 
 
-def _reaches_past(paths: list[Path], position: float) -> bool:
-    """Whether a line near the end of a file has a later position, and no resume there has hidden it yet."""
-    for path in paths:
-        hidden_after = math.inf
-        for line in itertools.islice(lines_backward(path), _LINES_LOOKED_BACK):
-            if "start" not in line:
-                if position < line["position"] <= hidden_after:
-                    return True
-            elif line["start"].get("resume_after") is not None:
-                hidden_after = min(hidden_after, float(line["start"]["resume_after"]))
-    return False
+def _hides_anything(path: Path, resume_after: float) -> bool:
+    """Whether a reader of the run's end would lose a record."""
+    try:
+        return any(JsonlSource(path, tail).read().hide_after(resume_after) for tail in _TAILS_LOOKED_AT)
+    except ValueError:  # Lines that can't be read must not keep new ones from being written.
+        return False
 
 
 def _mend_last_line(path: Path) -> None:
     """End the file with a whole line, so that `jq` can read past the place where a run was killed."""
-    unended = next(chunks_backward(path)).rpartition(b"\n")[2]
+    unended = unended_line(path)
     if not unended:
         return
     try:

@@ -10,8 +10,8 @@ from ignite.engine import Events
 
 from ignite_trackers import JsonlTracker, Record, TrackerLogger, TrackerWarning, read_runs, setup_tracking
 from ignite_trackers.cli import main
-from ignite_trackers.runs.direction import Directions
-from ignite_trackers.runs.glance import glance_at
+from ignite_trackers.report.listing import read_end
+from ignite_trackers.runs.keys import Directions
 from tests.support.engines import echo, our_warnings
 from tests.support.waiting import eventually
 
@@ -178,7 +178,7 @@ def test_a_running_trainers_step_keeps_up_with_its_records(folder, capsys):
 
         @trainer.on(Events.ITERATION_STARTED(once=2))
         def wait_for_a_sign_of_life():
-            eventually(lambda: logger.flush() or glance_at(str(folder)).total)
+            eventually(lambda: logger.flush() or read_end(str(folder)).last_launch.get("total"))
 
         @trainer.on(Events.ITERATION_STARTED(once=16))
         def look():

@@ -1,6 +1,5 @@
-"""TensorBoard's file format: writing it, and reading it from the end."""
+"""TensorBoard's file format: writing it, and reading it forward and from the end."""
 
-import mmap
 import os
 import re
 import socket
@@ -40,6 +39,9 @@ class StoredEvent(NamedTuple):
     frame: bytes
     position: float
     event: Any
+
+    def tags(self) -> set[str]:
+        return {value.tag for value in self.event.summary.value}
 
 
 def _checksum(data: bytes) -> bytes:
@@ -107,27 +109,23 @@ def position_marker(position: float | None, step: int, wall_time: float) -> byte
     return frame(Event(wall_time=wall_time, step=step, session_log=SessionLog(msg=f"{_POSITION}{position}")))
 
 
-def events_forward(path: Path, damaged: list[int]) -> Iterator[Any]:
-    """The events with a summary. It notes the offset of each frame that is torn or damaged, and goes on after it."""
-    if not path.stat().st_size:
-        return
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        at = 0
-        size = len(content)
-        while at < size:
-            # This is `_parse` written out, since a call and a copy for each event add up.
-            start = at + _HEAD
-            stop = start + _LENGTH.unpack_from(content, at)[0] if start <= size else size
-            end = stop + _CHECKSUM.size
-            if end <= size and content[stop:end] == _checksum(data := content[start:stop]):
-                event = Event.FromString(data)
-                if event.HasField("summary"):
-                    yield event
-            else:
-                damaged.append(at)
-                starts = (match.start() for match in _LIKELY_FRAME.finditer(content, at + 1))
-                end = next((each for each in starts if _begins_frame(content, each)), size)
+def events_forward(content: bytes) -> Iterator[tuple[int, Any]]:
+    """Where each frame ends, and its event. Damaged bytes give None, and a torn frame at the end gives nothing."""
+    at = 0
+    size = len(content)
+    while at + _HEAD <= size:
+        # This is `_parse` written out, since a call and a copy for each event add up.
+        start = at + _HEAD
+        stop = start + _LENGTH.unpack_from(content, at)[0]
+        end = stop + _CHECKSUM.size
+        if end <= size and content[stop:end] == _checksum(data := content[start:stop]):
             at = end
+            yield at, Event.FromString(data)
+        elif following := _first_frame(content, at + 1):
+            at = following
+            yield at, None
+        else:
+            return
 
 
 def events_backward(path: Path, is_wanted: Callable[[bytes], bool] = lambda _: True) -> Iterator[StoredEvent]:
@@ -158,8 +156,7 @@ def _chunks_backward(path: Path) -> Iterator[tuple[int, bytes]]:
             start = max(end - size, 0)
             file.seek(start)
             chunk = file.read(end - start)
-            candidates = (match.start() for match in _LIKELY_FRAME.finditer(chunk))
-            first = next((at for at in candidates if _begins_frame(chunk, at)), None) if start else 0
+            first = _first_frame(chunk, 0) if start else 0
             if first is None:  # One event is larger than the chunk.
                 size *= 2
                 continue
@@ -168,8 +165,13 @@ def _chunks_backward(path: Path) -> Iterator[tuple[int, bytes]]:
             size = _CHUNK_BYTES
 
 
-def _begins_frame(chunk: bytes | mmap.mmap, at: int) -> bool:
-    return chunk[at + _LENGTH.size : at + _HEAD] == _checksum(chunk[at : at + _LENGTH.size])
+def _first_frame(chunk: bytes, start: int) -> int | None:
+    """Where the first valid length lies from `start` on."""
+    for match in _LIKELY_FRAME.finditer(chunk, start):
+        at = match.start()
+        if chunk[at + _LENGTH.size : at + _HEAD] == _checksum(chunk[at : at + _LENGTH.size]):
+            return at
+    return None
 
 
 def _frames(chunk: bytes, chunk_offset: int) -> Iterator[tuple[int, bytes]]:

@@ -15,9 +15,10 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 
 from ignite_trackers.storage.layout import event_files, event_run_id, metrics_path
+from ignite_trackers.storage.lines import lines_backward
 from ignite_trackers.storage.ownership import own_event_files
-from ignite_trackers.storage.run_format import NOTHING, TAILS
-from ignite_trackers.storage.tail import lines_backward
+from ignite_trackers.storage.replacing import Logged, hidden_records, last_replaced_step
+from ignite_trackers.storage.run_format import NOTHING
 from ignite_trackers.storage.undo import UndoJournal
 from ignite_trackers.trackers.base import RunInfo
 from ignite_trackers.trackers.tensorboard import event_file
@@ -45,16 +46,18 @@ class StoredEvents:
         )
 
     def hide_after(self, position: float) -> None:
-        """Move the events after `position` off the end of each file."""
+        """Move the events that a resume hides off the end of each file. Those before one that stays are blanked."""
         for path in self.files():
-            cut = None
-            for stored in events_backward(path):
-                if stored.position <= position:
-                    break
-                cut = stored.start
-            if cut is not None:
-                self.journal.cut(path, cut)
-                self.on_replace()
+            events = (Logged(each.position, each.event.step, each.tags(), each) for each in events_backward(path))
+            hidden = [record.handle for record in hidden_records(events, position)]
+            if not hidden:
+                continue
+            at_end = list(itertools.takewhile(lambda each: each.position > position, events_backward(path)))
+            if blanked := [_blanked(stored, stored.tags()) for stored in hidden[len(at_end) :]]:
+                self.journal.overwrite(path, blanked)
+            if at_end:
+                self.journal.cut(path, at_end[-1].start)
+            self.on_replace()
 
     def first_free_step(self, sub_run: Path) -> int | None:
         """For the purge marker, which would hide any curve's later steps. None if it takes too long to find out."""
@@ -62,9 +65,6 @@ class StoredEvents:
         events = itertools.chain.from_iterable(map(events_backward, paths))
         steps = [stored.event.step for stored in itertools.islice(events, _MOST_LOOKED_BACK)]
         return max(steps, default=-1) + 1 if len(steps) < _MOST_LOOKED_BACK else None
-
-    def editor(self, sub_run: Path, flush: Callable[[], object]) -> "CurveEditor":
-        return CurveEditor(self, sub_run, flush)
 
 
 class CurveEditor:
@@ -92,14 +92,15 @@ class CurveEditor:
             return event, self.take_moved(before=step)
         sought = {tag for tag in tags if step <= self._highest.get(tag, math.inf) and self._written.get(tag) != step}
         later, has_earlier = self._find(sought, step)
-        if self._stored.run.replaces == TAILS:
-            self._settled |= has_earlier | {tag for tag in tags - sought if self._written.get(tag) != step}
-        elif self._stored.run.replaces == NOTHING:  # A curve that gets a step twice stays in the order of logging.
+        has_earlier |= {tag for tag in tags - sought if self._written.get(tag) != step}
+        rule = self._stored.run.replaces
+        self._settled |= {tag for tag in tags if last_replaced_step(rule, step, tag in has_earlier) == math.inf}
+        if rule == NOTHING:  # A curve that gets a step twice stays in the order of logging.
             self._settled |= {tag for tag in sought if any(point.event.step == step for _, point in later[tag])}
             sought -= self._settled
         too_long = {tag for tag in sought - self._settled if len(later[tag]) > _MOST_MOVED}
         self._blank({tag: later[tag] for tag in sought - too_long}, step)
-        if self._stored.run.replaces != NOTHING:
+        if rule != NOTHING:
             self._drop_moved(tags, step)
         for tag in tags - too_long:
             self._highest[tag] = self._written[tag] = step
@@ -120,7 +121,7 @@ class CurveEditor:
             return later, tags
         sought = {tag: tag.encode() for tag in tags}
         for path, stored in self._points_backward(sought):
-            for tag in sought.keys() & {value.tag for value in stored.event.summary.value}:
+            for tag in sought.keys() & stored.tags():
                 if stored.event.step < step:
                     del sought[tag]
                 else:
@@ -142,16 +143,14 @@ class CurveEditor:
             for path, stored in found:
                 by_file[path].setdefault(stored.offset, (stored, set()))[1].add(tag)
         for path, events in by_file.items():
-            changes = []
-            moved = []
-            for offset, (stored, tags) in sorted(events.items()):
-                values = stored.event.summary.value
-                moved += [
-                    (stored, value) for value in values if value.tag in tags and self._stays(value.tag, stored, step)
-                ]
-                rest = _with_values(stored.event, [value for value in values if value.tag not in tags])
-                changes.append((offset, stored.frame, event_file.padded_frame(rest, len(stored.frame))))
-            self._stored.journal.overwrite(path, changes)
+            in_order = [events[offset] for offset in sorted(events)]
+            moved = [
+                (stored, value)
+                for stored, tags in in_order
+                for value in stored.event.summary.value
+                if value.tag in tags and not self._is_replaced(value.tag, stored.event.step, step)
+            ]
+            self._stored.journal.overwrite(path, [_blanked(stored, tags) for stored, tags in in_order])
             if len(moved) < sum(len(tags) for _, tags in events.values()):
                 self._stored.on_replace()
             for stored, value in moved:
@@ -161,16 +160,12 @@ class CurveEditor:
                     self._moved, (event.step, next(self._order), value.tag, framed + event_file.frame(event))
                 )
 
-    def _stays(self, tag: str, stored: StoredEvent, step: int) -> bool:
-        return stored.event.step != step and tag not in self._settled
+    def _is_replaced(self, tag: str, stored_step: int, step: int) -> bool:
+        return stored_step == step or (stored_step > step and tag in self._settled)
 
     def _drop_moved(self, tags: set[str], step: int) -> None:
         """Apply the rule to the points that wait to be written again."""
-
-        def is_replaced(moved_step: int, tag: str) -> bool:
-            return tag in tags and (moved_step == step or (moved_step > step and tag in self._settled))
-
-        kept = [moved for moved in self._moved if not is_replaced(moved[0], moved[2])]
+        kept = [each for each in self._moved if not (each[2] in tags and self._is_replaced(each[2], each[0], step))]
         if len(kept) < len(self._moved):
             self._moved = sorted(kept)
             self._stored.on_replace()
@@ -190,6 +185,12 @@ def _is_logged(path: Path, run: RunInfo) -> bool:
     metrics = metrics_path(run.folder)
     last = next(events_backward(path), None) if event_run_id(path) is None and metrics.is_file() else None
     return last is not None and any(lines_backward(metrics, [last.event.wall_time]))
+
+
+def _blanked(stored: StoredEvent, tags: set[str]) -> tuple[int, bytes, bytes]:
+    """The change that takes these values out of an event and leaves its size as it is."""
+    rest = _with_values(stored.event, [value for value in stored.event.summary.value if value.tag not in tags])
+    return stored.offset, stored.frame, event_file.padded_frame(rest, len(stored.frame))
 
 
 def _with_values(event: Any, values: list[Any]) -> Any:

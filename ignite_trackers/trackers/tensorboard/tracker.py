@@ -67,6 +67,7 @@ class TensorboardTracker(FileTracker):
         self._by_phase: dict[str, AppendFile] = {}
         self._editors = {}
         self._stored = replacing.StoredEvents(self._folder, run, self._announce_replacement)
+        self._new_editor = functools.partial(replacing.CurveEditor, self._stored)
         self._edits_curves = run.replaces is not None and not run.part
         self._used = {path.parent for path in event_files(self._folder)}
         if run.resume_after is not None:
@@ -101,7 +102,7 @@ class TensorboardTracker(FileTracker):
         moved = b""
         if events and self._edits_curves and _has_points(record):
             if phase not in self._editors:
-                self._editors[phase] = self._stored.editor(self._sub_run(phase), super().flush)
+                self._editors[phase] = self._new_editor(self._sub_run(phase), super().flush)
             event, moved = self._editors[phase].make_room(self._format.Event.FromString(events[0]))
             events[0] = event.SerializeToString()
         if events:

@@ -1,8 +1,13 @@
-"""The fields of a stored line, and the type that each must have."""
+"""Parses a stored line, and checks that each field has its type."""
 
+import json
 import math
 from collections.abc import Callable
 from typing import Any
+
+from ignite_trackers.storage.run_format import FORMAT, Line
+
+NOT_JSON = "it is no JSON object"
 
 Check = Callable[[Any], Any]  # Gives the value in its proper type, or raises.
 
@@ -11,7 +16,11 @@ class WrongField(ValueError):
     """The message names the field."""
 
 
-def whole_number(value: Any) -> int:
+class NewerFormat(ValueError):
+    """The message is the format's number."""
+
+
+def _whole(value: Any) -> int:
     """Tools that know only floats write whole numbers as `1.0`."""
     if type(value) not in (int, float) or not -(2**63) <= value < 2**63 or value != int(value):
         raise ValueError("a whole number")
@@ -56,16 +65,16 @@ def _object(required: dict[str, Check], optional: dict[str, Check]) -> Check:
 
     def check(value: Any) -> dict[str, Any]:
         for name in required:
-            value[name] = checked(name, required[name], _mapping(value).get(name))
+            value[name] = _checked(name, required[name], _mapping(value).get(name))
         for name in optional:
             if _mapping(value).get(name) is not None:
-                value[name] = checked(name, optional[name], value[name])
+                value[name] = _checked(name, optional[name], value[name])
         return dict(value)
 
     return check
 
 
-def checked(name: str, check: Check, value: Any) -> Any:
+def _checked(name: str, check: Check, value: Any) -> Any:
     try:
         return check(value)
     except WrongField as inner:
@@ -74,24 +83,24 @@ def checked(name: str, check: Check, value: Any) -> Any:
         raise WrongField(f"{name} is not {expected}") from None
 
 
-_BINS = {"edges": _list_of(_finite), "counts": _list_of(whole_number), "min": _finite, "max": _finite}
+_BINS = {"edges": _list_of(_finite), "counts": _list_of(_whole), "min": _finite, "max": _finite}
 _ANY_MEDIA = _object({"kind": _text}, {"path": _text, "caption": _text, "previous": _text})
 _MEDIA = {
     "text": _object({"text": _text, "markdown": _flag}, {}),
-    "image": _object({"path": _text, "height": whole_number, "width": whole_number}, {}),
-    "audio": _object({"path": _text, "sample_rate": whole_number}, {}),
+    "image": _object({"path": _text, "height": _whole, "width": _whole}, {}),
+    "audio": _object({"path": _text, "sample_rate": _whole}, {}),
     "histogram": _object(_BINS, {}),
 }
-_FINDING = _object({"kind": _text, "message": _text}, {"step": whole_number, "key": _text, "rank": whole_number})
+_FINDING = _object({"kind": _text, "message": _text}, {"step": _whole, "key": _text, "rank": _whole})
 _NOTES: dict[str, Check] = {
     "environment": _object({}, {"command": _text}),
-    "seconds": lambda value: {part: checked(part, _finite, seconds) for part, seconds in _mapping(value).items()},
+    "seconds": lambda value: {name: _checked(name, _finite, seconds) for name, seconds in _mapping(value).items()},
     "findings": _list_of(_FINDING),
     "checked": _list_of(_text),
     "trial": _object({"name": _text, "config": _mapping}, {}),
-    "stacks": _list_of(_object({"rank": whole_number, "phase": _text, "line": _text, "stack": _text}, {})),
+    "stacks": _list_of(_object({"rank": _whole, "phase": _text, "line": _text, "stack": _text}, {})),
 }
-START = _object({"run_id": _text}, {"name": _text, "resume_after": _finite, "replaces": _text})
+_START = _object({"run_id": _text}, {"name": _text, "resume_after": _finite, "replaces": _text})
 _OPTIONAL: dict[str, Check] = {
     "time": _finite,
     "position": _finite,
@@ -109,11 +118,20 @@ def _media_entry(value: Any) -> Any:
     return _MEDIA.get(entry["kind"], _mapping)(entry)
 
 
-def drop_wrong_fields(line: dict[str, Any]) -> list[str]:
-    """Leave in the line only what can be used, each in its proper type. Gives what was wrong."""
+def parse(text: bytes) -> tuple[Line, list[str]]:
+    """The line without the fields that are wrong, and what is wrong with those. It raises if nothing can be used."""
+    line = json.loads(text.decode(errors="replace").removeprefix("\ufeff"))
+    if type(line) is not dict:
+        raise ValueError(NOT_JSON)
+    if line.get("format") != FORMAT and _checked("format", _whole, line.get("format")) > FORMAT:
+        raise NewerFormat(int(line["format"]))
+    if line.get("start") is not None:
+        line["start"] = _checked("start", _START, line["start"])
+    else:
+        line["step"] = _checked("step", _whole, line.get("step"))
     wrong: list[str] = []
-    for name in [name for name in line if line[name] is None]:
-        del line[name]
+    if None in line.values():
+        line = {name: value for name, value in line.items() if value is not None}
     _keep_right(line, "", _OPTIONAL.get, wrong)
     try:
         line["scalars"] = {key: float(value) for key, value in line.get("scalars", {}).items()}
@@ -123,14 +141,14 @@ def drop_wrong_fields(line: dict[str, Any]) -> list[str]:
         _keep_right(line["media"], "media/", lambda _: _media_entry, wrong)
     if "notes" in line:
         _keep_right(line["notes"], "notes/", _NOTES.get, wrong)
-    return wrong
+    return line, wrong
 
 
 def _keep_right(values: dict[str, Any], prefix: str, check_of: Callable[[str], Check | None], wrong: list[str]) -> None:
     for name in list(values):
         if check := check_of(name):
             try:
-                values[name] = checked(prefix + name, check, values[name])
+                values[name] = _checked(prefix + name, check, values[name])
             except WrongField as error:
                 wrong.append(str(error))
                 del values[name]

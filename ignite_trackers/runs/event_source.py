@@ -1,0 +1,202 @@
+"""A folder of TensorBoard event files as a source, whoever wrote them."""
+
+import itertools
+import math
+import re
+import struct
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ignite_trackers.core.formatting import encode_float
+from ignite_trackers.storage import layout
+from ignite_trackers.storage.history import History
+from ignite_trackers.storage.manifest import manifest_fields
+from ignite_trackers.storage.run_format import Line
+from ignite_trackers.storage.source import Bookmark, Rewritten, Tail
+
+_NUMBER_FORMATS = {1: "<f", 2: "<d", 3: "<i", 9: "<q", 19: "<e"}  # By TensorFlow's number of the dtype.
+_TIME = re.compile(r"\d{10}\.\d+")
+_PLACEHOLDER = "hp_metric"  # Lightning logs it as -1 before the user logs a value.
+
+
+def event_files_of(folder: Path) -> list[Path]:
+    """In the order of writing, with those of sub-folders, such as Keras's `train`, that are no runs of their own."""
+    paths = [path for path in folder.rglob("*tfevents*") if path.is_file() and not path.name.endswith(".profile-empty")]
+    inner = {path.parent for path in folder.glob(f"*/**/{layout.MANIFEST}")}
+    return sorted((path for path in paths if inner.isdisjoint(path.parents)), key=lambda path: path.name)
+
+
+def _key_prefix(path: Path, folder: Path) -> str:
+    """Its sub-folders. `add_hparams` names one after the time, which would give each run keys of its own."""
+    return "".join(f"{name}/" for name in path.relative_to(folder).parts[:-1] if not _TIME.fullmatch(name))
+
+
+def _scalar_of(value: Any) -> float | None:
+    """The number in a `Summary.Value`. TensorFlow 2 and Keras store it as a tensor without axes."""
+    kind = value.WhichOneof("value")
+    if kind == "simple_value":
+        return float(value.simple_value)
+    tensor = value.tensor
+    if kind != "tensor" or tensor.tensor_shape.dim or tensor.dtype not in _NUMBER_FORMATS:
+        return None
+    if value.metadata.plugin_data.plugin_name not in ("", "scalars"):
+        return None
+    if len(tensor.tensor_content) == struct.calcsize(_NUMBER_FORMATS[tensor.dtype]):
+        return float(struct.unpack(_NUMBER_FORMATS[tensor.dtype], tensor.tensor_content)[0])
+    halves = [struct.unpack("<e", struct.pack("<H", bits))[0] for bits in tensor.half_val]
+    return next(map(float, [*tensor.float_val, *tensor.double_val, *tensor.int_val, *tensor.int64_val, *halves]), None)
+
+
+@dataclass
+class _File:
+    bookmark: Bookmark
+    prefix: str
+    keys: dict[str, str] = field(default_factory=dict)  # Of the curves that it has begun, by their tags.
+    damaged_at: int | None = None
+    is_torn: bool = False
+
+    def damage(self) -> list[str]:
+        at = self.bookmark.offset if self.damaged_at is None else self.damaged_at
+        sentence = f"{self.bookmark.path} is damaged or cut off at byte {at:,}. The rest was read."
+        return [sentence] if self.is_torn or self.damaged_at is not None else []
+
+
+class EventSource:
+    """As in TensorBoard, a file whose curve begins before the end of an earlier file's hides what it overlaps."""
+
+    def __init__(self, folder: Path, tail: Tail | None = None) -> None:
+        self._folder = folder
+        self._history = History(folder)
+        self._history.run_id = manifest_fields(folder).get("run_id")
+        self._plugins: dict[str, str] = {}  # Only a tag's first event has to name its plugin.
+        self._files: dict[Path, _File] = {}
+        self._tail = tail
+        self._signs = self._signs_of_our_writer()
+
+    def read(self) -> History:
+        paths = event_files_of(self._folder)
+        if self._files and (self._files.keys() - paths or self._signs != self._signs_of_our_writer()):
+            raise Rewritten
+        self._files = {
+            path: self._files.get(path) or _File(Bookmark(path), _key_prefix(path, self._folder)) for path in paths
+        }
+        if self._tail:
+            self._skip_to(self._tail)
+            self._tail = None
+        last_read = {file.prefix: path.name for path, file in self._files.items() if file.keys}
+        for path, file in self._files.items():
+            self._read_file(file, is_overtaken=path.name < last_read.get(file.prefix, ""))
+        self._history.damage = [sentence for file in self._files.values() for sentence in file.damage()]
+        return self._history
+
+    def _signs_of_our_writer(self) -> tuple[bool, int]:
+        """It may begin a `metrics.jsonl`, which is the better source. And only its journal shows a blanked point."""
+        journal = self._folder / layout.UNDO
+        has_lines = layout.holds_our_lines(layout.metrics_path(self._folder))
+        return has_lines, journal.stat().st_size if journal.exists() else 0
+
+    def _skip_to(self, tail: Tail) -> None:
+        # Imported here, because the protobufs take longer than a small report.
+        from ignite_trackers.trackers.tensorboard.event_file import events_backward
+
+        taken: Counter[str] = Counter()
+        for path, file in reversed(self._files.items()):
+            if missing := tail.records - taken[file.prefix]:
+                last = list(itertools.islice(events_backward(path), missing))
+                taken[file.prefix] += len(last)
+                file.bookmark.offset = last[-1].offset if last else 0
+            else:
+                file.bookmark.offset = path.stat().st_size
+
+    def _read_file(self, file: _File, is_overtaken: bool) -> None:
+        from ignite_trackers.trackers.tensorboard.event_file import events_forward
+
+        with file.bookmark.open() as opened:
+            content = opened.read()
+            done = 0
+            for end, event in events_forward(content):
+                if event is None:
+                    if file.damaged_at is None:
+                        file.damaged_at = file.bookmark.offset + done
+                elif values := event.summary.value[:]:  # A slice is quicker to go through than the protobuf's list.
+                    if is_overtaken:  # A later file has been read, which may hide these points.
+                        raise Rewritten
+                    self._history.add(self._line(file, event, values))
+                done = end
+            file.bookmark.offset += done
+            file.is_torn = done < len(content)
+
+    def _line(self, file: _File, event: Any, values: list[Any]) -> Line:
+        scalars: dict[str, float] = {}
+        line = {"step": event.step, "time": event.wall_time, "scalars": scalars}
+        for value in values:
+            tag = value.tag
+            scalar = value.simple_value or _scalar_of(value)
+            if scalar is None:
+                self._add_other(line, file.prefix + tag, value)
+            elif scalar != -1 or not tag.endswith(_PLACEHOLDER):
+                if tag not in file.keys:
+                    file.keys[tag] = file.prefix + tag
+                    self._history.rewind(file.keys[tag], event.step)
+                scalars[file.keys[tag]] = scalar
+        return line
+
+    def _add_other(self, line: Line, key: str, value: Any) -> None:
+        plugin = value.metadata.plugin_data.plugin_name or self._plugins.get(key, "")
+        self._plugins[key] = plugin
+        if plugin == "hparams":
+            line.setdefault("config", {}).update(_hparams(value.metadata.plugin_data.content))
+        elif entry := self._media_entry(value, plugin):
+            line.setdefault("media", {})[key.removesuffix("/text_summary")] = entry
+
+    def _media_entry(self, value: Any, plugin: str) -> dict[str, Any] | None:
+        strings = value.tensor.string_val
+        if value.HasField("image") or (plugin == "images" and len(strings) > 2):
+            image = value.image
+            data, width, height = (
+                (strings[2], *strings[:2]) if strings else (image.encoded_image_string, image.width, image.height)
+            )
+            if data.startswith(b"GIF"):
+                return {"kind": "video", "path": self._embed(data, "gif")}
+            return {"kind": "image", "path": self._embed(data, "png"), "height": int(height), "width": int(width)}
+        if value.HasField("audio") or (plugin == "audio" and strings):
+            data = strings[0] if strings else value.audio.encoded_audio_string
+            return {
+                "kind": "audio",
+                "path": self._embed(data, "wav"),
+                "sample_rate": int.from_bytes(data[24:28], "little"),
+            }
+        if plugin == "text" and strings:
+            return {
+                "kind": "text",
+                "text": "\n".join(text.decode(errors="replace") for text in strings),
+                "markdown": True,
+            }
+        if value.HasField("histo") and all(map(math.isfinite, (value.histo.min, value.histo.max))):
+            histo = value.histo
+            edges = np.clip([histo.min, *histo.bucket_limit], histo.min, histo.max).tolist()
+            sums = {"sum": encode_float(histo.sum), "sum_squares": encode_float(histo.sum_squares), "nonfinite": 0}
+            counts = list(map(int, histo.bucket))
+            return {"kind": "histogram", "edges": edges, "counts": counts, "min": histo.min, "max": histo.max, **sums}
+        return None
+
+    def _embed(self, data: bytes, suffix: str) -> str:
+        name = f"{layout.MEDIA}/{len(self._history.embedded)}.{suffix}"
+        self._history.embedded[name] = data
+        return name
+
+
+def _hparams(content: bytes) -> dict[str, Any]:
+    from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
+
+    settings = {}
+    for name, value in sorted(HParamsPluginData.FromString(content).session_start_info.hparams.items()):
+        setting = getattr(value, value.WhichOneof("kind") or "string_value")
+        if isinstance(setting, float):  # Whole numbers are stored as floats too.
+            setting = int(setting) if setting.is_integer() else encode_float(setting)
+        settings[name] = setting
+    return settings

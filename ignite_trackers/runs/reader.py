@@ -1,0 +1,78 @@
+"""The one reader of a stored run. It picks the source for the run's format, and keeps it for the next look."""
+
+import contextlib
+from pathlib import Path
+
+from ignite_trackers.core.errors import as_shown, warn
+from ignite_trackers.runs.discovery import Location, has_events, what_is_in
+from ignite_trackers.runs.event_source import EventSource
+from ignite_trackers.runs.urls import fetch_run
+from ignite_trackers.storage import layout
+from ignite_trackers.storage.bucket import split_location
+from ignite_trackers.storage.history import History
+from ignite_trackers.storage.jsonl_source import JsonlSource
+from ignite_trackers.storage.source import Rewritten, Source, Tail
+
+
+class RunReader:
+    """Each `read` gives the run as it now stands, and parses only what was added since the last one.
+
+    It begins again if the files were cut, moved or replaced. A run at a URL is fetched anew each time.
+
+    Args:
+        tail: start from the end, at a cost that doesn't depend on the run's length.
+    """
+
+    def __init__(self, location: Location, tail: Tail | None = None) -> None:
+        self._url, self._path = split_location(location)
+        self._tail = tail
+        self._source: Source | None = None
+
+    def read(self) -> History:
+        """The next call may change the history that this one gives."""
+        source = self._source
+        self._source = None  # One that fails halfway can't go on.
+        if source:
+            with contextlib.suppress(Rewritten, FileNotFoundError):
+                history = source.read()
+                self._source = source
+                return history
+        bucket = fetch_run(self._url) if self._url else None
+        path = bucket.folder if bucket else self._path
+        if not path.exists():
+            raise FileNotFoundError(f"There is no run at {bucket.url}." if bucket else f"There is no folder {path}.")
+        source = _source_for(path, self._tail)
+        history = source.read()
+        history.bucket = bucket
+        self._source = None if bucket else source
+        return history
+
+
+def read_history(location: Location) -> History:
+    """The whole run, with a warning for what is damaged."""
+    history = RunReader(location).read()
+    for sentence in history.damage:
+        warn(sentence)
+    return history
+
+
+def _source_for(path: Path, tail: Tail | None) -> Source:
+    """Our own lines if there are any, and else event files."""
+    if path.is_file() and "tfevents" not in path.name:
+        return JsonlSource(path, tail, with_parts=False)
+    folder = path.parent if path.is_file() else path
+    ours = layout.metrics_path(folder)
+    if layout.holds_our_lines(ours):
+        return JsonlSource(ours, tail)
+    # These may be another program's lines, or ours after an editor has saved them in another encoding.
+    doubtful = next((JsonlSource(each, tail) for each in (ours, folder / layout.METRICS) if each.is_file()), None)
+    if not has_events(folder):
+        if doubtful is None:
+            raise FileNotFoundError(as_shown(what_is_in(folder)))
+        return doubtful
+    try:
+        if doubtful and not tail:
+            doubtful.read()
+    except ValueError as error:
+        warn(f"Only the event files are read. {error}")
+    return EventSource(folder, tail)

@@ -1,0 +1,236 @@
+"""What has been read of a run, without what later starts have replaced. Every format's source fills one."""
+
+import bisect
+import copy
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ignite_trackers.storage.bucket import Bucket
+from ignite_trackers.storage.replacing import Logged, hidden_records
+from ignite_trackers.storage.run_format import NOTHING, POINTS, TAILS, Line
+from ignite_trackers.storage.series import Series
+
+
+class Shape(NamedTuple):
+    """What many lines have in common. `keys` are those of the scalars and the media."""
+
+    phase: str | None
+    partial: bool
+    keys: list[str]
+
+
+class History:
+    """Takes lines one at a time and numbers them from 0. Between any two, it shows the run as it then stands.
+
+    Attributes:
+        lines, starts: the numbers of the records that still count, and those of the starts.
+        times, steps, positions: those of each line, by its number.
+        notes, configs: a series for each kind of note, and the settings of each line that has any.
+        resumes: the steps after which training went on.
+        damage: a sentence for each thing that couldn't be read.
+        embedded: the media that lie inside event files, by a path.
+        first_steps: where curves begin, for a source that has skipped the run's beginning.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.bucket: Bucket | None = None
+        self.damage: list[str] = []
+        self.embedded: dict[str, bytes] = {}
+        self.first_steps: dict[str, int] = {}
+        self._forget()
+
+    def _forget(self) -> None:
+        self.run_id: str | None = None
+        self.name: str | None = None
+        self.config: dict[str, Any] = {}
+        self.configs: dict[int, dict[str, Any]] = {}
+        self.lines = array("q")
+        self.starts: list[int] = []
+        self.resumes: list[int] = []
+        self.times = array("d")
+        self.steps = array("q")
+        self.positions = array("d")
+        self.notes: dict[str, Series] = defaultdict(lambda: Series([]))
+        self._scalars: dict[str, Series] = defaultdict(lambda: Series(array("d")))
+        self._media: dict[str, Series] = defaultdict(lambda: Series([]))
+        self._shapes: list[tuple[Any, ...]] = []
+        self._known_shapes: dict[tuple[Any, ...], tuple[Any, ...]] = {}  # So that lines share them.
+        self._reach: dict[int, float] = {}  # The highest position of each launch that has ended, by its end.
+        self._trainers_starts: list[int] = []
+        self._attached: dict[str, list[Line]] = {}
+        self._replaces: str | None = None
+        self._only_adds = False
+        self._resume_is_open = False
+
+    def scalars(self) -> dict[str, Series]:
+        """A series for each key. It may change with the next line."""
+        return self._shown(self._scalars)
+
+    def media(self) -> dict[str, Series]:
+        return self._shown(self._media)
+
+    def shape(self, number: int) -> Shape:
+        phase, partial, *keys = self._shapes[number]
+        return Shape(phase, bool(partial), keys)
+
+    def add(self, line: Line, is_part: bool = False) -> None:
+        """Take a start or a record, in the form that it has in `metrics.jsonl`."""
+        is_start = "start" in line
+        if is_start:
+            self._start(line["start"], is_part)
+        number = len(self.times)
+        step: int = 0 if is_start else line["step"]
+        scalars = line.get("scalars", ())
+        shape = (line.get("phase"), line.get("partial"), *scalars, *line.get("media", ()))
+        self._shapes.append(self._known_shapes.setdefault(shape, shape))
+        self.times.append(line.get("time", math.nan))
+        self.steps.append(step)
+        self.positions.append(line.get("position", step))
+        if is_start:
+            return
+        self.lines.append(number)
+        if self._resume_is_open and scalars:  # Without a trainer, its first point shows where it goes on.
+            self._resume_is_open = False
+            self.resumes.append(step - 1)
+        if scalars:
+            _add_points(self._scalars, scalars, number, step)
+        if "notes" in line:
+            _add_points(self.notes, line["notes"], number, step)
+        if "media" in line:
+            self._follow_renamed_files(line["media"])
+            _add_points(self._media, line["media"], number, step)
+        if "config" in line:
+            self.configs[number] = line["config"]
+            self.config = {**self.config, **line["config"], **(self.config if self._only_adds else {})}
+
+    def add_part(self, lines: list[Line]) -> None:
+        """Take all lines of a part, which is a launch of its own."""
+        start = lines[0].get("start", {})
+        # A job that appends may have come before the run had its id.
+        if start.get("run_id") == self.run_id or start.get("replaces") == NOTHING:
+            self._end_launch()
+            for line in self._without_stored_steps(lines) if start.get("replaces") == POINTS else lines:
+                self.add(line, is_part=True)
+
+    def rewind(self, key: str, step: int) -> None:
+        """Drop a curve's points from `step` on, for a format in which nothing else marks a resume."""
+        series = self._scalars[key]
+        kept = bisect.bisect_left(series.steps, step)
+        if 0 < kept < len(series.steps) and step - 1 not in self.resumes:
+            self.resumes.append(step - 1)
+        series.drop(range(kept, len(series.steps)))
+
+    def hide_after(self, position: float) -> bool:
+        """Hide what a resume from that position replaces in each launch so far. Gives whether there was anything."""
+        count = len(self.lines)
+        for began, ended in zip([0, *self.starts], [*self.starts, len(self.times)], strict=True):
+            if self._reach.get(ended, math.inf) > position:
+                self._hide([record.handle for record in hidden_records(self._last_first(began, ended), position)])
+                self._reach[ended] = max(map(self.positions.__getitem__, self._between(began, ended)), default=0)
+        return len(self.lines) < count
+
+    def copy(self) -> "History":
+        """One that can take more lines while this one stays as it is."""
+        twin = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, (list, dict, array)):
+                setattr(twin, name, copy.copy(value))
+        for by_key in (twin._scalars, twin._media, twin.notes):
+            by_key.update({key: series.copy() for key, series in by_key.items()})
+        twin._attached = {path: list(entries) for path, entries in self._attached.items()}
+        return twin
+
+    def _start(self, start: Line, is_part: bool) -> None:
+        self._end_launch()
+        if not is_part:
+            if self.run_id not in (None, start["run_id"]):
+                self._forget()
+            self.run_id = start["run_id"]
+        resume_after = start.get("resume_after")
+        if resume_after is not None:
+            self.hide_after(resume_after)
+            if self.starts:
+                self.resumes.append(int(resume_after))
+        self._replaces = start.get("replaces")
+        self._only_adds = is_part or self._replaces == POINTS
+        self._resume_is_open = self._replaces == TAILS and resume_after is None
+        self.name = (self.name or start.get("name")) if self._only_adds else (start.get("name") or self.name)
+        self.starts.append(len(self.times))
+        if self._replaces is None:
+            self._trainers_starts.append(len(self.times))
+
+    def _between(self, began: int, ended: int) -> "array[int]":
+        return self.lines[bisect.bisect_left(self.lines, began) : bisect.bisect_left(self.lines, ended)]
+
+    def _last_first(self, began: int, ended: int) -> Iterator[Logged]:
+        for number in reversed(self._between(began, ended)):
+            yield Logged(self.positions[number], self.steps[number], self._shapes[number][2:], number)
+
+    def _hide(self, last_first: list[int]) -> None:
+        if not last_first:
+            return
+        hidden = set(last_first)
+        first = last_first[-1]
+        last = last_first[0]
+        for series in (*self._scalars.values(), *self._media.values(), *self.notes.values()):
+            series.drop(series.in_lines(hidden, first, last))
+        span = slice(bisect.bisect_left(self.lines, first), bisect.bisect(self.lines, last))
+        self.lines[span] = array("q", [number for number in self.lines[span] if number not in hidden])
+
+    def _end_launch(self) -> None:
+        """What the launch's points replace is now final."""
+        for key, series in (*self._scalars.items(), *self._media.items()):
+            replaced, series.is_shuffled = self._replaced(key, series)
+            series.drop(replaced)
+        self._replaces = None
+
+    def _replaced(self, key: str, series: Series) -> tuple[list[int], bool]:
+        if not self._replaces:
+            return [], series.is_shuffled
+        return series.replaced(self.starts[-1], self._replaces, self.first_steps.get(key, math.inf))
+
+    def _shown(self, by_key: dict[str, Series]) -> dict[str, Series]:
+        """The last launch may go on, so what it replaces is taken out of copies."""
+        shown = {}
+        for key, series in by_key.items():
+            replaced, is_shuffled = self._replaced(key, series)
+            replaced += series.repeated(self._trainers_starts)
+            if replaced or is_shuffled != series.is_shuffled:
+                series = series.copy()
+                series.drop(replaced)
+                series.is_shuffled = is_shuffled
+            if series.lines:
+                shown[key] = series.by_step() if is_shuffled else series
+        return shown
+
+    def _without_stored_steps(self, lines: list[Line]) -> list[Line]:
+        """A launch that is running or was killed before its place was known has announced nothing, so hides nothing."""
+        lines = list(map(dict, lines))
+        for name, by_key in (("scalars", self._scalars), ("media", self._media)):
+            keys = {key for line in lines for key in line.get(name, ())}
+            stored = {key: set(by_key[key].steps) for key in keys if key in by_key}
+            for line in lines[1:]:
+                line[name] = {k: v for k, v in line.get(name, {}).items() if line["step"] not in stored.get(k, ())}
+        return lines
+
+    def _follow_renamed_files(self, media: dict[str, Line]) -> None:
+        """An attached file gives up its name to a newer version."""
+        for entry in media.values():
+            if entry["kind"] == "file" and "path" in entry:
+                if entry.get("previous"):
+                    for older in self._attached.pop(entry["path"], ()):
+                        older["path"] = entry["previous"]
+                self._attached.setdefault(entry["path"], []).append(entry)
+
+
+def _add_points(by_key: dict[str, Series], values: dict[str, Any], number: int, step: int) -> None:
+    for key, value in values.items():
+        series = by_key[key]
+        series.lines.append(number)
+        series.steps.append(step)
+        series.values.append(value)

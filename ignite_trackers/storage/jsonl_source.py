@@ -1,0 +1,67 @@
+"""Our own format as a source: `metrics.jsonl` and the parts beside it."""
+
+import contextlib
+import math
+from pathlib import Path
+
+from ignite_trackers.storage.history import History
+from ignite_trackers.storage.layout import part_paths
+from ignite_trackers.storage.lines import LineFile
+from ignite_trackers.storage.manifest import manifest_curves, manifest_fields
+from ignite_trackers.storage.run_format import Line
+from ignite_trackers.storage.source import Rewritten, Tail
+
+
+class JsonlSource:
+    """A part comes after the launch that was running when it began, and so waits for the main file's next start."""
+
+    def __init__(self, path: Path, tail: Tail | None = None, with_parts: bool = True) -> None:
+        self._main = LineFile(path, tail)
+        self._tail = tail
+        self._with_parts = with_parts
+        self._parts: dict[Path, tuple[LineFile, list[Line]]] = {}
+        self._placed: list[tuple[Path, int]] = []  # The parts that are in the history, and how many lines each had.
+        self._last_start = -math.inf
+        self._history = History(path.parent)
+        if tail:
+            curves = manifest_curves(manifest_fields(path.parent))
+            self._history.first_steps = {key: extent.first_step for key, extent in curves.items()}
+
+    def read(self) -> History:
+        history = self._history
+        parts = self._read_parts() if self._with_parts else {}
+        if self._placed != self._before_last_start(parts):
+            raise Rewritten
+        for line in self._main.new_lines():
+            if "start" in line and history.starts:
+                self._last_start = max(self._last_start, line.get("time", 0))
+                for path, count in self._before_last_start(parts)[len(self._placed) :]:
+                    history.add_part(parts[path])
+                    self._placed.append((path, count))
+            history.add(line)
+        if waiting := list(parts.values())[len(self._placed) :]:
+            history = history.copy()  # The main file's next lines have to come before these.
+            for lines in waiting:
+                history.add_part(lines)
+        files = [*(file for file, _ in self._parts.values()), self._main]
+        history.damage = [sentence for file in files for sentence in file.damage()]
+        return history
+
+    def _read_parts(self) -> dict[Path, list[Line]]:
+        """The lines of each, the oldest part first."""
+        known = self._parts
+        self._parts = {}
+        for path in part_paths(self._history.folder):
+            file, lines = known.get(path) or (LineFile(path, self._tail), [])
+            with contextlib.suppress(FileNotFoundError):  # Its launch has found its place, and taken it away.
+                lines += file.new_lines()
+                self._parts[path] = (file, lines)
+        parts = [(path, lines) for path, (_, lines) in self._parts.items() if lines]
+        return dict(sorted(parts, key=lambda part: _start_time(part[1])))
+
+    def _before_last_start(self, parts: dict[Path, list[Line]]) -> list[tuple[Path, int]]:
+        return [(path, len(lines)) for path, lines in parts.items() if _start_time(lines) < self._last_start]
+
+
+def _start_time(lines: list[Line]) -> float:
+    return float(lines[0].get("time", math.inf))

@@ -1,0 +1,189 @@
+"""Reads the lines of one `metrics.jsonl`: forward from where it stopped, or backward from the end."""
+
+import codecs
+import json
+import math
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from ignite_trackers.core.formatting import printable, some_of
+from ignite_trackers.core.keys import sounds_like_evaluation
+from ignite_trackers.storage.fields import NOT_JSON, NewerFormat, WrongField, parse
+from ignite_trackers.storage.run_format import FORMAT, Line
+from ignite_trackers.storage.source import Bookmark, Tail
+
+_CHUNK_BYTES = 2**16
+_CHUNKS_OF_A_TAIL = 16  # About a megabyte.
+_EVALUATION_MARKS = (b"val", b"test")
+_MOST_LINES_NAMED = 10
+
+
+class LineFile:
+    """Gives each usable line once. With a `tail` it skips most of those that are there already."""
+
+    def __init__(self, path: Path, tail: Tail | None = None) -> None:
+        self.path = path
+        self._tail = tail
+        self._bookmark = Bookmark(path)
+        self._number = 1  # Of the line at the bookmark.
+        self._damaged: dict[int, str] = {}
+        self._is_torn = False
+        self._has_records = False
+
+    def new_lines(self) -> Iterator[Line]:
+        with self._bookmark.open() as file:
+            self._is_torn = False
+            if self._tail and not self._has_records:
+                first = file.readline()
+                end = file.seek(0, os.SEEK_END)
+                end -= len(unended_line(self.path, end))
+                # The first line has the run's name. If it is unusable, only reading all can tell what the file is.
+                if len(first) < end and (line := parse_or_none(first)):
+                    self._has_records = True
+                    self._bookmark.offset = end
+                    yield line
+                    yield from reversed(list(_tail_backward(self.path, self._tail, len(first), end)))
+                file.seek(self._bookmark.offset)
+            for text in file:
+                if line := self._take(text):
+                    yield line
+                if not text.endswith(b"\n"):  # What is written from now on belongs to this line.
+                    break
+        if self._damaged and not self._has_records:
+            raise ValueError(f"No line of {self.path} is a record. {_cause(self._damaged)}")
+
+    def _take(self, text: bytes) -> Line | None:
+        line = None
+        is_ended = text.endswith(b"\n")
+        try:
+            line, wrong = parse(text)
+        except NewerFormat as newer:
+            raise ValueError(
+                f"Line {self._number} of {self.path} is in format {newer}, and this release reads format {FORMAT}. "
+                "Upgrade ignite-trackers."
+            ) from None
+        except WrongField as error:
+            wrong = [str(error)]
+        except (ValueError, RecursionError):
+            wrong = [NOT_JSON] if text.removeprefix(codecs.BOM_UTF8).strip() else []
+            if not is_ended:  # It is read again once it is whole.
+                self._is_torn = bool(wrong)
+                return None
+        if wrong:
+            self._damaged[self._number] = wrong[0]
+        self._has_records |= line is not None
+        self._bookmark.offset += len(text)
+        self._number += is_ended
+        return line
+
+    def damage(self) -> list[str]:
+        """What has been left out so far. After a `tail` it says nothing, since the lines' numbers aren't known."""
+        found = [f"{self.path} is damaged at {_describe(self._damaged)}"] if self._damaged else []
+        if self._is_torn:
+            found.append(
+                f"The last line of {self.path}, line {self._number}, is incomplete and was skipped: "
+                "its run was killed or is writing."
+            )
+        return [] if self._tail else found
+
+
+def _cause(damaged: dict[int, str]) -> str:
+    for number, reason in damaged.items():
+        if reason != NOT_JSON:
+            return f"In line {number}, {printable(reason)}. Another program may have written the file."
+    return "It must be saved as UTF-8, with one JSON object on each line."
+
+
+def _describe(damaged: dict[int, str]) -> str:
+    named = list(damaged)[:_MOST_LINES_NAMED]
+    where = some_of([f"line {number}" for number in damaged], _MOST_LINES_NAMED)
+    reasons = " ".join(f"In line {number}, {printable(damaged[number])}." for number in named)
+    return f"{where}. The rest was read. {reasons}"
+
+
+def _tail_backward(path: Path, tail: Tail, begin: int, end: int) -> Iterator[Line]:
+    """The lines that `tail` asks for, and every start among them. Only those are parsed."""
+    missing = tail.records
+    seeks_evaluation = tail.evaluation
+    resumed_after = math.inf  # Records that a resume has probably hidden are given too, but don't count.
+
+    def has_evaluation(text: bytes) -> bool:
+        return seeks_evaluation and any(mark in text for mark in _EVALUATION_MARKS)
+
+    def is_wanted(text: bytes) -> bool:
+        return missing > 0 or has_evaluation(text) or b'"start"' in text or (tail.findings and b'"findings"' in text)
+
+    for count, chunk in enumerate(chunks_backward(path, begin, end)):
+        if count == _CHUNKS_OF_A_TAIL:
+            missing = 0
+            seeks_evaluation = False
+        for text in reversed(chunk.splitlines()) if is_wanted(chunk) else ():
+            if not is_wanted(text) or not (line := parse_or_none(text)):
+                continue
+            if "start" in line:
+                if line["start"].get("resume_after") is not None:
+                    resumed_after = min(resumed_after, line["start"]["resume_after"])
+            elif missing <= 0 and not has_evaluation(text):
+                line["scalars"] = {}  # They would pass for the latest values of their keys.
+            elif line["scalars"] and line["position" if "position" in line else "step"] <= resumed_after:
+                if seeks_evaluation and (missing <= 0 or has_evaluation(text)):
+                    seeks_evaluation = missing > 0 and not any(map(sounds_like_evaluation, line["scalars"]))
+                missing -= 1
+            yield line
+            if missing <= 0 and not seeks_evaluation and not tail.findings:
+                return
+        if missing <= 0 and not seeks_evaluation and not tail.findings:
+            return
+
+
+def chunks_backward(path: Path, begin: int = 0, end: int | None = None) -> Iterator[bytes]:
+    """Runs of whole lines, from the last one before `end` to the one at `begin`."""
+    with path.open("rb") as file:
+        size_of_file = file.seek(0, os.SEEK_END)
+        end = size_of_file if end is None else min(end, size_of_file)
+        size = _CHUNK_BYTES
+        while end > begin:
+            start = file.seek(max(end - size, begin))
+            chunk = file.read(end - start)
+            first_line = chunk.find(b"\n", 0, -1) + 1 if start > begin else 0
+            if start > begin and not first_line:  # One line is longer than the chunk.
+                size *= 2
+                continue
+            yield chunk[first_line:]
+            end = start + first_line
+
+
+def unended_line(path: Path, end: int | None = None) -> bytes:
+    """What follows the last line break."""
+    return next(chunks_backward(path, 0, end), b"").rpartition(b"\n")[2]
+
+
+def lines_backward(path: Path, names: Collection[Any], end: int | None = None) -> Iterator[Line]:
+    """The usable lines that mention one of the `names`, from the last to the first.
+
+    The caller may take names out as it finds them, and the search ends when none is left.
+    """
+    quoted = {name: json.dumps(name).encode() for name in names}
+
+    def is_wanted(text: bytes) -> bool:
+        return any(quoted[name] in text for name in names)
+
+    for chunk in chunks_backward(path, 0, end):
+        if not names:
+            return
+        if is_wanted(chunk):
+            yield from filter(None, map(parse_or_none, filter(is_wanted, reversed(chunk.splitlines()))))
+
+
+def parse_or_none(text: bytes) -> Line | None:
+    """For those who look something up. It is for `LineFile` to name damage."""
+    try:
+        return parse(text)[0]
+    except (ValueError, RecursionError):
+        return None
+
+
+def curves_of(line: Line) -> list[str]:
+    return [] if "start" in line else [*line["scalars"], *line.get("media", ())]
