@@ -70,7 +70,7 @@ class RunData:
         # The status file is written only now and then, so the records may be further.
         lines = np.asarray(self._history.lines)
         newer = lines[np.asarray(self._history.times)[lines] > (launch["seen"] or 0)]
-        return int(max([launch["step"], *(self._history.positions[line] for line in (*newer, *lines[-1:]))]))
+        return int(max(launch["step"], self._history.position, *(self._history.positions[line] for line in newer)))
 
     @property
     def last_seen(self) -> float | None:

@@ -115,6 +115,8 @@ class EventSource:
     def _read_file(self, file: _File, is_overtaken: bool) -> None:
         from ignite_trackers.trackers.tensorboard.event_file import events_forward
 
+        history = self._history
+        keys = file.keys
         with file.bookmark.open() as opened:
             content = opened.read()
             done = 0
@@ -125,7 +127,10 @@ class EventSource:
                 elif values := event.summary.value[:]:  # A slice is quicker to go through than the protobuf's list.
                     if is_overtaken:  # A later file has been read, which may hide these points.
                         raise Rewritten
-                    self._history.add(self._line(file, event, values))
+                    if len(values) == 1 and (number := values[0].simple_value) and (key := keys.get(values[0].tag)):
+                        history.add_point(key, event.step, event.wall_time, number)
+                    else:
+                        history.add(self._line(file, event, values))
                 done = end
             file.bookmark.offset += done
             file.is_torn = done < len(content)
@@ -138,7 +143,7 @@ class EventSource:
             scalar = value.simple_value or _scalar_of(value)
             if scalar is None:
                 self._add_other(line, file.prefix + tag, value)
-            elif scalar != -1 or not tag.endswith(_PLACEHOLDER):
+            elif scalar != -1 or tag in file.keys or not tag.endswith(_PLACEHOLDER):
                 if tag not in file.keys:
                     file.keys[tag] = file.prefix + tag
                     self._history.rewind(file.keys[tag], event.step)

@@ -8,6 +8,7 @@ from typing import Any
 from ignite_trackers.storage.run_format import FORMAT, Line
 
 NOT_JSON = "it is no JSON object"
+_decode = json.JSONDecoder().raw_decode  # For a short line, `json.loads` takes twice as long.
 
 Check = Callable[[Any], Any]  # Gives the value in its proper type, or raises.
 
@@ -77,10 +78,12 @@ def _object(required: dict[str, Check], optional: dict[str, Check]) -> Check:
 def _checked(name: str, check: Check, value: Any) -> Any:
     try:
         return check(value)
-    except WrongField as inner:
-        raise WrongField(f"{name}/{inner}") from None
-    except ValueError as expected:
-        raise WrongField(f"{name} is not {expected}") from None
+    except ValueError as error:
+        raise _named(name, error) from None
+
+
+def _named(name: str, error: ValueError) -> WrongField:
+    return WrongField(f"{name}/{error}" if isinstance(error, WrongField) else f"{name} is not {error}")
 
 
 _BINS = {"edges": _list_of(_finite), "counts": _list_of(_whole), "min": _finite, "max": _finite}
@@ -120,14 +123,15 @@ def _media_entry(value: Any) -> Any:
 
 def parse(text: bytes) -> tuple[Line, list[str]]:
     """The line without the fields that are wrong, and what is wrong with those. It raises if nothing can be used."""
-    line = json.loads(text.decode(errors="replace").removeprefix("\ufeff"))
-    if type(line) is not dict:
+    stripped = text.decode(errors="replace").strip("\ufeff \t\r\n")
+    line, end = _decode(stripped)
+    if type(line) is not dict or end < len(stripped):
         raise ValueError(NOT_JSON)
     if line.get("format") != FORMAT and _checked("format", _whole, line.get("format")) > FORMAT:
         raise NewerFormat(int(line["format"]))
     if line.get("start") is not None:
         line["start"] = _checked("start", _START, line["start"])
-    else:
+    elif type(line.get("step")) is not int or abs(line["step"]) >= 2**63:
         line["step"] = _checked("step", _whole, line.get("step"))
     wrong: list[str] = []
     if None in line.values():
@@ -148,7 +152,7 @@ def _keep_right(values: dict[str, Any], prefix: str, check_of: Callable[[str], C
     for name in list(values):
         if check := check_of(name):
             try:
-                values[name] = _checked(prefix + name, check, values[name])
-            except WrongField as error:
-                wrong.append(str(error))
+                values[name] = check(values[name])
+            except ValueError as error:
+                wrong.append(str(_named(prefix + name, error)))
                 del values[name]

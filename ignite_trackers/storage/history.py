@@ -29,6 +29,7 @@ class History:
     Attributes:
         lines, starts: the numbers of the records that still count, and those of the starts.
         times, steps, positions: those of each line, by its number.
+        position: that of the last record of a launch that trains.
         notes, configs: a series for each kind of note, and the settings of each line that has any.
         resumes: the steps after which training went on.
         damage: a sentence for each thing that couldn't be read.
@@ -55,10 +56,11 @@ class History:
         self.times = array("d")
         self.steps = array("q")
         self.positions = array("d")
+        self.position = 0.0
         self.notes: dict[str, Series] = defaultdict(lambda: Series([]))
         self._scalars: dict[str, Series] = defaultdict(lambda: Series(array("d")))
         self._media: dict[str, Series] = defaultdict(lambda: Series([]))
-        self._shapes: list[tuple[Any, ...]] = []
+        self._shapes: list[tuple[Any, ...] | str] = []  # A key alone stands for a record of one number.
         self._known_shapes: dict[tuple[Any, ...], tuple[Any, ...]] = {}  # So that lines share them.
         self._reach: dict[int, float] = {}  # The highest position of each launch that has ended, by its end.
         self._trainers_starts: list[int] = []
@@ -75,7 +77,8 @@ class History:
         return self._shown(self._media)
 
     def shape(self, number: int) -> Shape:
-        phase, partial, *keys = self._shapes[number]
+        shape = self._shapes[number]
+        phase, partial, *keys = (None, None, shape) if isinstance(shape, str) else shape
         return Shape(phase, bool(partial), keys)
 
     def add(self, line: Line, is_part: bool = False) -> None:
@@ -94,11 +97,13 @@ class History:
         if is_start:
             return
         self.lines.append(number)
-        if self._resume_is_open and scalars:  # Without a trainer, its first point shows where it goes on.
-            self._resume_is_open = False
-            self.resumes.append(step - 1)
+        if not self._only_adds:
+            self.position = self.positions[number]
         if scalars:
             _add_points(self._scalars, scalars, number, step)
+            if self._resume_is_open:  # Without a trainer, its first point shows where it goes on.
+                self._resume_is_open = False
+                self.resumes.append(step - 1)
         if "notes" in line:
             _add_points(self.notes, line["notes"], number, step)
         if "media" in line:
@@ -107,6 +112,19 @@ class History:
         if "config" in line:
             self.configs[number] = line["config"]
             self.config = {**self.config, **line["config"], **(self.config if self._only_adds else {})}
+
+    def add_point(self, key: str, step: int, time: float, value: float) -> None:
+        """A quicker `add` for a record of one number, as other loggers' event files have by the million."""
+        number = len(self.times)
+        self._shapes.append(key)
+        self.times.append(time)
+        self.steps.append(step)
+        self.positions.append(step)
+        self.lines.append(number)
+        series = self._scalars[key]
+        series.lines.append(number)
+        series.steps.append(step)
+        series.values.append(value)
 
     def add_part(self, lines: list[Line]) -> None:
         """Take all lines of a part, which is a launch of its own."""
@@ -154,6 +172,7 @@ class History:
         resume_after = start.get("resume_after")
         if resume_after is not None:
             self.hide_after(resume_after)
+            self.position = min(self.position, resume_after)
             if self.starts:
                 self.resumes.append(int(resume_after))
         self._replaces = start.get("replaces")
@@ -169,7 +188,7 @@ class History:
 
     def _last_first(self, began: int, ended: int) -> Iterator[Logged]:
         for number in reversed(self._between(began, ended)):
-            yield Logged(self.positions[number], self.steps[number], self._shapes[number][2:], number)
+            yield Logged(self.positions[number], self.steps[number], self.shape(number).keys, number)
 
     def _hide(self, last_first: list[int]) -> None:
         if not last_first:

@@ -32,6 +32,8 @@ class JsonlSource:
         parts = self._read_parts() if self._with_parts else {}
         if self._placed != self._before_last_start(parts):
             raise Rewritten
+        if parts and self._tail:  # A start long before the last records may have hidden a part's points.
+            self._main.tail = self._tail._replace(starts=True)
         for line in self._main.new_lines():
             if "start" in line and history.starts:
                 self._last_start = max(self._last_start, line.get("time", 0))

@@ -22,6 +22,7 @@ EVENT_MARK = "ignite_trackers"
 
 _EVENT_FILES = f"events.out.tfevents.*.{EVENT_MARK}*"
 _EVENT_RUN_ID = re.compile(rf"\.run-([^.]+)\.{EVENT_MARK}")
+_OUR_BEGINNING = b'{"format":1,"time":'
 _HEAD_BYTES = 2**16
 
 
@@ -51,10 +52,12 @@ def metrics_path(folder: Path) -> Path:
 def holds_our_lines(path: Path) -> bool:
     try:
         with path.open("rb") as file:
-            head = file.read(_HEAD_BYTES)
+            head = file.read(len(_OUR_BEGINNING))
+            if head != _OUR_BEGINNING:  # An editor may have rearranged the lines.
+                head += file.read(_HEAD_BYTES)
     except OSError:
         return False
-    return head.startswith(b'{"format":1,"time":') or (b'"run_id"' in head and b'"resume_after"' in head)
+    return head == _OUR_BEGINNING or (b'"run_id"' in head and b'"resume_after"' in head)
 
 
 def event_files(folder: Path) -> list[Path]:

@@ -4,19 +4,17 @@ import codecs
 import json
 import math
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ignite_trackers.core.formatting import printable, some_of
-from ignite_trackers.core.keys import sounds_like_evaluation
 from ignite_trackers.storage.fields import NOT_JSON, NewerFormat, WrongField, parse
 from ignite_trackers.storage.run_format import FORMAT, Line
 from ignite_trackers.storage.source import Bookmark, Tail
 
-_CHUNK_BYTES = 2**16
-_CHUNKS_OF_A_TAIL = 16  # About a megabyte.
-_EVALUATION_MARKS = (b"val", b"test")
+_CHUNK_BYTES = 2**14
+_BYTES_OF_A_TAIL = 2**20
 _MOST_LINES_NAMED = 10
 
 
@@ -25,7 +23,7 @@ class LineFile:
 
     def __init__(self, path: Path, tail: Tail | None = None) -> None:
         self.path = path
-        self._tail = tail
+        self.tail = tail
         self._bookmark = Bookmark(path)
         self._number = 1  # Of the line at the bookmark.
         self._damaged: dict[int, str] = {}
@@ -35,7 +33,7 @@ class LineFile:
     def new_lines(self) -> Iterator[Line]:
         with self._bookmark.open() as file:
             self._is_torn = False
-            if self._tail and not self._has_records:
+            if self.tail and not self._has_records:
                 first = file.readline()
                 end = file.seek(0, os.SEEK_END)
                 end -= len(unended_line(self.path, end))
@@ -44,7 +42,7 @@ class LineFile:
                     self._has_records = True
                     self._bookmark.offset = end
                     yield line
-                    yield from reversed(list(_tail_backward(self.path, self._tail, len(first), end)))
+                    yield from reversed(list(_tail_backward(self.path, self.tail, len(first), end)))
                 file.seek(self._bookmark.offset)
             for text in file:
                 if line := self._take(text):
@@ -86,7 +84,7 @@ class LineFile:
                 f"The last line of {self.path}, line {self._number}, is incomplete and was skipped: "
                 "its run was killed or is writing."
             )
-        return [] if self._tail else found
+        return [] if self.tail else found
 
 
 def _cause(damaged: dict[int, str]) -> str:
@@ -104,38 +102,42 @@ def _describe(damaged: dict[int, str]) -> str:
 
 
 def _tail_backward(path: Path, tail: Tail, begin: int, end: int) -> Iterator[Line]:
-    """The lines that `tail` asks for, and every start among them. Only those are parsed."""
+    """The lines that `tail` asks for, and every start among them. The others are told by their bytes, unparsed."""
     missing = tail.records
-    seeks_evaluation = tail.evaluation
+    of_evaluation = [b"val", b"test"] if tail.evaluation else []
+    of_findings = [b'"findings"'] if tail.findings else []
     resumed_after = math.inf  # Records that a resume has probably hidden are given too, but don't count.
-
-    def has_evaluation(text: bytes) -> bool:
-        return seeks_evaluation and any(mark in text for mark in _EVALUATION_MARKS)
+    searched = 0
 
     def is_wanted(text: bytes) -> bool:
-        return missing > 0 or has_evaluation(text) or b'"start"' in text or (tail.findings and b'"findings"' in text)
+        return missing > 0 or _has_any(text, (*of_evaluation, *of_findings, b'"start"'))
 
-    for count, chunk in enumerate(chunks_backward(path, begin, end)):
-        if count == _CHUNKS_OF_A_TAIL:
-            missing = 0
-            seeks_evaluation = False
+    for chunk in chunks_backward(path, begin, end):
         for text in reversed(chunk.splitlines()) if is_wanted(chunk) else ():
             if not is_wanted(text) or not (line := parse_or_none(text)):
                 continue
             if "start" in line:
                 if line["start"].get("resume_after") is not None:
                     resumed_after = min(resumed_after, line["start"]["resume_after"])
-            elif missing <= 0 and not has_evaluation(text):
+            elif missing <= 0 and not _has_any(text, of_evaluation):
                 line["scalars"] = {}  # They would pass for the latest values of their keys.
             elif line["scalars"] and line["position" if "position" in line else "step"] <= resumed_after:
-                if seeks_evaluation and (missing <= 0 or has_evaluation(text)):
-                    seeks_evaluation = missing > 0 and not any(map(sounds_like_evaluation, line["scalars"]))
                 missing -= 1
+                if missing < 0:
+                    of_evaluation = []
             yield line
-            if missing <= 0 and not seeks_evaluation and not tail.findings:
+            if missing <= 0 and not (of_evaluation or of_findings or tail.starts):
                 return
-        if missing <= 0 and not seeks_evaluation and not tail.findings:
-            return
+        searched += len(chunk)
+        if searched >= _BYTES_OF_A_TAIL:
+            if not of_findings:
+                return
+            missing = 0
+            of_evaluation = []
+
+
+def _has_any(text: bytes, marks: Iterable[bytes]) -> bool:
+    return max(map(text.find, marks), default=-1) >= 0
 
 
 def chunks_backward(path: Path, begin: int = 0, end: int | None = None) -> Iterator[bytes]:

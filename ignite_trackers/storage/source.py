@@ -26,11 +26,13 @@ class Tail(NamedTuple):
     Attributes:
         records: how many of the last records with numbers.
         evaluation: whether also the latest evaluation, if it lies near the end.
+        starts: whether also all starts near the end, and not only those among these records.
         findings: whether also all findings, which takes one quick search through the file.
     """
 
     records: int
     evaluation: bool = False
+    starts: bool = False
     findings: bool = False
 
 

@@ -25,7 +25,7 @@ _CHECKSUM = struct.Struct("<I")
 _HEAD = _LENGTH.size + _CHECKSUM.size
 # The upper half of a length is zero, and an event begins with the number of its first field, the time.
 _LIKELY_FRAME = re.compile(rb"(?=.{4}\x00{4}.{4}\x09)", re.DOTALL)
-_CHUNK_BYTES = 2**18
+_CHUNK_BYTES = 2**15
 _POSITION = "position "
 _PADDING_FIELD = b"\x7a"  # Bytes under the number 15, which `Event` doesn't use and all readers skip.
 _PADDING_LENGTH_BYTES = 5
@@ -45,8 +45,11 @@ class StoredEvent(NamedTuple):
 
 
 def _checksum(data: bytes) -> bytes:
-    crc = google_crc32c.value(data)
-    return _CHECKSUM.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+    return _CHECKSUM.pack(_masked(google_crc32c.value(data)))
+
+
+def _masked(crc: int) -> int:
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 class ScalarEvents:
@@ -111,16 +114,18 @@ def position_marker(position: float | None, step: int, wall_time: float) -> byte
 
 def events_forward(content: bytes) -> Iterator[tuple[int, Any]]:
     """Where each frame ends, and its event. Damaged bytes give None, and a torn frame at the end gives nothing."""
+    # This is `_parse` written out, since the calls, copies and look-ups for each event add up.
+    length_at = _LENGTH.unpack_from
+    checksum_at = _CHECKSUM.unpack_from
+    crc_of = google_crc32c.value
+    event_of = Event.FromString
     at = 0
-    size = len(content)
-    while at + _HEAD <= size:
-        # This is `_parse` written out, since a call and a copy for each event add up.
-        start = at + _HEAD
-        stop = start + _LENGTH.unpack_from(content, at)[0]
-        end = stop + _CHECKSUM.size
-        if end <= size and content[stop:end] == _checksum(data := content[start:stop]):
-            at = end
-            yield at, Event.FromString(data)
+    last = len(content) - _CHECKSUM.size
+    while (start := at + _HEAD) <= last:
+        stop = start + length_at(content, at)[0]
+        if stop <= last and checksum_at(content, stop)[0] == _masked(crc_of(data := content[start:stop])):
+            at = stop + _CHECKSUM.size
+            yield at, event_of(data)
         elif following := _first_frame(content, at + 1):
             at = following
             yield at, None
