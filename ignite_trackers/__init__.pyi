@@ -35,7 +35,7 @@ from .monitors.system import SystemMonitor as SystemMonitor
 from .monitors.throughput import ThroughputMonitor as ThroughputMonitor
 from .monitors.time_budget import TimeMonitor as TimeMonitor
 from .report.notebook import NotebookTracker as NotebookTracker
-from .report.run import read_run as read_run
+from .report.runs import read_run as read_run
 from .report.runs import read_runs as read_runs
 from .trackers.alerts import AlertTracker as AlertTracker
 from .trackers.base import BaseTracker as BaseTracker

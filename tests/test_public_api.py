@@ -4,8 +4,7 @@ import inspect
 from pathlib import Path
 
 import ignite_trackers
-from ignite_trackers.report.run import Run
-from ignite_trackers.report.runs import Runs
+from ignite_trackers.report.runs import Run, Runs
 from ignite_trackers.windows.means import Means
 
 PUBLIC = {

@@ -56,13 +56,13 @@ class _File:
     bookmark: Bookmark
     prefix: str
     keys: dict[str, str] = field(default_factory=dict)  # Of the curves that it has begun, by their tags.
-    damaged_at: int | None = None
+    damaged_at: list[int] = field(default_factory=list)
     is_torn: bool = False
 
     def damage(self) -> list[str]:
-        at = self.bookmark.offset if self.damaged_at is None else self.damaged_at
+        at = min(self.damaged_at, default=self.bookmark.offset)
         sentence = f"{self.bookmark.path} is damaged or cut off at byte {at:,}. The rest was read."
-        return [sentence] if self.is_torn or self.damaged_at is not None else []
+        return [sentence] if self.is_torn or self.damaged_at else []
 
 
 class EventSource:
@@ -113,27 +113,27 @@ class EventSource:
                 file.bookmark.offset = path.stat().st_size
 
     def _read_file(self, file: _File, is_overtaken: bool) -> None:
-        from ignite_trackers.trackers.tensorboard.event_file import events_forward
+        from ignite_trackers.trackers.tensorboard.event_file import Event, frames
 
         history = self._history
         keys = file.keys
+        parse = Event.FromString
         with file.bookmark.open() as opened:
             content = opened.read()
-            done = 0
-            for end, event in events_forward(content):
-                if event is None:
-                    if file.damaged_at is None:
-                        file.damaged_at = file.bookmark.offset + done
-                elif values := event.summary.value[:]:  # A slice is quicker to go through than the protobuf's list.
+            end = 0
+            for at, end, data in frames(content):  # noqa: B007
+                if data is None:
+                    file.damaged_at.append(file.bookmark.offset + at)
+                # A slice is quicker to go through than the protobuf's own list.
+                elif values := (event := parse(data)).summary.value[:]:
                     if is_overtaken:  # A later file has been read, which may hide these points.
                         raise Rewritten
                     if len(values) == 1 and (number := values[0].simple_value) and (key := keys.get(values[0].tag)):
                         history.add_point(key, event.step, event.wall_time, number)
                     else:
                         history.add(self._line(file, event, values))
-                done = end
-            file.bookmark.offset += done
-            file.is_torn = done < len(content)
+            file.bookmark.offset += end
+            file.is_torn = end < len(content)
 
     def _line(self, file: _File, event: Any, values: list[Any]) -> Line:
         scalars: dict[str, float] = {}

@@ -70,7 +70,7 @@ class History:
         self._resume_is_open = False
 
     def scalars(self) -> dict[str, Series]:
-        """A series for each key. It may change with the next line."""
+        """A series for each key. It may change with the next line, so copy what you keep."""
         return self._shown(self._scalars)
 
     def media(self) -> dict[str, Series]:

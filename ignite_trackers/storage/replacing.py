@@ -73,7 +73,8 @@ def replaced_points(rule: str, stored: Sequence[int], new: Iterable[int], first_
     """The indices of the `stored` steps that the `new` ones replace, on a curve that begins at `first_step`."""
     steps = set()
     cut = math.inf
-    for step in new:
+    highest = max(stored, default=-math.inf)
+    for step in [step for step in new if step <= highest]:
         last = last_replaced_step(rule, step, step > first_step)
         if last == math.inf:
             cut = min(cut, step)

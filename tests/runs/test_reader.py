@@ -246,8 +246,8 @@ def test_event_files_are_read_on_from_where_they_ended(tmp_path, folder, monkeyp
 
     contents = {"1": events_of("1", 1, range(1, 21)), "2": events_of("2", 2, range(11, 16))}
     sizes = []
-    forward = event_file.events_forward
-    monkeypatch.setattr(event_file, "events_forward", lambda content: sizes.append(len(content)) or forward(content))
+    forward = event_file.frames
+    monkeypatch.setattr(event_file, "frames", lambda content: sizes.append(len(content)) or forward(content))
     folder.mkdir()
     reader = RunReader(folder)
     for name, content in contents.items():

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import google_crc32c
 import numpy as np
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.event_pb2 import Event as Event
+from tensorboard.compat.proto.event_pb2 import SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from ignite_trackers.storage.disk import safe_name
@@ -112,25 +113,25 @@ def position_marker(position: float | None, step: int, wall_time: float) -> byte
     return frame(Event(wall_time=wall_time, step=step, session_log=SessionLog(msg=f"{_POSITION}{position}")))
 
 
-def events_forward(content: bytes) -> Iterator[tuple[int, Any]]:
-    """Where each frame ends, and its event. Damaged bytes give None, and a torn frame at the end gives nothing."""
-    # This is `_parse` written out, since the calls, copies and look-ups for each event add up.
+def frames(content: bytes) -> Iterator[tuple[int, int, bytes | None]]:
+    """Where each begins and ends, and its event's bytes. Damage gives None, and a torn frame at the end nothing."""
+    # Local names, since the look-ups for each event add up.
     length_at = _LENGTH.unpack_from
     checksum_at = _CHECKSUM.unpack_from
     crc_of = google_crc32c.value
-    event_of = Event.FromString
     at = 0
     last = len(content) - _CHECKSUM.size
     while (start := at + _HEAD) <= last:
         stop = start + length_at(content, at)[0]
         if stop <= last and checksum_at(content, stop)[0] == _masked(crc_of(data := content[start:stop])):
-            at = stop + _CHECKSUM.size
-            yield at, event_of(data)
+            end = stop + _CHECKSUM.size
+            yield at, end, data
         elif following := _first_frame(content, at + 1):
-            at = following
-            yield at, None
+            end = following
+            yield at, end, None
         else:
             return
+        at = end
 
 
 def events_backward(path: Path, is_wanted: Callable[[bytes], bool] = lambda _: True) -> Iterator[StoredEvent]:
@@ -139,15 +140,16 @@ def events_backward(path: Path, is_wanted: Callable[[bytes], bool] = lambda _: T
     for chunk_offset, chunk in _chunks_backward(path):
         if found is None and not is_wanted(chunk):
             continue
-        for offset, raw in reversed(list(_frames(chunk, chunk_offset))):
+        for at, end, data in reversed(list(frames(chunk))):
+            offset = chunk_offset + at
             # The frame before a wanted event is looked at in any case, since it may be that event's marker.
-            event = _parse(raw) if found or is_wanted(raw) else None
+            event = Event.FromString(data) if data and (found or is_wanted(data)) else None
             if found and event is not None and event.session_log.msg.startswith(_POSITION):
                 found = found._replace(start=offset, position=float(event.session_log.msg.removeprefix(_POSITION)))
             if found:
                 yield found
             has_data = event is not None and event.WhichOneof("what") in ("summary", "graph_def")
-            found = StoredEvent(offset, offset, raw, event.step, event) if event and has_data else None
+            found = StoredEvent(offset, offset, chunk[at:end], event.step, event) if event and has_data else None
     if found:
         yield found
 
@@ -177,17 +179,3 @@ def _first_frame(chunk: bytes, start: int) -> int | None:
         if chunk[at + _LENGTH.size : at + _HEAD] == _checksum(chunk[at : at + _LENGTH.size]):
             return at
     return None
-
-
-def _frames(chunk: bytes, chunk_offset: int) -> Iterator[tuple[int, bytes]]:
-    at = 0
-    while at + _HEAD <= len(chunk):
-        end = at + _HEAD + _LENGTH.unpack_from(chunk, at)[0] + _CHECKSUM.size
-        yield chunk_offset + at, chunk[at:end]
-        at = end
-
-
-def _parse(raw: bytes) -> Any:
-    """None for a frame that is torn or damaged."""
-    data = raw[_HEAD : -_CHECKSUM.size]
-    return Event.FromString(data) if raw[-_CHECKSUM.size :] == _checksum(data) else None
