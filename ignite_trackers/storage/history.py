@@ -2,6 +2,7 @@
 
 import bisect
 import copy
+import dataclasses
 import math
 from array import array
 from collections import defaultdict
@@ -218,11 +219,8 @@ class History:
         shown = {}
         for key, series in by_key.items():
             replaced, is_shuffled = self._replaced(key, series)
-            replaced += series.repeated(self._trainers_starts)
-            if replaced or is_shuffled != series.is_shuffled:
-                series = series.copy()
-                series.drop(replaced)
-                series.is_shuffled = is_shuffled
+            series = dataclasses.replace(series, is_shuffled=is_shuffled).without(replaced)
+            series = series.without(series.repeated(self._trainers_starts))
             if series.lines:
                 shown[key] = series.by_step() if is_shuffled else series
         return shown

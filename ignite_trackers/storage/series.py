@@ -33,6 +33,12 @@ class Series:
         ordered._keep(slice(None), sorted(range(len(self.steps)), key=self.steps.__getitem__))
         return ordered
 
+    def without(self, indices: Collection[int]) -> "Series":
+        """Itself if there are none, and else a copy."""
+        rest = self.copy() if indices else self
+        rest.drop(indices)
+        return rest
+
     def drop(self, indices: Collection[int]) -> None:
         if indices:
             span = range(min(indices), max(indices) + 1)

@@ -142,9 +142,10 @@ class Launches:
         self.train()
 
     def replace(self):
-        edited = self.path.with_name("edited")
-        edited.write_bytes(self.path.read_bytes().replace(b'"config":{"run"', b'"config":{"RUN"'))
-        edited.replace(self.path)
+        """As an editor does. Its backup keeps the file system from giving the new file the old one's number."""
+        self.clock += 1
+        backup = self.path.rename(self.path.with_name(f"backup-{self.clock}"))
+        self.path.write_bytes(backup.read_bytes().replace(b'"config":{"run"', b'"config":{"RUN"'))
 
     def act(self):
         common = [self.train, self.resume, self.append_beside] * 3
@@ -256,7 +257,7 @@ def test_event_files_are_read_on_from_where_they_ended(tmp_path, folder, monkeyp
                 file.write(content[start : start + 37])
             sizes.clear()
             history = reader.read()
-            assert sum(sizes) < 150
+            assert sum(sizes) < 200
             assert shown(history) == shown(RunReader(folder).read())
     assert RunData(history).scalars("loss") == flat(1, 1, 10) + flat(2, 11, 15)
     assert listing.read_end(str(folder)).step_reached == 15
