@@ -1,6 +1,5 @@
-"""TensorBoard's file format: writing it, and reading it from the end."""
+"""TensorBoard's file format: writing it, and reading it forward and from the end."""
 
-import mmap
 import os
 import re
 import socket
@@ -13,7 +12,8 @@ from typing import Any, NamedTuple
 
 import google_crc32c
 import numpy as np
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.event_pb2 import Event as Event
+from tensorboard.compat.proto.event_pb2 import SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from ignite_trackers.storage.disk import safe_name
@@ -26,7 +26,7 @@ _CHECKSUM = struct.Struct("<I")
 _HEAD = _LENGTH.size + _CHECKSUM.size
 # The upper half of a length is zero, and an event begins with the number of its first field, the time.
 _LIKELY_FRAME = re.compile(rb"(?=.{4}\x00{4}.{4}\x09)", re.DOTALL)
-_CHUNK_BYTES = 2**18
+_CHUNK_BYTES = 2**15
 _POSITION = "position "
 _PADDING_FIELD = b"\x7a"  # Bytes under the number 15, which `Event` doesn't use and all readers skip.
 _PADDING_LENGTH_BYTES = 5
@@ -41,10 +41,16 @@ class StoredEvent(NamedTuple):
     position: float
     event: Any
 
+    def tags(self) -> set[str]:
+        return {value.tag for value in self.event.summary.value}
+
 
 def _checksum(data: bytes) -> bytes:
-    crc = google_crc32c.value(data)
-    return _CHECKSUM.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+    return _CHECKSUM.pack(_masked(google_crc32c.value(data)))
+
+
+def _masked(crc: int) -> int:
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 class ScalarEvents:
@@ -107,27 +113,25 @@ def position_marker(position: float | None, step: int, wall_time: float) -> byte
     return frame(Event(wall_time=wall_time, step=step, session_log=SessionLog(msg=f"{_POSITION}{position}")))
 
 
-def events_forward(path: Path, damaged: list[int]) -> Iterator[Any]:
-    """The events with a summary. It notes the offset of each frame that is torn or damaged, and goes on after it."""
-    if not path.stat().st_size:
-        return
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        at = 0
-        size = len(content)
-        while at < size:
-            # This is `_parse` written out, since a call and a copy for each event add up.
-            start = at + _HEAD
-            stop = start + _LENGTH.unpack_from(content, at)[0] if start <= size else size
+def frames(content: bytes) -> Iterator[tuple[int, int, bytes | None]]:
+    """Where each begins and ends, and its event's bytes. Damage gives None, and a torn frame at the end nothing."""
+    # Local names, since the look-ups for each event add up.
+    length_at = _LENGTH.unpack_from
+    checksum_at = _CHECKSUM.unpack_from
+    crc_of = google_crc32c.value
+    at = 0
+    last = len(content) - _CHECKSUM.size
+    while (start := at + _HEAD) <= last:
+        stop = start + length_at(content, at)[0]
+        if stop <= last and checksum_at(content, stop)[0] == _masked(crc_of(data := content[start:stop])):
             end = stop + _CHECKSUM.size
-            if end <= size and content[stop:end] == _checksum(data := content[start:stop]):
-                event = Event.FromString(data)
-                if event.HasField("summary"):
-                    yield event
-            else:
-                damaged.append(at)
-                starts = (match.start() for match in _LIKELY_FRAME.finditer(content, at + 1))
-                end = next((each for each in starts if _begins_frame(content, each)), size)
-            at = end
+            yield at, end, data
+        elif following := _first_frame(content, at + 1):
+            end = following
+            yield at, end, None
+        else:
+            return
+        at = end
 
 
 def events_backward(path: Path, is_wanted: Callable[[bytes], bool] = lambda _: True) -> Iterator[StoredEvent]:
@@ -136,15 +140,16 @@ def events_backward(path: Path, is_wanted: Callable[[bytes], bool] = lambda _: T
     for chunk_offset, chunk in _chunks_backward(path):
         if found is None and not is_wanted(chunk):
             continue
-        for offset, raw in reversed(list(_frames(chunk, chunk_offset))):
+        for at, end, data in reversed(list(frames(chunk))):
+            offset = chunk_offset + at
             # The frame before a wanted event is looked at in any case, since it may be that event's marker.
-            event = _parse(raw) if found or is_wanted(raw) else None
+            event = Event.FromString(data) if data and (found or is_wanted(data)) else None
             if found and event is not None and event.session_log.msg.startswith(_POSITION):
                 found = found._replace(start=offset, position=float(event.session_log.msg.removeprefix(_POSITION)))
             if found:
                 yield found
             has_data = event is not None and event.WhichOneof("what") in ("summary", "graph_def")
-            found = StoredEvent(offset, offset, raw, event.step, event) if event and has_data else None
+            found = StoredEvent(offset, offset, chunk[at:end], event.step, event) if event and has_data else None
     if found:
         yield found
 
@@ -158,8 +163,7 @@ def _chunks_backward(path: Path) -> Iterator[tuple[int, bytes]]:
             start = max(end - size, 0)
             file.seek(start)
             chunk = file.read(end - start)
-            candidates = (match.start() for match in _LIKELY_FRAME.finditer(chunk))
-            first = next((at for at in candidates if _begins_frame(chunk, at)), None) if start else 0
+            first = _first_frame(chunk, 0) if start else 0
             if first is None:  # One event is larger than the chunk.
                 size *= 2
                 continue
@@ -168,19 +172,10 @@ def _chunks_backward(path: Path) -> Iterator[tuple[int, bytes]]:
             size = _CHUNK_BYTES
 
 
-def _begins_frame(chunk: bytes | mmap.mmap, at: int) -> bool:
-    return chunk[at + _LENGTH.size : at + _HEAD] == _checksum(chunk[at : at + _LENGTH.size])
-
-
-def _frames(chunk: bytes, chunk_offset: int) -> Iterator[tuple[int, bytes]]:
-    at = 0
-    while at + _HEAD <= len(chunk):
-        end = at + _HEAD + _LENGTH.unpack_from(chunk, at)[0] + _CHECKSUM.size
-        yield chunk_offset + at, chunk[at:end]
-        at = end
-
-
-def _parse(raw: bytes) -> Any:
-    """None for a frame that is torn or damaged."""
-    data = raw[_HEAD : -_CHECKSUM.size]
-    return Event.FromString(data) if raw[-_CHECKSUM.size :] == _checksum(data) else None
+def _first_frame(chunk: bytes, start: int) -> int | None:
+    """Where the first valid length lies from `start` on."""
+    for match in _LIKELY_FRAME.finditer(chunk, start):
+        at = match.start()
+        if chunk[at + _LENGTH.size : at + _HEAD] == _checksum(chunk[at : at + _LENGTH.size]):
+            return at
+    return None
