@@ -32,9 +32,10 @@ class Record:
         phase: the tag of the handler that made it, such as "train".
         partial: whether a rank is missing from its means.
         config: the whole config as plain data, in the record that `log_config` makes.
-        notes: what the monitors say beside numbers: "findings", "environment" and "seconds".
+        notes: what the monitors say beside numbers: such as "findings", "environment" and "seconds".
         position: how far training was when it was logged. A resume hides records by this, whatever their step.
         progress: the trainer's epoch and ETA, if a tracker asks for them.
+        late: whether this tracker has already got a record that was logged after it, as when it waited for a rank.
 
     Example:
         >>> Record(step=3, scalars={"loss": 0.25}).scalars
@@ -51,6 +52,7 @@ class Record:
     notes: dict[str, Any] | None = None
     position: float | None = None
     progress: Progress | None = None
+    late: bool = False
 
     def is_empty(self) -> bool:
         """Trackers never get such a record."""

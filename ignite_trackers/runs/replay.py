@@ -26,8 +26,8 @@ def stored_records(history: History, errors: ErrorReporter) -> Iterator[Record]:
     media = history.media()
 
     def record_of(line: int, numbers: Points, entries: Points) -> Record:
-        phase, partial, _ = history.shape(line)
-        record = Record(history.steps[line], dict(numbers), phase=phase, partial=partial)
+        phase, partial, late, _ = history.shape(line)
+        record = Record(history.steps[line], dict(numbers), phase=phase, partial=partial, late=late)
         position = history.positions[line]
         record.position = int(position) if position.is_integer() else position
         if not math.isnan(history.times[line]):

@@ -109,6 +109,7 @@ _OPTIONAL: dict[str, Check] = {
     "position": _finite,
     "phase": _text,
     "partial": _flag,
+    "late": _flag,
     "config": _mapping,
     "scalars": _mapping,
     "media": _mapping,

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ignite_trackers.storage.bucket import Bucket
-from ignite_trackers.storage.replacing import Logged, hidden_records
+from ignite_trackers.storage.replacing import hidden_records
 from ignite_trackers.storage.run_format import NOTHING, POINTS, TAILS, Line
 from ignite_trackers.storage.series import Series
 
@@ -21,6 +21,7 @@ class Shape(NamedTuple):
 
     phase: str | None
     partial: bool
+    late: bool
     keys: list[str]
 
 
@@ -79,8 +80,8 @@ class History:
 
     def shape(self, number: int) -> Shape:
         shape = self._shapes[number]
-        phase, partial, *keys = (None, None, shape) if isinstance(shape, str) else shape
-        return Shape(phase, bool(partial), keys)
+        phase, partial, late, *keys = (None, None, None, shape) if isinstance(shape, str) else shape
+        return Shape(phase, bool(partial), bool(late), keys)
 
     def add(self, line: Line, is_part: bool = False) -> None:
         """Take a start or a record, in the form that it has in `metrics.jsonl`."""
@@ -90,7 +91,7 @@ class History:
         number = len(self.times)
         step: int = 0 if is_start else line["step"]
         scalars = line.get("scalars", ())
-        shape = (line.get("phase"), line.get("partial"), *scalars, *line.get("media", ()))
+        shape = (line.get("phase"), line.get("partial"), line.get("late"), *scalars, *line.get("media", ()))
         self._shapes.append(self._known_shapes.setdefault(shape, shape))
         self.times.append(line.get("time", math.nan))
         self.steps.append(step)
@@ -98,7 +99,7 @@ class History:
         if is_start:
             return
         self.lines.append(number)
-        if not self._only_adds:
+        if not self._only_adds and "late" not in line:
             self.position = self.positions[number]
         if scalars:
             _add_points(self._scalars, scalars, number, step)
@@ -149,7 +150,7 @@ class History:
         count = len(self.lines)
         for began, ended in zip([0, *self.starts], [*self.starts, len(self.times)], strict=True):
             if self._reach.get(ended, math.inf) > position:
-                self._hide([record.handle for record in hidden_records(self._last_first(began, ended), position)])
+                self._hide(hidden_records(self._last_first(began, ended), position))
                 self._reach[ended] = max(map(self.positions.__getitem__, self._between(began, ended)), default=0)
         return len(self.lines) < count
 
@@ -187,9 +188,9 @@ class History:
     def _between(self, began: int, ended: int) -> "array[int]":
         return self.lines[bisect.bisect_left(self.lines, began) : bisect.bisect_left(self.lines, ended)]
 
-    def _last_first(self, began: int, ended: int) -> Iterator[Logged]:
+    def _last_first(self, began: int, ended: int) -> Iterator[tuple[float, bool, int]]:
         for number in reversed(self._between(began, ended)):
-            yield Logged(self.positions[number], self.steps[number], self.shape(number).keys, number)
+            yield self.positions[number], self.shape(number).late, number
 
     def _hide(self, last_first: list[int]) -> None:
         if not last_first:

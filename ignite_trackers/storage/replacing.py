@@ -4,61 +4,27 @@ A start can replace in two ways. With `resume_after` it hides whole records, by 
 of its new points replaces stored points of the same curve, by their step.
 """
 
-import itertools
 import math
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from ignite_trackers.storage.run_format import NOTHING, TAILS
 
-# How many records a resume looks at beyond the last one that stays. It keeps the cost independent of the run's length.
-LOOK_BACK = 500
+T = TypeVar("T")
 
 
-class Logged(NamedTuple):
-    """What the rule needs to know of a record. The caller finds the record again by `handle`."""
+def hidden_records(last_first: Iterable[tuple[float, bool, T]], resume_after: float) -> list[T]:
+    """The records of one launch that a resume hides, from each one's position and whether it was written late.
 
-    position: float
-    step: int
-    curves: Collection[str]
-    handle: Any
-
-
-def hidden_records(last_first: Iterable[Logged], resume_after: float) -> list[Logged]:
-    """The records of one launch that a resume hides, the last first.
-
-    They are those with a later position. Positions may fall, because a late window is written behind records that
-    came after it. They also fall where a trainer ran a second time, and then all that its first run logged stays.
+    They are those at its end with a later position. What a trainer logged before it ran a second time stays.
     """
-    records = iter(last_first)
-    tail: list[Logged] = []
-    for record in records:
-        if record.position <= resume_after:
-            earlier = [record, *itertools.islice(records, LOOK_BACK)]
-            return tail + _ahead_of_late_records(earlier, tail[-LOOK_BACK:], resume_after)
-        tail.append(record)
-    return tail
-
-
-def _ahead_of_late_records(earlier: list[Logged], tail: list[Logged], resume_after: float) -> list[Logged]:
     hidden = []
-    for index, record in enumerate(earlier):
-        if record.position > resume_after:
-            positions_fall = earlier[index - 1].position <= resume_after
-            if positions_fall and not _is_late(before=earlier[index:], after=tail + earlier[:index]):
-                break
+    for position, is_late, record in last_first:
+        if position > resume_after:
             hidden.append(record)
+        elif not is_late:  # A late one says nothing about those that were written before it.
+            break
     return hidden
-
-
-def _is_late(before: list[Logged], after: list[Logged]) -> bool:
-    """Whether training went on where the positions fall: some curve runs through that place, and none goes back."""
-    if after[-1].position == 0:  # No window closes before the first iteration.
-        return False
-    ends = {curve: (record.position, record.step) for record in reversed(before) for curve in record.curves}
-    beginnings = {curve: (record.position, record.step) for record in after for curve in record.curves}
-    shared = ends.keys() & beginnings.keys()
-    return bool(shared) and all(ends[curve] < beginnings[curve] for curve in shared)
 
 
 def last_replaced_step(rule: str | None, step: int, has_earlier_point: bool) -> float:

@@ -30,8 +30,8 @@ def record_line(record: Record, media: dict[str, Any]) -> bytes:
     line: dict[str, Any] = {"format": FORMAT, "step": record.step, "time": record.time}
     if record.position not in (None, record.step):
         line["position"] = record.position
-    optional: dict[str, Any] = {"phase": record.phase, "partial": record.partial, "scalars": record.scalars}
-    optional.update(media=media, notes=record.notes)
+    optional: dict[str, Any] = {"phase": record.phase, "partial": record.partial, "late": record.late}
+    optional.update(scalars=record.scalars, media=media, notes=record.notes)
     line.update({name: value for name, value in optional.items() if value})
     if record.config is not None:
         line["config"] = record.config

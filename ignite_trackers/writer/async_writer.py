@@ -1,5 +1,6 @@
 """Delivers records to one tracker, in order, from a thread of its own."""
 
+import dataclasses
 import math
 import threading
 import time
@@ -48,7 +49,7 @@ class AsyncWriter:
         self._flush_requests: deque[list[bool]] = deque()
         self._next_flush = -math.inf
         self._has_unflushed = False
-        self._starts = 0
+        self._starts = self._latest_written = 0
         self._failures = 0  # Since the last success.
         self._failing_since = 0.0
         self._stalls_at = math.inf
@@ -225,7 +226,7 @@ class AsyncWriter:
         if not item.claim.acquire(blocking=False):
             return None  # It has been removed, or is being dropped.
         pending = item.pending
-        error = self._call(item.call or (lambda: self._write(pending)))
+        error = self._call(item.call or (lambda: self._write(pending, item.number)))
         if error is None:
             self.queue.remove(item, delivered=True)
             self._has_unflushed = True
@@ -243,13 +244,14 @@ class AsyncWriter:
         item.claim.release()
         return error
 
-    def _write(self, pending: PendingRecord | None) -> None:
+    def _write(self, pending: PendingRecord | None, number: int) -> None:
         # A record that was held until the launch had its place is written again after that start.
         destination = (id(self), self._starts)
         if pending is not None and destination not in pending.delivered_to:  # None if `close` has given it up.
             record = pending.to_record()
             if not record.is_empty():  # It is if no rank has added to its window.
-                self.tracker.write(record)
+                self.tracker.write(dataclasses.replace(record, late=True) if number < self._latest_written else record)
+                self._latest_written = max(self._latest_written, number)
             pending.delivered_to.add(destination)
 
     def _is_record_error(self, error: BaseException) -> bool | None:

@@ -4,22 +4,26 @@ Nothing here waits for a lock, because a signal handler may log while the code t
 """
 
 import contextlib
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable
 
 from ignite_trackers.writer.pending import PendingRecord
 
+_numbers = itertools.count()
+
 
 class QueueItem:
     """A record, or a call that has its place among the records. Whoever holds `claim` may change or remove it.
 
     Attributes:
+        number: it rises with the order of logging.
         is_urgent: whether it passes records that aren't finished, as findings and the run's status do.
         is_start: whether it opens a run. No record passes that, in either direction.
     """
 
-    __slots__ = ("call", "claim", "is_start", "is_urgent", "lost_media", "pending", "was_refused")
+    __slots__ = ("call", "claim", "is_start", "is_urgent", "lost_media", "number", "pending", "was_refused")
 
     def __init__(
         self,
@@ -32,6 +36,7 @@ class QueueItem:
         self.call = call
         self.is_urgent = is_urgent
         self.is_start = is_start
+        self.number = next(_numbers)
         self.claim = threading.Lock()
         self.lost_media = False
         self.was_refused = False

@@ -166,7 +166,7 @@ def launches(rank, folder, who_saves, backend, late_at=0, stops=False):
                 trainer.load_state_dict(saved["trainer"])
                 logger.load_state_dict(saved["logger"])
             elif stops:
-                trainer.add_event_handler(ITERATION(once=6), trainer.terminate)
+                trainer.add_event_handler(ITERATION(once=6), lambda engine: engine.terminate())
                 trainer.add_event_handler(Events.COMPLETED, save)
             else:
                 trainer.add_event_handler(ITERATION(once=6), save)
@@ -195,6 +195,7 @@ def test_a_resume_on_several_ranks_gives_the_unbroken_curves(tmp_path, backend, 
     run = read_run(tmp_path / "run")
     assert run.scalars("loss-train/loss") == EventFiles(tmp_path / "run").scalars("loss-train/loss") == UNBROKEN
     assert run.scalars("throughput-train/samples_seen") == [(4, 8), (8, 16), (12, 24)]
+    assert "direct" not in [*run.keys(), *EventFiles(tmp_path / "run").keys("")]
 
 
 def saves_on_rank_0_alone(rank, folder):

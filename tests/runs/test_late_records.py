@@ -5,22 +5,24 @@ import time
 import pytest
 
 from ignite_trackers import JsonlTracker, Record, RunInfo, TensorboardTracker, read_run
-from ignite_trackers.storage.replacing import LOOK_BACK, Logged, hidden_records
+from ignite_trackers.storage.replacing import hidden_records
 from tests.support.stored import curve, undo
 from tests.support.tensorboard_server import dashboard
 from tests.support.waiting import eventually
 
-LATE = "a4 a9 a10 b8 a12"
+LATE = "a4 a9 a10 B8 a12"
 
 
 def launch(folder, records, resume_after=None, step_of=lambda position: position):
-    """Each record is its curve's letter and its position."""
+    """Each record is its curve's letter and its position. A capital stands for one that is late."""
     run = RunInfo(folder, folder, "run", resume_after=resume_after, time=int(time.time() * 1e6) / 1e6)
     for tracker in (JsonlTracker(), TensorboardTracker()):
         tracker.open_run(run)
         for record in records.split():
             position = int(record[1:])
-            tracker.write(Record(step_of(position), {record[0]: position}, position=position))
+            tracker.write(
+                Record(step_of(position), {record[0].lower(): position}, position=position, late=record[0].isupper())
+            )
         tracker.close()
 
 
@@ -34,9 +36,10 @@ def stored(folder):
     ("records", "kept"),
     [
         (LATE, "a4 b8"),
-        ("b4 a9 a10 b8", "b4 b8"),
-        ("b2 a3 a9 b4 a10 b6 b8 a11 b10", "a3 b2 b4 b6 b8"),
-        ("b2 a5 a6 b4 a7", "a5 a6 a7 b2 b4"),
+        ("b4 a9 a10 B8", "b4 b8"),
+        ("b2 a3 a9 B4 a10 B6 B8 a11 B10", "a3 b2 b4 b6 b8"),
+        ("b2 a5 a6 B4 a7", "a5 a6 a7 b2 b4"),
+        ("a4 a9 a10 B8", "a4 b8"),
     ],
 )
 def test_a_resume_hides_what_was_written_ahead_of_a_late_window(folder, caplog, records, kept, step_of):
@@ -71,7 +74,7 @@ def test_restore_brings_them_back(folder, caplog):
         ("a4 a12 v12 a4 a8 a12 v12", "a4 a12 a4 a8 v12"),
         ("a4 a12 v12 a4 a8 a12", "a4 a12 a4 a8 v12"),
         ("a4 a12 b4 b8 b12", "a4 a12 b4 b8"),
-        ("a4 a12 a4 c9 a8", "a4 a12 a4 a8"),
+        ("a4 a12 a4 c9 A8", "a4 a12 a4 a8"),
     ],
     ids=["both validated", "first validated", "under another name", "with a late window"],
 )
@@ -82,6 +85,6 @@ def test_the_first_run_of_a_trainer_that_ran_twice_stays(folder, records, kept):
 
 
 def test_the_rule_looks_back_no_further_in_a_long_run():
-    last_first = (Logged(step, step, ["a"], None) for step in range(10**9, 0, -1))
+    last_first = ((step, False, step) for step in range(10**9, 0, -1))
     assert len(hidden_records(last_first, 10**9 - 3)) == 3
-    assert next(last_first).step == 10**9 - 4 - LOOK_BACK
+    assert next(last_first)[0] == 10**9 - 4

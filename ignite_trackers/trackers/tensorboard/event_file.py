@@ -28,6 +28,7 @@ _HEAD = _LENGTH.size + _CHECKSUM.size
 _LIKELY_FRAME = re.compile(rb"(?=.{4}\x00{4}.{4}\x09)", re.DOTALL)
 _CHUNK_BYTES = 2**15
 _POSITION = "position "
+_LATE = " late"
 _PADDING_FIELD = b"\x7a"  # Bytes under the number 15, which `Event` doesn't use and all readers skip.
 _PADDING_LENGTH_BYTES = 5
 
@@ -40,6 +41,7 @@ class StoredEvent(NamedTuple):
     frame: bytes
     position: float
     event: Any
+    is_late: bool = False
 
     def tags(self) -> set[str]:
         return {value.tag for value in self.event.summary.value}
@@ -106,11 +108,12 @@ def header(purge_from: int | None) -> bytes:
     return version + frame(Event(wall_time=now, step=purge_from, session_log=SessionLog(status=SessionLog.START)))
 
 
-def position_marker(position: float | None, step: int, wall_time: float) -> bytes:
-    """Goes before an event whose position is not its step. No reader of TensorBoard's acts on it."""
-    if position in (None, step):
+def position_marker(position: float | None, step: int, wall_time: float, is_late: bool = False) -> bytes:
+    """Goes before an event that is late, or whose position is not its step. No reader of TensorBoard's acts on it."""
+    if position in (None, step) and not is_late:
         return b""
-    return frame(Event(wall_time=wall_time, step=step, session_log=SessionLog(msg=f"{_POSITION}{position}")))
+    text = f"{_POSITION}{step if position is None else position}{_LATE if is_late else ''}"
+    return frame(Event(wall_time=wall_time, step=step, session_log=SessionLog(msg=text)))
 
 
 def frames(content: bytes) -> Iterator[tuple[int, int, bytes | None]]:
@@ -145,7 +148,8 @@ def events_backward(path: Path, is_wanted: Callable[[bytes], bool] = lambda _: T
             # The frame before a wanted event is looked at in any case, since it may be that event's marker.
             event = Event.FromString(data) if data and (found or is_wanted(data)) else None
             if found and event is not None and event.session_log.msg.startswith(_POSITION):
-                found = found._replace(start=offset, position=float(event.session_log.msg.removeprefix(_POSITION)))
+                position, late, _ = event.session_log.msg.removeprefix(_POSITION).partition(_LATE)
+                found = found._replace(start=offset, position=float(position), is_late=bool(late))
             if found:
                 yield found
             has_data = event is not None and event.WhichOneof("what") in ("summary", "graph_def")

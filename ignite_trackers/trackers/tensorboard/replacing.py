@@ -17,7 +17,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from ignite_trackers.storage.layout import event_files, event_run_id, metrics_path
 from ignite_trackers.storage.lines import lines_backward
 from ignite_trackers.storage.ownership import own_event_files
-from ignite_trackers.storage.replacing import Logged, hidden_records, last_replaced_step
+from ignite_trackers.storage.replacing import hidden_records, last_replaced_step
 from ignite_trackers.storage.run_format import NOTHING
 from ignite_trackers.storage.undo import UndoJournal
 from ignite_trackers.trackers.base import RunInfo
@@ -48,8 +48,7 @@ class StoredEvents:
     def hide_after(self, position: float) -> None:
         """Move the events that a resume hides off the end of each file. Those before one that stays are blanked."""
         for path in self.files():
-            events = (Logged(each.position, each.event.step, each.tags(), each) for each in events_backward(path))
-            hidden = [record.handle for record in hidden_records(events, position)]
+            hidden = hidden_records(((each.position, each.is_late, each) for each in events_backward(path)), position)
             if not hidden:
                 continue
             at_end = list(itertools.takewhile(lambda each: each.position > position, events_backward(path)))

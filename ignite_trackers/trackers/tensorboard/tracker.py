@@ -115,7 +115,7 @@ class TensorboardTracker(FileTracker):
             file.close()  # A search may have more trials than a process has descriptors.
 
     def _framed(self, record: Record, events: list[bytes]) -> bytes:
-        marker = self._format.position_marker(record.position, record.step, record.time)
+        marker = self._format.position_marker(record.position, record.step, record.time, record.late)
         return b"".join([marker + self._format.framed(event) for event in events])
 
     def _events(self, record: Record) -> list[bytes]:
