@@ -11,7 +11,8 @@ test: lint .venv/oldest-wandb
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-gpu: .venv/dev.installed
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest -m gpu -rsP
+	$(BIN)/python -m benchmarks gpu
 
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks

@@ -4,7 +4,6 @@ from functools import partial
 
 import torch
 from ignite.engine import Events
-from lightning.fabric.loggers import TensorBoardLogger
 
 from benchmarks.harness import added_seconds, medians, show, stock_logger
 from ignite_trackers import MetricLoggingHandler, TensorboardLogger
@@ -37,6 +36,8 @@ def stock_handler(writer, folder, engine):
 
 
 def lightning(folder, engine):
+    from lightning.fabric.loggers import TensorBoardLogger  # Here, since the GPU's benchmark needs no Lightning.
+
     logger = TensorBoardLogger(folder, name="", version="")
     engine.add_event_handler(
         EVERY, lambda: logger.log_metrics(engine.state.output["loss_dict"], engine.state.iteration)

@@ -37,7 +37,9 @@ torch.set_num_threads(1)
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        pytest.skip("needs a CUDA device, and there is none")
+    if item.get_closest_marker("two_gpus") and torch.cuda.device_count() < 2 and not os.environ.get("SHARE_GPU"):
+        pytest.skip("NCCL between ranks was NOT tested: it needs a second GPU. SHARE_GPU=1 tries two ranks on one")
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from fnmatch import fnmatchcase
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 Patterns = str | Iterable[str]
@@ -72,3 +72,17 @@ def by_class_name(things: Iterable[T], class_of: Callable[[T], type]) -> dict[st
         seen[kind] += 1
         named[kind if seen[kind] == 1 else f"{kind} {seen[kind]}"] = thing
     return named
+
+
+def as_class_names(class_names: Iterable[Any] | None) -> tuple[str, ...]:
+    if class_names is None:
+        return ()
+    if isinstance(class_names, (str, set)) or not isinstance(class_names, Iterable):
+        raise TypeError(f"class_names must be a list of names, not {type(class_names).__name__}")
+    names = [str(name) for name in class_names]
+    # ImageNet has two classes named "crane". Each needs a curve of its own.
+    seen: set[str] = set()
+    for index, name in enumerate(names):
+        names[index] = f"{name} ({index})" if name in seen else name
+        seen.add(name)
+    return tuple(names)

@@ -19,7 +19,7 @@ _VARIABLES = (
 _IGNITE_BACKENDS = ("horovod", "xla-tpu")
 
 
-class Launch(NamedTuple):
+class LauncherInfo(NamedTuple):
     """This process among those that a launcher started. `source` says how that is known."""
 
     rank: int = 0
@@ -31,25 +31,25 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def launch() -> Launch:
+def launcher_info() -> LauncherInfo:
     """For a process without a process group."""
     # Ignite's public functions first look for a backend, which is a collective if it didn't start the group.
     backend = getattr(sys.modules.get("ignite.distributed.utils"), "_model", None)
     if backend is not None and backend.backend() in _IGNITE_BACKENDS:
-        return Launch(backend.get_rank(), backend.get_world_size(), f"Ignite's {backend.backend()} backend")
+        return LauncherInfo(backend.get_rank(), backend.get_world_size(), f"Ignite's {backend.backend()} backend")
     for rank_name, size_name in _VARIABLES:
         rank = os.environ.get(rank_name, "")
         size = os.environ.get(size_name, "")
         # A batch script has Slurm's variables too, but it is one process, however many tasks were allocated.
         is_batch_script = rank_name == "SLURM_PROCID" and "SLURM_STEP_ID" not in os.environ and rank == "0"
         if rank.isdecimal() and size.isdecimal() and not is_batch_script:
-            return Launch(int(rank), int(size), rank_name)
-    return Launch()
+            return LauncherInfo(int(rank), int(size), rank_name)
+    return LauncherInfo()
 
 
 def global_rank() -> int:
     """Also right before `init_process_group`, and in a job that has no process group."""
-    return dist.get_rank() if is_distributed() else launch().rank
+    return dist.get_rank() if is_distributed() else launcher_info().rank
 
 
 def resolve_group(group: Any, local: bool = False) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 from ignite_trackers.core.callers import in_background
 from ignite_trackers.core.ranks import global_rank
 from ignite_trackers.engine.context import EngineContext
+from ignite_trackers.windows.accumulator import MetricAccumulator
 from ignite_trackers.windows.stats import FIELDS, MetricKey, MetricStats, combine
 from ignite_trackers.windows.totals import CARRIED, RESTORED, RunningTotals, counts_in
 from ignite_trackers.windows.window import Window
@@ -97,8 +98,20 @@ class SavedWindows(NamedTuple):
                 subscription.windows = [window]
 
 
-def restore_totals(context: EngineContext, saved: SavedWindows | None, done: int, reopens_window: bool) -> None:
-    """Set the totals for an engine that has `done` that many iterations."""
+def restore(
+    context: EngineContext, open_window: MetricAccumulator, saved: SavedWindows | None, done: int, reopens_window: bool
+) -> None:
+    """For an engine that has jumped to having `done` that many iterations, with or without a checkpoint."""
+    _restore_totals(context, saved, done, reopens_window)
+    context.fed_early = -1
+    if saved:
+        open_window.clear()
+        if saved.iteration == done:
+            open_window.include(saved.own_part(context) if reopens_window else [])
+            saved.restore_unread(context)
+
+
+def _restore_totals(context: EngineContext, saved: SavedWindows | None, done: int, reopens_window: bool) -> None:
     # A checkpoint from a signal handler counts the step that it interrupted as done.
     if not done or saved is None or done - saved.iteration not in (0, 1):
         context.totals = RunningTotals(None if done else {})

@@ -17,14 +17,13 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 
 from ignite_trackers.core.errors import ErrorReporter, announce
 from ignite_trackers.core.finding import Finding, finding_line
 from ignite_trackers.distributed.exchange import Exchange
 from ignite_trackers.engine.attachment import Attachment
 from ignite_trackers.engine.monitor_hooks import MonitorHooks
-from ignite_trackers.engine.state import EPOCH_TIME, RUN_TIME
 from ignite_trackers.engine.subscriptions import Subscriptions
 from ignite_trackers.windows.accumulator import MetricAccumulator
 from ignite_trackers.windows.observations import Observations
@@ -36,6 +35,10 @@ from ignite_trackers.windows.stopwatch import Spans
 from ignite_trackers.windows.tap import RowTap
 from ignite_trackers.windows.totals import RunningTotals
 from ignite_trackers.writer.run_writer import RunWriter
+
+# The keys of Ignite's own entries in `state.times`.
+RUN_TIME = Events.COMPLETED.name
+EPOCH_TIME = Events.EPOCH_COMPLETED.name
 
 
 class EngineContext:

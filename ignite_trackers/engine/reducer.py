@@ -8,23 +8,17 @@ from ignite.engine import Engine, Events, State
 
 from ignite_trackers.core.device import peak_gpu_bytes
 from ignite_trackers.core.ranks import global_rank, resolve_group
-from ignite_trackers.core.threads import Job, wait_until
+from ignite_trackers.core.threads import wait_until
 from ignite_trackers.distributed.exchange import Exchange
 from ignite_trackers.engine import running
 from ignite_trackers.engine.attachment import RUN_ENDS, AnyEvents, Order, counts_iterations, each_event, step_name
-from ignite_trackers.engine.checkpoint import SavedWindows, restore_totals
+from ignite_trackers.engine.checkpoint import SavedWindows, restore
 from ignite_trackers.engine.context import EngineContext, context_of, new_attachment
-from ignite_trackers.engine.monitor_hooks import call_each, overrides, show_window
-from ignite_trackers.engine.reducer_options import (
-    ReducerOptions,
-    check_launch,
-    check_numbers,
-    check_padding,
-    check_resume,
-    check_views,
-)
+from ignite_trackers.engine.monitor_hooks import call_each
+from ignite_trackers.engine.reducer_options import ReducerOptions, check_launch, check_padding
 from ignite_trackers.engine.schedule import TimeSchedule
 from ignite_trackers.engine.subscriptions import Subscriptions
+from ignite_trackers.engine.window_jobs import check_window, is_read_here, window_jobs
 from ignite_trackers.windows.accumulator import MetricAccumulator
 from ignite_trackers.windows.batches import BatchSizes, weigh
 from ignite_trackers.windows.outputs import TIMING, Group
@@ -244,13 +238,7 @@ class Reducer:
         return self._context.abandoned == engine.state.iteration
 
     def is_read(self) -> bool:
-        """Whether anything on this rank needs the windows' numbers. If not, it merges nothing."""
-        context = self._context
-        if context.exchange is None or self._errors.strict or global_rank() == context.exchange.ranks[0]:
-            return True
-        is_written = any(subscription.sink.has_trackers for subscription in self._subscriptions.all())
-        # The default monitors matter only where their values are written.
-        return is_written or any(overrides(each, "on_window") and not each.is_default for each in context.monitors)
+        return self._errors.strict or is_read_here(self._context)
 
     def _close(self, engine: Engine, iteration: int, is_last: bool) -> None:
         self._add_last_measurements(engine, "before_close")
@@ -289,7 +277,10 @@ class Reducer:
         context = self._context
         # Numbers that are there are checked at once, so that `strict` stops the run at this very window.
         is_ready = is_read and window.ready()
-        jobs = iter(self._jobs_for(window, checks=not is_ready) if is_read else ())
+        check = functools.partial(
+            check_window, window, self._options.name, bool(self._subscriptions.views), self._errors
+        )
+        jobs = iter(window_jobs(context, window, None if is_ready else check, self._errors) if is_read else ())
 
         def move() -> None:
             self._open.clear()
@@ -307,30 +298,8 @@ class Reducer:
             window.read()
         context.hand_over(move)
         if is_ready:
-            self._check(window)
+            check()
         self._errors.raise_held()
-
-    def _jobs_for(self, window: Window, checks: bool) -> list[Job]:
-        """The pipeline waits for the window, adds its counts to the totals, and shows it to each monitor."""
-        pipeline = self._context.pipeline
-        errors = self._errors
-        jobs: list[Job] = [pipeline.receiving(window, errors), functools.partial(self._context.totals.add, window)]
-        if checks:
-            jobs.append(functools.partial(self._check, window))
-        for monitor in self._context.monitors:
-            if overrides(monitor, "on_window"):
-                show = functools.partial(show_window, monitor, window)
-                keep = functools.partial(window.monitor_values.setdefault, id(monitor))
-                jobs.append(pipeline.guarded(type(monitor).__name__, id(monitor), show, keep, errors, must_run=True))
-        return [*jobs, functools.partial(setattr, window, "is_processed", True)]
-
-    def _check(self, window: Window) -> None:
-        # One rank warns for all, but an error is raised on each.
-        if window.is_read and (self._errors.strict or window.is_reporting_rank):
-            check_resume(window)
-            check_numbers(window, self._options.name, self._errors)
-            if self._subscriptions.views:
-                check_views(window, self._errors)
 
     def last_result(self) -> Window | None:
         window = self._subscriptions.latest
@@ -368,22 +337,14 @@ class Reducer:
 
     def _continue_after_a_jump(self, engine: Engine) -> None:
         """The engine has started over, goes on from a checkpoint, or has left an iteration out."""
-        context = self._context
         saved = self._restored
         left_out = self._left_out
         self._left_out = 0
         has_seen_the_start = self._last_iteration > 0 or self._began_at == 0
         if not saved and has_seen_the_start and left_out and engine.state.iteration == left_out + 1:
             return
-        reopens = self.reopens_window(engine)
-        restore_totals(context, saved, engine.state.iteration - 1, reopens)
-        context.fed_early = -1
-        if saved:
-            self._open.clear()
-            if saved.iteration == engine.state.iteration - 1:
-                self._open.include(saved.own_part(context) if reopens else [])
-                saved.restore_unread(context)
-            self._restored = None
+        restore(self._context, self._open, saved, engine.state.iteration - 1, self.reopens_window(engine))
+        self._restored = None
 
 
 def reducer_of(context: EngineContext) -> Reducer | None:

@@ -1,4 +1,4 @@
-"""The reducer's options, and its warnings that with those a mean is not what it seems."""
+"""The reducer's options, and the warnings that a job's set-up doesn't fit them."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,15 +8,11 @@ import torch.distributed as dist
 from ignite.engine import Engine
 
 from ignite_trackers.core.checks import check_function, check_name, check_seconds
-from ignite_trackers.core.errors import ErrorReporter, announce
-from ignite_trackers.core.ranks import is_distributed, launch
-from ignite_trackers.diagnosis.losses import is_gradient_norm
+from ignite_trackers.core.errors import ErrorReporter
+from ignite_trackers.core.ranks import is_distributed, launcher_info
 from ignite_trackers.windows.batches import padding_sampler
 from ignite_trackers.windows.outputs import OutputTransform
 from ignite_trackers.windows.parser import Reductions
-from ignite_trackers.windows.stats import COUNT
-from ignite_trackers.windows.totals import RESTORED, ranks_without_their_numbers
-from ignite_trackers.windows.window import Window
 
 
 @dataclass(frozen=True)
@@ -48,7 +44,7 @@ class ReducerOptions:
 
 def check_launch(errors: ErrorReporter) -> None:
     """For a reducer that has no process group."""
-    if not is_distributed() and (job := launch()).size > 1 and job.rank == 0:
+    if not is_distributed() and (job := launcher_info()).size > 1 and job.rank == 0:
         errors.report(
             "no process group",
             f"By {job.source} this is one of {job.size} processes, but torch.distributed isn't initialized, so the "
@@ -70,26 +66,6 @@ def check_writer_in_group(group: Any, writer: int, errors: ErrorReporter) -> Non
         )
 
 
-def check_numbers(window: Window, name: str | None, errors: ErrorReporter) -> None:
-    of = "" if name in (None, "train") else f" of {name!r}"
-    for key, iteration, rank in window.nonfinite():
-        if is_gradient_norm(key):
-            continue
-        message = f"{key!r} was NaN or infinite at iteration {iteration}{of} on rank {rank}."
-        errors.report(("nonfinite", name, key), f"{message} Look at that batch, and at divisions and logarithms.")
-
-
-def check_views(window: Window, errors: ErrorReporter) -> None:
-    counts = window.rank_stats[COUNT]
-    has_view = counts[:, [bool(key.view) for key in window.keys]].any(1)
-    if has_view.any() and (counts.any(1) & ~has_view).any():
-        errors.report(
-            "views",
-            "A handler's output_transform is known only on some ranks, so its means cover only those. "
-            "Give the output_transform to the DistributedReducer on every rank.",
-        )
-
-
 def check_padding(engine: Engine, by_iteration: bool, errors: ErrorReporter) -> None:
     sampler = padding_sampler(engine.state.dataloader)
     # A few repeats do no harm in training, which has several epochs, or shuffles and logs by iteration.
@@ -100,13 +76,4 @@ def check_padding(engine: Engine, by_iteration: bool, errors: ErrorReporter) -> 
             f"DistributedSampler pads {size:,} samples to {sampler.total_size:,}, so {sampler.total_size - size} "
             "of them are counted twice in this evaluation. For exact results use "
             "sampler=range(rank, len(dataset), world_size): the reducer takes uneven shards.",
-        )
-
-
-def check_resume(window: Window) -> None:
-    if window.section(RESTORED.section) and (short := ranks_without_their_numbers(window)):
-        announce(
-            f"The checkpoint lacked the open window of {short} of {len(window.ranks)} ranks, so the means at iteration "
-            f"{window.iteration} have only their iterations since the resume. To keep all, call the logger's "
-            "state_dict and load_state_dict on every rank, as Ignite's Checkpoint does."
         )

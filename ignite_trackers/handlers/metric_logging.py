@@ -9,18 +9,24 @@ from ignite.engine import Engine, Events
 
 from ignite_trackers.core.checks import check_function, check_name
 from ignite_trackers.core.errors import ErrorReporter
-from ignite_trackers.core.keys import Patterns, as_patterns
+from ignite_trackers.core.keys import Patterns, as_class_names, as_patterns
 from ignite_trackers.engine import running
 from ignite_trackers.engine.attachment import Event, counts_iterations
 from ignite_trackers.engine.context import EngineContext, context_of
 from ignite_trackers.engine.monitor_hooks import call_each
 from ignite_trackers.engine.optimizers import LearningRates, as_optimizers
 from ignite_trackers.engine.reducer import FOR_MONITORS, Reducer, reducer_of
-from ignite_trackers.engine.state import state_metrics, state_times
-from ignite_trackers.engine.steps import StepTransform, step_for
 from ignite_trackers.engine.subscriptions import RisingSteps, Subscriber, Subscription
+from ignite_trackers.handlers.record_jobs import CurrentValues, Derived, add_monitor_values, record_jobs
+from ignite_trackers.handlers.state import (
+    StepTransform,
+    as_metric_names,
+    check_metric_names,
+    state_metrics,
+    state_times,
+    step_for,
+)
 from ignite_trackers.handlers.stock_sinks import sink_of
-from ignite_trackers.handlers.window_record import CurrentValues, Derived, add_monitor_values, record_jobs
 from ignite_trackers.windows.means import Means
 from ignite_trackers.windows.outputs import LOSS, METRICS, SECTIONS, TIMING, OutputTransform
 from ignite_trackers.windows.window import Window
@@ -90,8 +96,8 @@ class MetricLoggingHandler(Subscriber):
         self._rates = LearningRates(as_optimizers(optimizer))
         self.expects_loss = optimizer is not None and log_loss
         self._exclude = as_patterns(exclude, "exclude")
-        self._class_names = _as_class_names(class_names)
-        self._metric_names = _as_metric_names(metric_names)
+        self._class_names = as_class_names(class_names)
+        self._metric_names = as_metric_names(metric_names)
 
     def __call__(self, engine: Engine, logger: Any, event_name: Event) -> None:
         context = context_of(engine)
@@ -281,7 +287,7 @@ class MetricLoggingHandler(Subscriber):
         names = self._metric_names
         # A metric of the whole epoch is absent until the first has ended.
         if names and (engine.state.epoch > 1 or engine.last_event_name in (Events.EPOCH_COMPLETED, Events.COMPLETED)):
-            _check_metric_names(names, engine, self.tag, pending.errors)
+            check_metric_names(names, engine, self.tag, pending.errors)
         pending.add(f"metrics-{self.tag}/", state_metrics(engine, metrics, names))
 
     def _check_for_loss(self, engine: Engine, groups: Mapping[Any, Any], errors: ErrorReporter) -> None:
@@ -337,36 +343,3 @@ class MetricLoggingHandler(Subscriber):
             pending.add(f"health-{tag}/", {"missing_ranks": len(window.missing_ranks)})
         self._add_recorded(pending, recorded, window)
         return Means(window, view)
-
-
-def _as_metric_names(metric_names: str | Iterable[str] | None) -> list[str] | None:
-    """None stands for all."""
-    if metric_names == "all":
-        return None
-    if metric_names is None:
-        return []
-    if isinstance(metric_names, str) or not isinstance(metric_names, Iterable):
-        raise TypeError(f'metric_names must be a list of names or "all", not {metric_names!r}')
-    return list(metric_names)
-
-
-def _check_metric_names(names: list[str], engine: Engine, tag: str, errors: ErrorReporter) -> None:
-    known = list(engine.state.metrics)
-    for name in names:
-        if name not in known:
-            message = f"The engine {tag!r} has no metric {name!r}. Attach it, or choose metric_names among {known}."
-            errors.report(("metric_names", tag, name), message)
-
-
-def _as_class_names(class_names: Iterable[Any] | None) -> tuple[str, ...]:
-    if class_names is None:
-        return ()
-    if isinstance(class_names, (str, set)) or not isinstance(class_names, Iterable):
-        raise TypeError(f"class_names must be a list of names, not {type(class_names).__name__}")
-    names = [str(name) for name in class_names]
-    # ImageNet has two classes named "crane". Each needs a curve of its own.
-    seen: set[str] = set()
-    for index, name in enumerate(names):
-        names[index] = f"{name} ({index})" if name in seen else name
-        seen.add(name)
-    return tuple(names)

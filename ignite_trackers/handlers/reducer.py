@@ -25,7 +25,8 @@ class DistributedReducer:
         local: combine nothing across ranks, for an engine that runs on one rank only.
         timeout: a window is written as partial once a rank has been silent for this many seconds. Training goes on
             meanwhile.
-        backend: "gloo" keeps logging off the GPU's network. By default it uses NCCL if the group does.
+        backend: "gloo" takes the numbers through the job's store, so that logging stays off the GPU's network and waits
+            for no rank. By default they go in a collective on the group itself, where that is safe.
         batch_size: `batch -> weight`; by default the length of the batch's first tensor, checked against the loader.
         reductions: glob patterns of keys to "mean", "sum", "min", "max" or "last". The first that matches counts.
         strict: raise `TrackerError` in place of each warning, as it also does beside a strict logger.

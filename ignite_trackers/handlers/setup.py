@@ -17,13 +17,13 @@ from ignite_trackers.engine.context import context_of, new_attachment
 from ignite_trackers.engine.optimizers import as_optimizers
 from ignite_trackers.engine.reducer import BY_SETUP, Reducer
 from ignite_trackers.engine.reducer_options import ReducerOptions, check_writer_in_group
-from ignite_trackers.engine.steps import StepTransform, step_for
 from ignite_trackers.engine.timing import add_time_handlers
 from ignite_trackers.handlers.loggers.follower import Confidence
 from ignite_trackers.handlers.loggers.logger import TrackerLogger, attachments_of
 from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
+from ignite_trackers.handlers.record_jobs import Derived
+from ignite_trackers.handlers.state import StepTransform, step_for
 from ignite_trackers.handlers.visualization import VisualizationHandler, Visualizer
-from ignite_trackers.handlers.window_record import Derived
 from ignite_trackers.monitors.base import Monitor
 from ignite_trackers.monitors.environment import EnvironmentMonitor
 from ignite_trackers.monitors.gradients import GradientMonitor

@@ -11,7 +11,7 @@ from ignite_trackers.core.checks import check_function, check_name
 from ignite_trackers.core.errors import SEE_THE_TRACEBACK, TrackerError, TrackerWarning, describe
 from ignite_trackers.engine.attachment import Event
 from ignite_trackers.engine.context import context_of
-from ignite_trackers.engine.steps import StepTransform, step_for
+from ignite_trackers.handlers.state import StepTransform, step_for
 from ignite_trackers.handlers.stock_sinks import sink_of
 from ignite_trackers.writer.pending import PendingRecord
 

@@ -96,3 +96,25 @@ def _curves_of_release_0_1(fields: dict[str, Any]) -> dict[str, CurveExtent]:
         return dict.fromkeys(map(str, fields["keys"] or ["train/"]), extent)
     except (KeyError, ValueError, TypeError):
         return {}
+
+
+class CurveCounter:
+    def __init__(self, run: StoredRun) -> None:
+        self._before = run
+        self._first_step_and_count: dict[tuple[str, ...], list[int]] = {}
+
+    def count(self, names: tuple[str, ...], step: int) -> bool:
+        """Whether the manifest is worth writing again: for new curves, and each time that a count has doubled."""
+        entry = self._first_step_and_count.get(names)
+        if entry is None:
+            if len(self._first_step_and_count) >= MOST_CURVES:
+                return False
+            entry = self._first_step_and_count[names] = [step, 0]
+        entry[1] += 1
+        return entry[1].bit_count() == 1
+
+    def run(self) -> StoredRun:
+        curves = dict(self._before.curves)
+        for names, (first_step, count) in list(self._first_step_and_count.items()):
+            add_points(curves, names, CurveExtent(first_step, count))
+        return StoredRun(self._before.run_id, curves)

@@ -152,7 +152,7 @@ class OutputParser:
         return weight
 
     def report_mixed_types(self, iteration: int, errors: ErrorReporter) -> None:
-        """Keys that were numbers at some of a window's iterations only. Of the last one, the handler tells."""
+        """Warn of keys that were no number at some iterations. The window's last one is left to the handler."""
         non_scalars = self._non_scalars
         if not non_scalars:
             return

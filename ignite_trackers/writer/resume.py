@@ -62,7 +62,7 @@ class Launch:
         return self.loaded or Checkpointed(None, self.position)
 
 
-class Sign(Enum):
+class LaunchKind(Enum):
     STARTS_OVER = auto()
     GOES_ON = auto()
     ONLY_ADDS = auto()
@@ -71,7 +71,7 @@ class Sign(Enum):
 class Evidence(NamedTuple):
     """If training goes on, `resume_after` and `replaces` say from where, as in `Start`."""
 
-    sign: Sign
+    kind: LaunchKind
     resume_after: float | None = None
     replaces: str | None = None
 
@@ -102,15 +102,15 @@ def evidence_from_iteration(launch: Launch, iteration: int, window_restored: boo
     # A partial window that ended the earlier attempt is replaced only if its samples are counted again.
     resume_after = done if window_restored else done + AFTER_ITERATION
     if done == 0:
-        return None if launch.placed else Evidence(Sign.STARTS_OVER)
+        return None if launch.placed else Evidence(LaunchKind.STARTS_OVER)
     went_back = launch.position > resume_after
-    return Evidence(Sign.GOES_ON, resume_after) if went_back or not launch.placed else None
+    return Evidence(LaunchKind.GOES_ON, resume_after) if went_back or not launch.placed else None
 
 
 def evidence_from_folder(launch: Launch) -> Evidence | None:
     """A step is logged. Often the folder or the user's arguments leave only one place for it."""
     if launch.run is None or launch.mode == "new" or launch.purge_after is not None:
-        return Evidence(Sign.GOES_ON)
+        return Evidence(LaunchKind.GOES_ON)
     return None
 
 
@@ -120,7 +120,7 @@ def evidence_from_curves(launch: Launch) -> Evidence | None:
     stored = launch.run.curves
     if not stored or (launch.loaded and launch.loaded.run_id not in (None, launch.run.run_id)):
         # The folder holds an attempt that logged no step, or another run than the checkpoint's.
-        return None if all(map(sounds_like_evaluation, launch.seen)) else Evidence(Sign.STARTS_OVER)
+        return None if all(map(sounds_like_evaluation, launch.seen)) else Evidence(LaunchKind.STARTS_OVER)
     training = training_curves(stored)
     touched = {name: seen for name, seen in launch.seen.items() if name in training}
     losses = {name: seen for name, seen in launch.seen.items() if name in stored and sounds_like_training_loss(name)}
@@ -129,12 +129,12 @@ def evidence_from_curves(launch: Launch) -> Evidence | None:
     if launch.loaded:
         if trains or any(seen.highest > launch.loaded.position for seen in touched.values()):
             first_step = min(seen.first for seen in {**touched, **losses}.values())
-            return Evidence(Sign.GOES_ON, max(launch.loaded.position, first_step - 1), TAILS)
+            return Evidence(LaunchKind.GOES_ON, max(launch.loaded.position, first_step - 1), TAILS)
         return None
     if any(seen.first > stored[name].first_step for name, seen in {**touched, **losses}.items()):
-        return Evidence(Sign.GOES_ON, None, TAILS) if trains else None
+        return Evidence(LaunchKind.GOES_ON, None, TAILS) if trains else None
     is_whole_step = len(touched) == len(training) and not any(map(sounds_like_evaluation, touched))
-    return Evidence(Sign.STARTS_OVER) if trains or is_whole_step or _is_renamed(launch, training) else None
+    return Evidence(LaunchKind.STARTS_OVER) if trains or is_whole_step or _is_renamed(launch, training) else None
 
 
 def _is_loop(curves: Mapping[str, Seen]) -> bool:
@@ -190,9 +190,9 @@ def decide(launch: Launch, evidence: Evidence) -> Start:
         return Start(run, replaces=NOTHING)
     if run and launch.purge_after is not None:
         return Start(run, resume_after=launch.purge_after)
-    if run and evidence.sign is Sign.ONLY_ADDS:
+    if run and evidence.kind is LaunchKind.ONLY_ADDS:
         return Start(run, replaces=POINTS)
-    if run and evidence.sign is Sign.GOES_ON and saved_id in (None, run.run_id):
+    if run and evidence.kind is LaunchKind.GOES_ON and saved_id in (None, run.run_id):
         return Start(run, False, evidence.resume_after, evidence.replaces)
     # A checkpoint whose run is not here goes on under its own id, so that a server such as W&B's continues it.
     keeps_id = saved_id and (run is None or saved_id != run.run_id) and launch.position > 1

@@ -10,16 +10,15 @@ from typing import NamedTuple, Protocol
 
 from ignite_trackers.core.errors import announce
 from ignite_trackers.storage.folder import RunFolder
-from ignite_trackers.storage.manifest import MOST_CURVES, StoredRun, curve_names
+from ignite_trackers.storage.manifest import MOST_CURVES, CurveCounter, StoredRun, curve_names
 from ignite_trackers.storage.run_format import NOTHING, POINTS
 from ignite_trackers.trackers.base import BaseTracker, RunInfo
 from ignite_trackers.trackers.file_tracker import FileTracker
 from ignite_trackers.writer import resume
 from ignite_trackers.writer.async_writer import AsyncWriter
-from ignite_trackers.writer.curves import CurveCounter
-from ignite_trackers.writer.opening import Opening
 from ignite_trackers.writer.pending import PendingRecord
-from ignite_trackers.writer.resume import Evidence, Launch, Seen, Sign, Start
+from ignite_trackers.writer.resume import Evidence, Launch, LaunchKind, Seen, Start
+from ignite_trackers.writer.start_message import StartMessage
 from ignite_trackers.writer.status import LaunchStatus
 
 _MOST_HELD = 1000
@@ -41,7 +40,7 @@ class RecordRouter:
     Args:
         info: what the trackers are told at each start, apart from what the start decides.
         on_resume: called after a start that may hide or move stored records.
-        opening: tells the trackers that show it what kind of start this is.
+        start_message: tells the trackers that show it what kind of start this is.
     """
 
     def __init__(
@@ -51,14 +50,14 @@ class RecordRouter:
         mode: str,
         info: RunInfo,
         on_resume: Callable[[], object],
-        opening: Opening,
+        start_message: StartMessage,
     ) -> None:
         self.launch = Launch(folder.stored, mode)
         self._folder = folder
         self._writers = writers
         self._info = info
         self._on_resume = on_resume
-        self._opening = opening
+        self._start_message = start_message
         self._receiving = [writer for writer in writers if not writer.needs_run]
         self._writing_part: list[AsyncWriter] = []
         self._held: list[_Held] = []
@@ -99,12 +98,12 @@ class RecordRouter:
         self._held.append(_Held(pending, has_step))
         if has_step:
             self._weigh(pending, trainer)  # First, so that a console can open with the result.
-            self._opening.say_undecided(self.launch)
+            self._start_message.say_undecided(self.launch)
         for writer in receiving:
             writer.put(pending)
 
     def route_finding(self, pending: PendingRecord, trainer: Trainer | None) -> None:
-        """A finding is worth starting for, once the trainer has finished an iteration."""
+        """It must not be held for a later step. So the launch takes its place now, if an iteration has been done."""
         self.confirm_beginning(trainer)
         self.route(pending, False, trainer)
 
@@ -156,7 +155,7 @@ class RecordRouter:
     def store_held(self, trainer: Trainer | None) -> None:
         """For a flush, which must get every step to the disk."""
         if self._held and self.launch.run is None:
-            self._start(Evidence(Sign.GOES_ON), trainer is not None)
+            self._start(Evidence(LaunchKind.GOES_ON), trainer is not None)
         elif any(held.has_step for held in self._held):
             self._write_part()
 
@@ -167,16 +166,16 @@ class RecordRouter:
             self.confirm_beginning(trainer)
         has_files = not failed and any(held.pending.media for held in self._held)
         if self._held and (self.launch.run is None or ((has_steps or has_files) and not self._beginning)):
-            self._start(Evidence(Sign.ONLY_ADDS), trainer is not None)
+            self._start(Evidence(LaunchKind.ONLY_ADDS), trainer is not None)
         elif self._held and not self._counter:
             announce(f"This launch logged no step, so the run in {self._folder.stored_in} stays as it was.")
             for writer in self._writing_part:
                 writer.put_call(writer.tracker.discard_part)  # type: ignore[attr-defined]
         elif self._held:  # Settings that came after a state was loaded into this launch's own run.
-            self._start(Evidence(Sign.GOES_ON), trainer is not None)
+            self._start(Evidence(LaunchKind.GOES_ON), trainer is not None)
         if self.launch.placed:
             self._update_manifest()
-        self._opening.say_no_step()
+        self._start_message.say_no_step()
 
     def _weigh(self, pending: PendingRecord, trainer: Trainer | None) -> None:
         """Start, if the step that has just been held shows where."""
@@ -189,7 +188,7 @@ class RecordRouter:
         if evidence is None and trainer is None and launch.mode == "auto":
             evidence = resume.evidence_from_curves(launch)
         if evidence is None and len(self._held) >= _MOST_HELD:
-            evidence = self._beginning[1] if self._beginning else Evidence(Sign.ONLY_ADDS)
+            evidence = self._beginning[1] if self._beginning else Evidence(LaunchKind.ONLY_ADDS)
             self._beginning = None
         if evidence:
             self._start(evidence, trainer is not None)
@@ -259,8 +258,8 @@ class RecordRouter:
             self._is_starting = False
 
     def _open_with(self, start: Start, evidence: Evidence) -> None:
-        loaded = self.launch.loaded.position if self.launch.loaded and evidence.sign is Sign.GOES_ON else 0
-        self._opening.say(start, start.resume_after or evidence.resume_after or loaded)
+        loaded = self.launch.loaded.position if self.launch.loaded and evidence.kind is LaunchKind.GOES_ON else 0
+        self._start_message.say(start, start.resume_after or evidence.resume_after or loaded)
 
     def _set_positions(self, start: Start) -> None:
         """Give the held records of a plain loop the positions that they would have had, had the start been known."""

@@ -25,10 +25,10 @@ from ignite_trackers.trackers.base import BaseTracker, RunInfo, class_of, overri
 from ignite_trackers.windows.pipeline import Pipeline
 from ignite_trackers.writer import resume
 from ignite_trackers.writer.async_writer import AsyncWriter
-from ignite_trackers.writer.opening import Opening
 from ignite_trackers.writer.pending import PendingRecord
 from ignite_trackers.writer.router import RecordRouter, Trainer
 from ignite_trackers.writer.sink import Sink
+from ignite_trackers.writer.start_message import StartMessage
 from ignite_trackers.writer.uploader import Uploader
 
 _CLOSE_TIMEOUTS = 6  # Closing waits this many timeouts in all for trackers that are slow but at work.
@@ -126,9 +126,9 @@ class RunWriter(Sink):
             for name, tracker in self._trackers.items()
         }
         info = RunInfo(self.log_dir, self.requested_dir, "", options.name, errors=self.errors, masker=self.masker)
-        opening = Opening(list(writers.values()), self._location_as_given)
+        start_message = StartMessage(list(writers.values()), self._location_as_given)
         self._router = RecordRouter(
-            self._folder, list(writers.values()), self.on_existing, info, self.on_resume, opening
+            self._folder, list(writers.values()), self.on_existing, info, self.on_resume, start_message
         )
         self.launch = self._router.launch
         self._writers = writers
@@ -192,7 +192,7 @@ class RunWriter(Sink):
                 if self._writers:
                     self._call_router(self._router.route_finding, pending, self.trainer)
 
-    def show_life(self) -> None:
+    def write_heartbeat(self) -> None:
         if time.monotonic() >= self._next_heartbeat and self._writers:
             self._next_heartbeat = time.monotonic() + SECONDS_BETWEEN_HEARTBEATS
             self._note_total()

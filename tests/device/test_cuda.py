@@ -6,7 +6,7 @@ import pytest
 import torch
 from ignite.engine import Engine, Events
 
-from ignite_trackers import read_run, setup_tracking, timed
+from ignite_trackers import read_run, record_loss, setup_tracking, timed
 from tests.device.scenarios import EveryPath
 from tests.support.processes import run_ranks
 
@@ -26,13 +26,14 @@ def waiting_is_an_error():
 
 def every_path(rank, folder):
     scenario = EveryPath(lambda data, **options: torch.as_tensor(data, **options).cuda(), folder, rank)
+    torch.distributed.all_reduce(scenario.loss.clone())  # Until the job has used its group, we don't.
     with scenario.attach(strict=True), waiting_is_an_error():
         scenario.run()
     if rank == 0:
         scenario.check(offset=(torch.distributed.get_world_size() - 1) / 2)
 
 
-@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize("world", [1, pytest.param(2, marks=pytest.mark.two_gpus)])
 def test_nothing_waits_for_the_device(tmp_path, world):
     assert run_ranks(every_path, world, tmp_path, backend="nccl", deadline=150) == [(None, [])] * world
 
@@ -88,3 +89,46 @@ def test_outputs_that_the_next_step_overwrites(tmp_path, how):
     with setup_tracking(tmp_path, trainer, log_every_iters=3):
         trainer.run([0] * 6)
     assert read_run(tmp_path).scalars("loss-train/loss") == [(3, 4), (6, 10)]
+
+
+def test_a_value_that_is_recorded_under_cuda_graphs_is_logged_at_every_step(tmp_path):
+    @torch.compile(mode="reduce-overhead")
+    def forward(value):
+        record_loss("double", value * 2)
+        return value + 1
+
+    def step(engine, batch):
+        torch.compiler.cudagraph_mark_step_begin()
+        forward(batch)
+
+    trainer = Engine(step)
+    with setup_tracking(tmp_path, trainer, log_every_iters=1):
+        trainer.run([torch.tensor(float(n), device="cuda") for n in range(1, 9)])
+    assert read_run(tmp_path).scalars("loss-train/double") == [(n, 2 * n) for n in range(1, 9)]
+
+
+def test_a_whole_step_in_a_cuda_graph_gives_no_finding(tmp_path):
+    model, graph, losses = torch.nn.Linear(4, 1).cuda(), torch.cuda.CUDAGraph(), []
+    optimizer, batch = torch.optim.Adam(model.parameters(), capturable=True), torch.ones(4, device="cuda")
+
+    def train():
+        optimizer.zero_grad()
+        losses[:] = [model(batch).square().sum()]
+        losses[0].backward()
+        optimizer.step()
+        losses[0] = losses[0].detach()
+
+    def step(engine, _):
+        graph.replay()
+        return losses[0]
+
+    trainer = Engine(step)
+    with setup_tracking(tmp_path, trainer, optimizer, model=model):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            train()
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph):  # Before the run, so in the default mode.
+            train()
+        trainer.run([0] * 200)
+    run = read_run(tmp_path)
+    assert ([step for step, _ in run.scalars("loss-train/loss")], run.findings) == ([100, 200], [])

@@ -250,3 +250,13 @@ def test_one_recorded_nan_on_one_rank_is_the_value_of_its_window_alone(folder):
     for key in ("loss-train/ce", "metrics-train/most"):
         np.testing.assert_equal(run.scalars(key), [(2, 1), (4, math.nan), (6, 1)])
     assert {(finding["kind"], finding["step"], finding["rank"]) for finding in run.findings} == {("nonfinite", 3, 1)}
+
+
+def test_inductor_is_told_to_keep_the_operator_out_of_cuda_graphs(monkeypatch):
+    config = pytest.importorskip("torch._inductor.config")
+    if not hasattr(config, "custom_should_partition_ops"):
+        pytest.skip("this torch can't leave an operator out of a CUDA graph")
+    monkeypatch.setattr(config, "custom_should_partition_ops", ["mine::op"])
+    torch.compiler.reset()
+    torch.compile(lambda x: record_loss("a", x.sum()) or x + 1, backend="aot_eager", fullgraph=True)(torch.ones(2))
+    assert config.custom_should_partition_ops == ["mine::op", "ignite_trackers::record"]

@@ -1,11 +1,11 @@
 import pytest
 
 from ignite_trackers.storage.manifest import CurveExtent, StoredRun
-from ignite_trackers.writer.resume import Checkpointed, Evidence, Launch, Seen, Sign, decide, evidence_from_curves
+from ignite_trackers.writer.resume import Checkpointed, Evidence, Launch, LaunchKind, Seen, decide, evidence_from_curves
 
 CURVES = {"loss": (10, 100), "acc": (10, 100), "lr": (0, 5), "val/acc": (10, 100)}
 RUN = StoredRun("stored", {name: CurveExtent(*extent) for name, extent in CURVES.items()})
-OVER, ON = Sign.STARTS_OVER, Sign.GOES_ON
+OVER, ON = LaunchKind.STARTS_OVER, LaunchKind.GOES_ON
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ OVER, ON = Sign.STARTS_OVER, Sign.GOES_ON
 def test_what_the_curves_of_a_plain_loop_show(steps, position, sign):
     seen = {name: Seen(each[0], max(each), len(each)) for name, each in steps.items()}
     evidence = evidence_from_curves(Launch(RUN, seen=seen, loaded=position and Checkpointed("stored", position)))
-    assert (evidence and evidence.sign) == sign
+    assert (evidence and evidence.kind) == sign
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_what_the_curves_of_a_plain_loop_show(steps, position, sign):
         ("auto", "stored", ON, "stored", True),
         ("auto", "other", ON, "other", False),
         ("auto", "stored", OVER, "fresh", False),
-        ("auto", None, Sign.ONLY_ADDS, "stored", False),
+        ("auto", None, LaunchKind.ONLY_ADDS, "stored", False),
         ("append", None, OVER, "stored", False),
         ("new", "stored", ON, "fresh", False),
     ],

@@ -31,8 +31,8 @@ from ignite_trackers.engine.step_engine import StepEngine, step_counted_as_done
 from ignite_trackers.handlers.loggers.follower import Confidence, TrainerFollower
 from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
 from ignite_trackers.handlers.other_ranks import OfferedRuns, offer_runs
+from ignite_trackers.handlers.record_jobs import Derived
 from ignite_trackers.handlers.visualization import VisualizationHandler
-from ignite_trackers.handlers.window_record import Derived
 from ignite_trackers.writer.run_writer import RunWriter
 
 _SECONDS_FOR_A_HANDLER = 5.0

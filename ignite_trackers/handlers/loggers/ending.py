@@ -83,7 +83,7 @@ class Ending:
         if not self._is_looking and (channel := _channel()):
             self._is_looking = True
             channel.ask(self._take_error)
-        self._writer.show_life()
+        self._writer.write_heartbeat()
 
     def _take_error(self, connection: Connection) -> None:
         self._is_looking = False

@@ -20,7 +20,7 @@ from ignite_trackers.core.checks import as_step, check_name
 from ignite_trackers.core.config import as_mapping
 from ignite_trackers.core.errors import ErrorReporter, TrackerError, TrackerWarning, warn
 from ignite_trackers.core.keys import Patterns
-from ignite_trackers.core.ranks import global_rank, is_distributed, launch
+from ignite_trackers.core.ranks import global_rank, is_distributed, launcher_info
 from ignite_trackers.core.secrets import SecretMasker
 from ignite_trackers.engine import running
 from ignite_trackers.engine.attachment import AnyEvents, Attachment, Order
@@ -190,7 +190,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         self._close(sys.exc_info()[1])  # There is one if it is called from `finally` or `except`.
 
     def state_dict(self) -> dict[str, Any]:
-        """For Ignite's `Checkpoint`. It needs no other rank, and waits until the files hold all that was logged."""
+        """For Ignite's `Checkpoint`. It waits until the files are up to date, and a second at most for other ranks."""
         running.finish_left_loops()
         with self._attachments.pausing_handlers(), self._attachments.counting_the_running_step():
             self._attachments.write_closed_windows()
@@ -331,7 +331,7 @@ def attachments_of(logger: TrackerLogger) -> LoggerAttachments:
 
 def _check_writer(rank: int, errors: ErrorReporter) -> None:
     """Slurm and MPI also start processes that have nothing to do with each other, and each of those needs a log."""
-    job = launch()
+    job = launcher_info()
     if not is_distributed() and job.rank != rank and job.source.startswith(("SLURM", "OMPI", "MV2", "PMI")):
         errors.report(
             "writer",

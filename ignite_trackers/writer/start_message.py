@@ -1,4 +1,4 @@
-"""The sentence with which a console opens: where the run is, and whether this launch resumes it."""
+"""A console's first line: where the run is, and whether this launch resumes it."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from ignite_trackers.writer.async_writer import AsyncWriter
 from ignite_trackers.writer.resume import Launch, Start
 
 
-class Opening:
+class StartMessage:
     """Gives the sentence to the trackers that have a `show_start`.
 
     Args:
