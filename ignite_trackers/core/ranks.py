@@ -60,15 +60,15 @@ def resolve_group(group: Any, local: bool = False) -> Any:
     return group if dist.get_world_size(group) > 1 else None
 
 
-def collectives_on(group: Any) -> list[int]:
-    """How many collectives this rank has launched on each backend of the group, from torch's private count."""
-    counts = []
+def collectives_on(group: Any) -> dict[str, int]:
+    """How many collectives this rank has launched on the group, by the type of device, from torch's private count."""
+    counts = {}
     for device in getattr(group, "_device_types", ()):
         with contextlib.suppress(AttributeError, RuntimeError):  # Only NCCL, gloo and UCC keep it.
-            counts.append(group._get_backend(device)._get_sequence_number_for_group())
+            counts[device.type] = group._get_backend(device)._get_sequence_number_for_group()
     return counts
 
 
 def collectives_so_far(group: Any) -> int:
     """On the group and on the default one."""
-    return sum(collectives_on(group)) + sum(collectives_on(dist.group.WORLD))
+    return sum(collectives_on(group).values()) + sum(collectives_on(dist.group.WORLD).values())

@@ -9,6 +9,7 @@ their partners launched before ours too, so nothing that we wait for can be wait
 """
 
 import functools
+import os
 import sys
 import threading
 import traceback
@@ -20,7 +21,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ignite_trackers.core.callers import BackgroundThread, is_users_file
+from ignite_trackers.core.callers import BackgroundThread
 from ignite_trackers.core.device import HostCopy, as_bytes, is_capturing, training_gpu, upload
 from ignite_trackers.core.ranks import collectives_on
 from ignite_trackers.distributed import wire
@@ -30,10 +31,24 @@ from ignite_trackers.distributed.store import Channel, Connection
 from ignite_trackers.distributed.window import Arrival, Round, SharedWindow
 from ignite_trackers.windows.stats import MetricStats, fold_pieces
 
-Counts = dict[Any, list[int]]
+Counts = dict[Any, dict[str, int]]
 
 _LEAST_PATIENCE = 0.02
 _MOST_DOUBLINGS = 7
+_LIBRARIES_WITH_HARMLESS_THREADS = (
+    *("torch.utils.data.", "torch._inductor.", "multiprocessing.queues", "multiprocessing.resource_sharer", "tqdm."),
+    *(
+        "tensorboard",
+        "wandb.",
+        "sentry_sdk.",
+        "mlflow.",
+        "clearml.",
+        "ipykernel.",
+        "IPython.",
+        "zmq.",
+        "ignite_trackers.",
+    ),
+)
 
 
 class Collectives:
@@ -63,8 +78,11 @@ class Collectives:
         is_useful = not self._obstacle or (by_clock and not self.verdict.in_step)
         if not (is_useful and self._is_due(window.round) and group is not None and channel.is_usable()):
             return
-        device = device_of(group)
         counts = count_collectives()
+        if group not in counts:
+            window.way = "store, since the process group has been destroyed"
+            return
+        device = device_of(group)
         obstacle = self._obstacle or find_obstacle(group, device, window.tensors, counts)
         packet = wire.pack([] if obstacle else window.pieces)
         by_name = {each.group_name: count for each, count in counts.items()}
@@ -85,12 +103,12 @@ class Collectives:
                 names.update(self._names.look_up(connection, call.verdict.digests) or {})
 
         def launch() -> None:
+            window.way = "nccl" if device.type == "cuda" else "gloo"
             if call.verdict.digests:
                 gather.launch(call.verdict.nbytes)
                 window.deliver(gather.arrival(names), call.verdict.iteration)
             else:
                 window.deliver(Arrival(lambda: dict.fromkeys(range(len(channel.ranks)), fold_pieces([]))))
-            window.way = "nccl" if device.type == "cuda" else "gloo"
 
         self._hold(call, timeout, attend, launch)
         self._misses = self._misses + 1 if call.verdict.obstacle else 0
@@ -107,7 +125,7 @@ class Collectives:
             if call.verdict.in_step:
                 self._mailbox.release(connection, round, has_parts=False)
             else:
-                self._mailbox.keep_track_of(*reversed(keys_of_roll_call(round.name)))
+                self._mailbox.keep_track_of(*keys_of_roll_call(round.name))
 
         if channel.is_usable():
             self._hold(call, timeout, attend, tuple)
@@ -150,13 +168,16 @@ def find_obstacle(group: Any, device: torch.device, tensors: list[torch.Tensor],
     # A member could be waiting for an outsider, and that one for a member that is waiting for us.
     if group.size() < size:
         return "the group is only a part of the job"
-    # Pipeline stages send and receive on theirs, which isn't counted, so one of those may be in flight.
-    if any(other.size() < size and not any(launched) for other, launched in counts.items() if other.size() > 1):
-        return "a subgroup may have work in flight that isn't counted"
     if device.type == "cpu" and "cpu:gloo" not in str(dist.get_backend_config(group)):
         return "the backend is neither NCCL nor gloo"
-    if device.type == "cuda" and not any(counts[group]):  # Ours would connect the group, at a cost of hundreds of MB.
-        return "the job has launched no collective yet"
+    # NCCL, unlike gloo, doesn't count sends and receives. Those of a pipeline's stages may be in flight.
+    has_stages = "torch.distributed.pipelining" in sys.modules or any(1 < other.size() < size for other in counts)
+    if device.type != "cpu" and has_stages:
+        return "a subgroup or a pipeline may have sends in flight"
+    if device.type == "cuda" and not counts[group].get("cuda"):  # Ours would connect it, for hundreds of MB.
+        return "the job hasn't used NCCL yet"
+    if device.type == "cuda" and not (tensors or _is_surely_the_jobs(device, group)):
+        return "nothing shows which GPU the group uses"
     if any(tensor.device != device for tensor in tensors):
         return "some numbers are on another device than the group's"
     if is_capturing():
@@ -166,25 +187,23 @@ def find_obstacle(group: Any, device: torch.device, tensors: list[torch.Tensor],
     return ""
 
 
+def _is_surely_the_jobs(device: torch.device, group: Any) -> bool:
+    """On another GPU than its own, NCCL would wait for a new communicator that the other ranks never make."""
+    is_bound = getattr(group, "bound_device_id", None) is not None
+    return is_bound or torch.cuda.device_count() == 1 or os.environ.get("LOCAL_RANK") == str(device.index)
+
+
 def _thread_that_may_launch() -> str:
-    """Another that is in the user's code, or in a module that uses torch.distributed. It could come between."""
+    """Any other thread could launch one between the count and ours, unless it belongs to a library that never does."""
     frames = sys._current_frames()
     for thread in threading.enumerate():
         frame = frames.get(thread.ident or 0)
         if frame and thread is not threading.current_thread() and not isinstance(thread, BackgroundThread):
-            for each, _ in traceback.walk_stack(frame):
-                if _may_launch(each.f_code.co_filename, each.f_globals.get("__name__", "")):
-                    return thread.name
+            modules = [each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame)]
+            outermost = next((module for module in reversed(modules) if module != "threading"), "")
+            if not outermost.startswith(_LIBRARIES_WITH_HARMLESS_THREADS):
+                return thread.name
     return ""
-
-
-@functools.lru_cache(maxsize=1024)
-def _may_launch(file: str, module: str) -> bool:
-    if module.startswith("torch."):
-        return module.startswith("torch.distributed.") and not module.startswith("torch.distributed.elastic")
-    return is_users_file(file) or any(
-        value is dist for value in list(getattr(sys.modules.get(module), "__dict__", {}).values())
-    )
 
 
 class _AllGather:
@@ -195,7 +214,7 @@ class _AllGather:
         self._group = group
         self._device = device
         self._packet = packet
-        self._count_before: list[int] | None = None
+        self._count_before: dict[str, int] | None = None
 
     def launch(self, nbytes: int) -> None:
         """A second call launches only if the first was interrupted before it could."""

@@ -27,22 +27,26 @@ from ignite_trackers.windows.stats import Piece
 UNPAIRED_RUN = "unpaired run"  # The topic of `offer_run`.
 _SECONDS_BETWEEN_PULSES = 0.25
 _PULSES_PER_TIMEOUT = 4
+_MOST_PLACES = 100
 
 # Counted for the whole process, since torchrun's store outlives a group that is destroyed and made again.
 _attached: Counter[object] = Counter()
 _numbered: Counter[object] = Counter()
+_runs_begun: Counter[str] = Counter()
+_runs_at_attach: dict[object, int] = {}
 _open: "weakref.WeakSet[Exchange]" = weakref.WeakSet()
 
 
 class Exchange:
     """One rank's side of combining windows. It pairs with the exchange of the same `reducer` and number on the others.
 
-    It takes the next number when it is opened: at its first run, or when it leaves without having run.
+    It takes the next number when it is opened: at its first run, or once its trial of a sweep is over.
 
     Attributes:
         name: the reducer's name and that number, once it is open.
         may_be_read: False if only windows that are closed with `is_wanted` will be, so that no other is fetched.
         by_clock: whether its windows close by the clock, so that it has to know whether the ranks are in step.
+        is_after_error: set if the logger closes for an error. The other ranks may then be anywhere.
         pulse: gives something that changes while this process's training moves.
     """
 
@@ -56,20 +60,26 @@ class Exchange:
         self.ranks = channel.ranks
         self.name = self.run = ""
         self.may_be_read = True
-        self.by_clock = False
+        self.by_clock = self.is_after_error = False
         self.pulse: Callable[[], object] = tuple
         self._reducer = (channel.prefix, channel.member, reducer)
         self._is_store_only = backend == "gloo"
         self._collectives_before = collectives_so_far(group)
-        self._outer = ("", 0)  # Where the enclosing run stood when the last run began, and how many began there.
+        self._runs_within: dict[str, int] = {}  # How many began at each of the enclosing run's latest places.
         self._runs = self._windows = self._plans = 0
         self._goes_on = self._has_left = self._is_leaving = self._has_writer_run = False
         self._last_sent = Round("", 0)
         self._unsent: dict[SharedWindow, None] = {}
         self._told: tuple[object, float] = (None, 0)
         self._leftovers: set[str] = set()
-        _attached[self._reducer] += 1
-        first_status = status_key(f"{reducer}/{_attached[self._reducer]}", channel.member)
+        if _runs_at_attach.get(self._reducer) != _runs_begun[channel.prefix]:  # A new trial, after earlier runs.
+            earlier = [each for each in list(_open) if each._reducer == self._reducer]
+            for each in sorted(earlier, key=lambda each: each._ordinal):
+                each.open()
+            _numbered[self._reducer] = max(_numbered[self._reducer], _attached[self._reducer])
+        _runs_at_attach[self._reducer] = _runs_begun[channel.prefix]
+        self._ordinal = _attached[self._reducer] = _attached[self._reducer] + 1
+        first_status = status_key(f"{reducer}/{self._ordinal}", channel.member)
         channel.send(lambda connection: connection.set_once(first_status, json.dumps(Status()).encode()))
         _open.add(self)
 
@@ -93,16 +103,20 @@ class Exchange:
         It `goes_on` if its iterations carry on from an earlier run's, as those of later runs then may too.
         """
         self.open()
+        self.is_after_error = False
+        _runs_begun[self.channel.prefix] += 1
         self._goes_on = goes_on and bool(self.run)
         if within:
-            self._outer = (within, self._outer[1] + 1 if within == self._outer[0] else 1)
-            self.run = f"{self.name}/{zlib.crc32(within.encode()):x}.{self._outer[1]}"
+            count = self._runs_within[within] = self._runs_within.pop(within, 0) + 1
+            if len(self._runs_within) > _MOST_PLACES:
+                del self._runs_within[next(iter(self._runs_within))]
+            self.run = f"{self.name}/{zlib.crc32(within.encode()):x}.{count}"
         else:
             self._runs += 1
             self.run = f"{self.name}/{self._runs}"
         self._windows = self._plans = 0
         self._ticked_at = time.monotonic()
-        self.channel.in_a_run.add(self.name)
+        self.channel.in_a_run.add(self)
         start_ticking(self._tick, self.errors)
 
     def next_window(self, pieces: list[Piece], iteration: int, is_last: bool, is_wanted: bool) -> SharedWindow:
@@ -128,7 +142,7 @@ class Exchange:
                 self._unsent[window] = None
                 self.channel.send(functools.partial(self._post, window=window), first=window.wait_for_device)
             if window.round.is_last:
-                self.channel.in_a_run.discard(self.name)
+                self.channel.in_a_run.discard(self)
                 stop_ticking(self._tick)
 
     def agree(self, plan: Any) -> Any:
@@ -171,7 +185,7 @@ class Exchange:
 
     def settle(self) -> None:
         """Wait for the windows that will be read. After an error the others may be anywhere, so not for long."""
-        deadline = self.channel.closing_deadline()
+        deadline = self.channel.closing_deadline(self.is_after_error)
         self._mailbox.absences.is_closing = True
         for window in [*self._unsent, *self._mailbox.windows()]:
             if window.is_wanted and not window.wait_up_to(deadline - time.monotonic()):
@@ -181,7 +195,7 @@ class Exchange:
     def leave(self) -> None:
         """Tell the others that no more windows will come. The last rank to leave deletes what is left in the store."""
         self._begin_to_leave()
-        self.channel.in_a_run.discard(self.name)
+        self.channel.in_a_run.discard(self)
         wait_until(
             lambda: not self._is_leaving or self._mailbox.has_work() or not self.channel.is_usable(), IN_STEP_SECONDS
         )
@@ -216,7 +230,7 @@ class Exchange:
     def _on_wait(self, window: SharedWindow) -> None:
         """A reader can't count on threads that have failed, or are stuck in the store."""
         error = self.channel.failure
-        if isinstance(error, HOST_IS_GONE):
+        if isinstance(error, (HOST_IS_GONE, OSError)):
             cause = f"The process that hosts the job's store, usually rank 0, has ended or died ({_brief(error)})."
         elif error:
             cause = (
@@ -225,7 +239,8 @@ class Exchange:
         elif self.channel.stuck_seconds() > self.timeout + IN_STEP_SECONDS:
             cause = "The process that hosts the job's store, usually rank 0, is frozen."
         else:
-            self.channel.poll(self._collect)
+            if self._mailbox.is_busy():
+                self.channel.poll(self._collect)
             return
         try:
             self._report("store", cause)
@@ -285,6 +300,7 @@ def _leave_all() -> None:
     exchanges = [exchange for exchange in list(_open) if exchange.channel.is_usable()]
     for exchange in exchanges:
         exchange._begin_to_leave()
+        exchange.is_after_error = at_exit.scripts_error() is not None
     for exchange in exchanges:
         exchange.settle()
     wait_until(lambda: not any(exchange._has_store_work() for exchange in exchanges), IN_STEP_SECONDS)

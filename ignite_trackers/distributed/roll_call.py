@@ -5,26 +5,31 @@ next gradient. This can't happen, for three reasons:
 
 1. A roll call has one verdict, since it is stored by one `compare_set`. The last rank to come proposes to launch, if
    all stand at the same place. Any rank whose patience ends proposes to call it off. The first proposal holds.
-2. The verdict can be to launch only once every rank has been counted. So a rank that hasn't been counted may withdraw,
-   and one that may have been is bound: its training thread does nothing else until it has read the verdict.
-3. A bound rank that reads a verdict to launch does so. Ctrl-C and other errors wait until then.
+2. The verdict can be to launch only once every rank of this launch of the job has been counted. So a rank that hasn't
+   been counted may withdraw, and one that may have been is bound: it doesn't go on until it has read the verdict.
+3. A bound rank that reads a verdict to launch does so. Ctrl-C and other errors wait until then. One that can't read
+   the verdict raises, and so never comes to its next gradient.
 
-If the store's host dies under a bound rank, that rank can't learn the verdict. The host is rank 0 or its launcher, so
-no collective of the job can complete any more, and the rank goes on alone. Any other failure then is raised.
+There is one exception. If the store's host is rank 0 and dies, no collective of the job can complete any more, so a
+bound rank goes on alone. A signal handler that launches a collective is beyond all this, as it is for the job's own.
 """
 
+import functools
 import json
+import os
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import psutil
 import torch.distributed as dist
 
 from ignite_trackers.core.errors import TrackerError, describe
 from ignite_trackers.core.threads import Latch
 from ignite_trackers.distributed.store import SECONDS_FOR_THE_STORE, Channel, Connection
 
-HOST_IS_GONE = (getattr(dist, "DistNetworkError", OSError), OSError)
+HOST_IS_GONE = getattr(dist, "DistNetworkError", OSError)
+_SECONDS_FOR_A_FROZEN_STORE = 600  # As long as NCCL waits for a rank.
 _SECONDS_BETWEEN_CHECKS = 0.05
 
 
@@ -39,6 +44,7 @@ class Request(NamedTuple):
         iteration: its engine's.
         nbytes, digests: the size of its packet, and the keys in it.
         plan: its proposal, if windows close by the clock.
+        time: when it came, in seconds since 1970.
     """
 
     member: int
@@ -49,6 +55,7 @@ class Request(NamedTuple):
     nbytes: int = 0
     digests: Any = ()
     plan: Any = None
+    time: float = 0
 
 
 class Verdict(NamedTuple):
@@ -75,7 +82,7 @@ class RollCall:
     def __init__(self, name: str, request: Request, size: int) -> None:
         self.name = name
         self.verdict = OFF
-        self._request = request
+        self._request = request._replace(time=request.time or time.time())
         self._size = size
         self._choice: dict[None, bool] = {}  # Whether it is bound. `setdefault` is atomic, so the first to choose wins.
         self._error: Exception | None = None
@@ -90,30 +97,31 @@ class RollCall:
         """
         began = time.monotonic()
         errors: list[BaseException] = []
+        launches = 0
         while True:
             try:
                 if not errors:
                     channel.send(attend)
-                self._wait(channel, 0 if errors else began + patience)
+                self._wait(channel, 0 if errors else began + patience, is_impatient=len(errors) > 1)
                 if not self.verdict.obstacle:
+                    launches += 1
                     launch()
                 break
-            except BaseException as error:
-                # A signal's handler can raise anything. But an ordinary error that comes again is the launch's own.
-                if isinstance(error, Exception) and any(isinstance(earlier, Exception) for earlier in errors):
-                    break
+            except BaseException as error:  # A signal's handler can raise anything.
                 errors.append(error)
-        if errors:
-            raise errors[0]
-        if self._error and not isinstance(self._error, HOST_IS_GONE):
+                if launches > 2:  # Then the error is the launch's own.
+                    break
+        if self._error and not self._has_rank_0_died():
             raise TrackerError(
                 f"The job's store failed in the middle of a roll call ({describe(self._error)}). The other ranks may "
                 'be in a collective for logging, so this one must not go on. With backend="gloo" there is none.'
-            ) from self._error
+            ) from (errors[0] if errors else self._error)
+        if errors:
+            raise errors[0]
         if not self.verdict.in_step:
             channel.note_wait_in_vain(time.monotonic() - began)
 
-    def _wait(self, channel: Channel, deadline: float) -> None:
+    def _wait(self, channel: Channel, deadline: float, is_impatient: bool) -> None:
         while not self._answered.wait(min(_SECONDS_BETWEEN_CHECKS, deadline - time.monotonic())):
             if time.monotonic() < deadline and channel.failure is None:
                 continue
@@ -121,10 +129,19 @@ class RollCall:
                 channel.send(self.call_off)  # So that the others needn't wait, should `attend` never run.
                 return
             channel.ask(self.call_off)
-            # A roll call that can't lead to a collective needn't outwait a frozen store.
-            while not self._answered.wait(SECONDS_FOR_THE_STORE) and not self._request.obstacle:
-                continue
+            # It counts its waits, since the clock also runs while this very process is frozen.
+            for _ in range(int(_SECONDS_FOR_A_FROZEN_STORE / SECONDS_FOR_THE_STORE)):
+                if self._answered.wait(SECONDS_FOR_THE_STORE) or self._request.obstacle:
+                    return
+                if channel.failure or is_impatient:
+                    break
+            self._error = channel.failure or TimeoutError("it doesn't answer")
             return
+
+    def _has_rank_0_died(self) -> bool:
+        """Under torchrun the store's host is the launcher, and rank 0 can outlive that."""
+        is_launchers = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        return isinstance(self._error, HOST_IS_GONE) and self._request.member != 0 and not is_launchers
 
     def withdraw(self) -> bool:
         """Whether that was in time, so that this rank will never be counted."""
@@ -149,7 +166,7 @@ class RollCall:
         try:
             if connection.store.add(f"{self.name}/count", 1) == self._size:
                 lines = connection.store.get(f"{self.name}/requests").splitlines()
-                text = self._propose(connection, _decide([Request(*json.loads(line)) for line in lines]))
+                text = self._propose(connection, _decide([Request(*json.loads(line)) for line in lines], self._size))
             else:
                 text = connection.wait_for(f"{self.name}/verdict")
             return Verdict(*json.loads(text))
@@ -169,12 +186,24 @@ class RollCall:
 
 
 def keys_of_roll_call(name: str) -> list[str]:
-    return [f"{name}/requests", f"{name}/count", f"{name}/verdict"]
+    """The first is there for as long as any is."""
+    return [f"{name}/verdict", f"{name}/requests", f"{name}/count"]
 
 
-def _decide(requests: list[Request]) -> Verdict:
+@functools.cache
+def _start_of_process(pid: int) -> float:
+    try:
+        return float(psutil.Process(pid).create_time())
+    except (psutil.Error, OSError):  # A sandbox may hide it.
+        return 0
+
+
+def _decide(requests: list[Request], size: int) -> Verdict:
     first = min(requests, key=lambda request: request.member)
-    if any(request.place != first.place for request in requests):
+    # torchrun keeps its store over a restart, with the requests of the ranks that it has killed.
+    is_everyone = sorted(request.member for request in requests) == list(range(size))
+    is_stale = min(request.time for request in requests) < _start_of_process(os.getpid())
+    if not is_everyone or is_stale or any(request.place != first.place for request in requests):
         return OFF
     obstacle = max(request.obstacle for request in requests)
     counts: dict[str, Any] = {}

@@ -92,14 +92,14 @@ class Channel:
     Attributes:
         member: this rank's position in `ranks`.
         failure: the error that has made the store useless, if any.
-        in_a_run: the names of the exchanges whose run has not come to its end.
+        in_a_run: the exchanges whose run has not come to its end.
     """
 
     def __init__(self, store: Any, ranks: list[int], member: int) -> None:
         self.ranks = ranks
         self.member = member
         self.failure: Exception | None = None
-        self.in_a_run: set[str] = set()
+        self.in_a_run: weakref.WeakSet[object] = weakref.WeakSet()
         self.prefix = f"{hash(tuple(ranks)):x}"  # The hash of a tuple of integers is the same in every process.
         self._store = store
         self._pid = os.getpid()
@@ -169,9 +169,9 @@ class Channel:
     def note_wait_in_vain(self, seconds: float) -> None:
         self._patience = (max(self.patience() - seconds, 0), time.monotonic())
 
-    def closing_deadline(self) -> float:
+    def closing_deadline(self, after_an_error: bool) -> float:
         """If a run was cut short, the other ranks may be anywhere. All exchanges then share a short wait."""
-        if not self.in_a_run:
+        if not self.in_a_run and not after_an_error:
             return math.inf
         if time.monotonic() > self._closing_deadline + IN_STEP_SECONDS:
             self._closing_deadline = time.monotonic() + 2 * IN_STEP_SECONDS

@@ -54,7 +54,7 @@ class SharedWindow(Window):
         self.on_wait: Callable[[SharedWindow], object] = id
         self.on_settle: Callable[[], object] = tuple
         self._member = member
-        self._arrivals: dict[None, tuple[Arrival, int]] = {}
+        self._arrivals: dict[None, tuple[Arrival, int]] = {}  # `setdefault` is atomic, so the first one stays.
         self._arrived = Latch()
 
     def deliver(self, arrival: Arrival | None = None, iteration: int = 0) -> None:
@@ -74,7 +74,7 @@ class SharedWindow(Window):
     def ready(self) -> bool:
         return self.has_arrived() and super().ready() and self._arrivals[None][0].ready()
 
-    def is_late(self) -> bool:
+    def turns_out_late(self) -> bool:
         if not self.has_arrived() and not self.is_known_late:
             self.wait_for_device()
             self.wait_up_to(self.began + IN_STEP_SECONDS - time.monotonic())

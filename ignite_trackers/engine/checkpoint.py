@@ -34,7 +34,7 @@ class SavedWindows(NamedTuple):
 
     @classmethod
     def in_a_run(
-        cls, context: EngineContext, iteration: int, window: list[MetricStats], is_read: bool
+        cls, context: EngineContext, iteration: int, window: list[MetricStats], is_needed: bool
     ) -> "SavedWindows":
         """A rank that reads the windows also gets those of the ranks that save at the same iteration."""
         saved = cls(
@@ -42,10 +42,10 @@ class SavedWindows(NamedTuple):
         )
         if context.exchange and window:
             own = _plain(combine([part.on_host() for part in window]))
-            shared = context.exchange.share(iteration, own, gathers=is_read and not in_background())
+            shared = context.exchange.share(iteration, own, gathers=is_needed and not in_background())
             saved.by_member.update({member: _stats(part) for member, part in shared.items()})
         for subscription in context.subscriptions.all() if context.subscriptions else ():
-            if subscription.windows and not any(window.is_late() for window in subscription.windows):
+            if subscription.windows and not any(window.turns_out_late() for window in subscription.windows):
                 unread = Window.of_several(subscription.windows)
                 saved.unread.setdefault(subscription.tag, (unread.iteration, MetricStats(unread.keys, unread.stats)))
         return saved

@@ -59,8 +59,8 @@ class EngineContext:
         observations, recorded: what the running step has recorded, and the section and name of all that any step has.
         tap: gets each iteration's numbers, if a monitor wants them.
         status: what becomes of its run if the logger closes now, unless that run has come to its end.
-        is_between_passes, finish_loops: for a `LoopEngine`: whether its last loop over the batches is over, and what
-            finishes the loops of its run, given the error that is being handled.
+        is_between_passes, finish_held_loop: for a `LoopEngine`: whether its last loop over the batches is over, and
+            what finishes its run if the program has left that, given the error that is being handled.
         fed_early: an iteration that the reducer has taken before its end, for a checkpoint.
         abandoned: the iteration in which the last run ended before the step was done. Nothing is logged at it.
         cost: one number, the seconds that our handlers have taken.
@@ -88,7 +88,7 @@ class EngineContext:
         self.tap: RowTap | None = None
         self.status: str | None = None
         self.is_between_passes = False
-        self.finish_loops: Callable[[BaseException | None], object] | None = None
+        self.finish_held_loop: Callable[[BaseException | None], object] | None = None
         self.fed_early = -1
         self.abandoned = -1
         self.cost = [0.0]
@@ -114,11 +114,19 @@ class EngineContext:
         self.measurements = []
         return [list(row.items()) for row in rows]
 
-    def hand_over(self, move: Callable[[], object]) -> None:
-        """Move a window from one part to the next, so that Ctrl-C can't lose it. Repeating `move` must do no harm."""
+    def hand_over(self, move: Callable[[], object], first: Callable[[], object] | None = None) -> None:
+        """Move a window from one part to the next, so that Ctrl-C can't lose it. Repeating `move` must do no harm.
+
+        It is also moved if `first`, which may wait, is interrupted or fails.
+        """
         try:
             self._handing_over = move
-            move()
+            try:
+                if first:
+                    first()
+            finally:
+                if self._handing_over is not None:  # Else a signal handler has done it.
+                    move()
         except (KeyboardInterrupt, SystemExit):
             self.finish_handing_over()
             raise
@@ -132,9 +140,13 @@ class EngineContext:
         if move:
             move()
 
+    def have_monitors_seen_all(self) -> bool:
+        latest = self.subscriptions.latest if self.subscriptions else None
+        return self.pipeline.is_idle() or (latest is not None and latest.is_processed)
+
     def repeat_findings(self) -> None:
         """Unless a window is still to be seen. Then it is left to the logger's `close`."""
-        if self.findings and self.pipeline.is_idle():
+        if self.findings and self.have_monitors_seen_all():
             lines = [f"  {finding_line(finding)}" for finding in self.findings]
             self.findings = []
             announce("\n".join(["Findings of this run:", *lines]))

@@ -8,7 +8,7 @@ import torch
 
 from ignite_trackers.core.device import is_capturing
 from ignite_trackers.core.errors import describe
-from ignite_trackers.engine import running
+from ignite_trackers.engine import left_loops, running
 from ignite_trackers.engine.context import context_of
 from ignite_trackers.engine.reducer import ensure_reducer
 from ignite_trackers.windows.observations import Observations
@@ -73,8 +73,7 @@ def _record(section: str, key: str, value: Any, weight: Any, reduction: str) -> 
 
 
 def _observe(section: str, key: str, value: Any, weight: Any, reduction: str) -> None:
-    if running.left_loops:
-        running.finish_left_loops()
+    left_loops.finish()
     engine = running.stepping_engine()
     if engine is None or value is None or _is_replay():
         return

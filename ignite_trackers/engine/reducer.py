@@ -1,14 +1,14 @@
 """Feeds an engine's numbers into windows, and sends each closed one to the other ranks and down the pipeline."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ignite.engine import Engine, Events, State
 
 from ignite_trackers.core.device import peak_gpu_bytes
 from ignite_trackers.core.ranks import global_rank, resolve_group
-from ignite_trackers.core.threads import wait_until
+from ignite_trackers.core.threads import Job, wait_until
 from ignite_trackers.distributed.exchange import Exchange
 from ignite_trackers.engine import running
 from ignite_trackers.engine.attachment import RUN_ENDS, AnyEvents, Order, counts_iterations, each_event, step_name
@@ -18,7 +18,7 @@ from ignite_trackers.engine.monitor_hooks import call_each
 from ignite_trackers.engine.reducer_options import ReducerOptions, check_launch, check_padding
 from ignite_trackers.engine.schedule import TimeSchedule
 from ignite_trackers.engine.subscriptions import Subscriptions
-from ignite_trackers.engine.window_jobs import check_window, is_read_here, window_jobs
+from ignite_trackers.engine.window_jobs import check_window, is_needed_here, window_jobs
 from ignite_trackers.windows.accumulator import MetricAccumulator
 from ignite_trackers.windows.batches import BatchSizes, weigh
 from ignite_trackers.windows.outputs import TIMING, Group
@@ -35,6 +35,7 @@ FOR_MONITORS = "monitors"
 
 _PEAKS = MetricKey("system", reduction="max")
 _SECONDS_FOR_MONITORS = 1.0
+_SECONDS_FOR_THE_THREAD = 0.02
 
 
 class Reducer:
@@ -213,23 +214,23 @@ class Reducer:
         if self._options.strict and pipeline.has_all_windows():
             pipeline.drain(self._errors)
         elif self._options.strict or self._is_latest_ready():
-            wait_until(pipeline.is_idle, _SECONDS_FOR_MONITORS)
+            wait_until(self._context.have_monitors_seen_all, _SECONDS_FOR_MONITORS)
         self._errors.raise_held()
 
     def _after_run(self, _: object = None) -> None:
-        self._context.pipeline.end_thread(_SECONDS_FOR_MONITORS if self._is_latest_ready() else 0)
+        self._context.pipeline.end_thread(_SECONDS_FOR_THE_THREAD if self._is_latest_ready() else 0)
         self._context.repeat_findings()
 
     def _is_latest_ready(self) -> bool:
         return self._subscriptions.latest is None or self._subscriptions.latest.ready()
 
-    def abort_run(self, engine: Engine) -> None:
+    def close_aborted_run(self, engine: Engine) -> None:
         """End a run that an error has cut short. Other ranks may be anywhere, so its window is this rank's only."""
         if self._is_running:
             call_each(self._context.monitors, "on_abort", self._errors, engine)
             self._note_abandoned(engine)
             self._add_last_measurements(engine, "before_save")
-            self._publish(self._own_window(self._last_iteration), is_read=True, is_last=True)
+            self._publish(self._own_window(self._last_iteration), is_needed=True, is_last=True)
 
     def _note_abandoned(self, engine: Engine) -> bool:
         """The run may end in an iteration that has begun, but whose step never came to its end."""
@@ -237,26 +238,23 @@ class Reducer:
             self._context.abandoned = engine.state.iteration
         return self._context.abandoned == engine.state.iteration
 
-    def is_read(self) -> bool:
-        return self._errors.strict or is_read_here(self._context)
+    def is_needed_here(self) -> bool:
+        return self._errors.strict or is_needed_here(self._context)
 
     def _close(self, engine: Engine, iteration: int, is_last: bool) -> None:
         self._add_last_measurements(engine, "before_close")
         self._parser.report_mixed_types(iteration, self._errors)
         exchange = self._context.exchange
         if exchange is None:
-            self._publish(self._own_window(iteration), is_read=True, is_last=is_last)
+            self._publish(self._own_window(iteration), is_needed=True, is_last=is_last)
             return
-        is_read = self.is_read()
+        is_needed = self.is_needed_here()
         # The user often asks for a run's result afterwards, when the store's host may be gone.
         is_asked_for = is_last and self.role == BY_USER
         if is_asked_for and self._latest_with_values and not self._open:
             self._latest_with_values.want()
-        window = exchange.next_window(self._open.pieces(), iteration, is_last, is_read or is_asked_for)
-        try:
-            exchange.send(window)
-        finally:  # Also after Ctrl-C, since the other ranks have its numbers.
-            self._publish(window, is_read, is_last)
+        window = exchange.next_window(self._open.pieces(), iteration, is_last, is_needed or is_asked_for)
+        self._publish(window, is_needed, is_last, send=functools.partial(exchange.send, window))
         # Within another run, training goes on at once. Else the program may exit next, so the window has to leave.
         if is_last and not running.place_of_enclosing_run(engine):
             exchange.channel.flush()
@@ -269,34 +267,38 @@ class Reducer:
         window.start_copy()
         return window
 
-    def _publish(self, window: Window | None, is_read: bool, is_last: bool) -> None:
+    def _publish(self, window: Window | None, is_needed: bool, is_last: bool, send: Job | None = None) -> None:
         if window is None:
             self._is_running = not is_last
             self._errors.raise_held()
             return
         context = self._context
-        # Numbers that are there are checked at once, so that `strict` stops the run at this very window.
-        is_ready = is_read and window.ready()
         check = functools.partial(
             check_window, window, self._options.name, bool(self._subscriptions.views), self._errors
         )
-        jobs = iter(window_jobs(context, window, None if is_ready else check, self._errors) if is_read else ())
+        jobs: Iterator[Job] | None = None
+        is_ready = False
 
         def move() -> None:
+            nonlocal jobs, is_ready
+            if jobs is None:
+                # Numbers that are there are checked at once, so that `strict` stops the run at this very window.
+                is_ready = is_needed and window.ready() and bool(window.read())
+                jobs = iter(
+                    window_jobs(context, window, None if is_ready else check, self._errors) if is_needed else ()
+                )
             self._open.clear()
             self._is_running = not is_last
             self._cut_short = window if is_last else None
             self._latest_with_values = window if window.own_keys else self._latest_with_values
-            if is_read:
+            if is_needed:
                 context.totals.expect(window)
                 context.pipeline.submit(jobs)  # An iterator, so that a second `move` adds none.
             else:
                 context.totals = RunningTotals(None)
-            self._subscriptions.publish(window, is_read)
+            self._subscriptions.publish(window, is_needed)
 
-        if is_ready:
-            window.read()
-        context.hand_over(move)
+        context.hand_over(move, first=send)
         if is_ready:
             check()
         self._errors.raise_held()
@@ -316,7 +318,9 @@ class Reducer:
         if not self._is_running:
             return SavedWindows.after_a_run(self._context, self._last_iteration, self._cut_short).to_state()
         self._add_last_measurements(self.attachment.engine(), "before_save")
-        return SavedWindows.in_a_run(self._context, self._last_iteration, self._open.stats(), self.is_read()).to_state()
+        return SavedWindows.in_a_run(
+            self._context, self._last_iteration, self._open.stats(), self.is_needed_here()
+        ).to_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._restored = SavedWindows.from_state(state)

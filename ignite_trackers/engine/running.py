@@ -1,58 +1,35 @@
 """Which tracked engines are in a run, and whose step is running."""
 
-import sys
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from ignite.engine import Engine, Events
 
-from ignite_trackers.core import at_exit
-from ignite_trackers.core.errors import announce
-from ignite_trackers.engine.context import context_of
+from ignite_trackers.engine import left_loops
+from ignite_trackers.engine.attachment import RUN_ENDS, Order
+from ignite_trackers.engine.context import context_of, new_attachment
 
 # Engines may fire events of their own within the step, as MONAI's do.
 _OUTSIDE_THE_STEP = {event.name for event in Events} - {Events.ITERATION_STARTED.name}
 
 _BETWEEN_EPOCHS = (Events.STARTED, Events.EPOCH_STARTED, Events.EPOCH_COMPLETED)
 
+_HAS_HANDLERS_THAT_EVALUATE = (
+    Events.STARTED | Events.EPOCH_STARTED | Events.EPOCH_COMPLETED | Events.ITERATION_COMPLETED
+)
+_GOES_ON = (
+    Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.GET_BATCH_STARTED | Events.TERMINATE | Events.COMPLETED
+)
+
 LOADING = "loading a batch"
 
 # The thread and the engine of each run, the innermost last.
 runs: list[tuple[int, "weakref.ref[Engine]"]] = []
 
-# The loops of `LoopEngine`s that were left, the innermost first, each with its thread and with what finishes it.
-left_loops: dict[object, tuple[int, Callable[[BaseException | None], object]]] = {}
-
-
-_finishing: set[int] = set()  # The threads that are at it. The handlers of an inner loop must not finish the outer.
-
-
-def finish_left_loops() -> None:
-    """Those of this thread. If an error is being handled, that is what has left them."""
-    error = sys.exc_info()[1]
-    if not isinstance(error, GeneratorExit):  # Else Python would swallow a handler's error, and Ctrl-C.
-        finish_left_loops_after(None if isinstance(error, StopIteration) else error)
-
-
-def finish_left_loops_after(error: BaseException | None) -> None:
-    thread = threading.get_ident()
-    if thread in _finishing:
-        return
-    try:
-        _finishing.add(thread)
-        for loop, (its_thread, finish) in list(left_loops.items()):
-            if its_thread == thread and loop in left_loops:
-                del left_loops[loop]
-                finish(error)
-    finally:
-        _finishing.discard(thread)
-
 
 def begin_run(engine: Engine) -> None:
-    if left_loops:
-        finish_left_loops()
+    left_loops.finish()
     end_run(engine)
     runs.append((threading.get_ident(), weakref.ref(engine)))
     context_of(engine).status = "interrupted"
@@ -67,14 +44,40 @@ def end_run(engine: Engine | None) -> None:
     for entry in runs[:]:
         if entry[1]() in (engine, None) and entry in runs:
             runs.remove(entry)
-    if engine is not None:
+    if engine is not None and context_of(engine).status:
         context_of(engine).status = None
+        for outer in enclosing_engines(engine)[:1]:  # An evaluation between two steps is no wait for data.
+            if (timer := context_of(outer).timers.get(("get_batch", False, True))) and timer.running:
+                timer.start()
 
 
-def abort_run(engine: Engine, error: BaseException) -> None:
-    """For a `LoopEngine`, which knows the error that has ended its run."""
-    end_run(engine)
-    context_of(engine).status = "failed" if isinstance(error, Exception) else "interrupted"
+def status_after(error: BaseException | None) -> str:
+    return "failed" if isinstance(error, Exception) else "interrupted"
+
+
+def watch_engines_around(inner: Engine) -> None:
+    """So that a `LoopEngine`'s run that was left is finished before one of those goes on, and so at its own step."""
+    for outer in enclosing_engines(inner):
+        if "inner loops" not in context_of(outer).attachments:
+            watching = new_attachment(outer, "inner loops")
+            # This one comes first, so that it still joins the handlers of the event that is being fired.
+            watching.on(_HAS_HANDLERS_THAT_EVALUATE, _finish_loops_inside, Order.LAST_MEASURE)
+            watching.on(_GOES_ON, _finish_loops_inside, Order.FINISH_INNER_LOOPS)
+            watching.on(RUN_ENDS, lambda engine: context_of(engine).detach("inner loops"), Order.START_CLOCKS)
+
+
+def _finish_loops_inside(outer: Engine) -> None:
+    left_loops.finish()
+    engines = engines_in(threading.get_ident())
+    finish_held_loops(engines[: engines.index(outer)] if outer in engines else [], beside=outer)
+
+
+def finish_held_loops(engines: list[Engine], beside: Engine) -> None:
+    """Only those that share a logger with that engine. Another may be taking turns with it, as in a `zip`."""
+    for engine in engines:
+        context = context_of(engine)
+        if context.finish_held_loop and not set(context.writers).isdisjoint(context_of(beside).writers):
+            context.finish_held_loop(None)
 
 
 def engines_in(thread: int) -> list[Engine]:
@@ -146,14 +149,3 @@ def _is_alive(engine: Any) -> bool:
     """An error fires no event, but it ends the generator in which Ignite keeps its run."""
     generator = getattr(engine, "_internal_run_generator", None)
     return generator is None or bool(generator.gi_running)
-
-
-@at_exit.before_the_loggers
-def _finish_the_last_loops() -> None:
-    error = at_exit.scripts_error()
-    if error is None and left_loops and runs:
-        announce(
-            "The program ended right after it had left a loop, which counts as finished. To tell `break` from "
-            "`sys.exit`, use the logger in a `with` block."
-        )
-    finish_left_loops_after(error)

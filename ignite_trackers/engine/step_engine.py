@@ -32,11 +32,11 @@ class StepEngine(Engine):
 
     def __init__(self) -> None:
         self._is_in_run = self._is_in_epoch = self._is_in_step = self._is_awaiting_batch = False
-        self._was_loaded = False
+        self._was_loaded = self._began_loaded = False
         self._place = Place()
-        self._resume_at = Place()  # From a checkpoint, until the next epoch begins.
+        self._resume_at = Place()  # From a checkpoint, until the next epoch or pass begins.
         self._to_skip = Place()  # What is left of that in the open epoch.
-        self._passes_per_epoch = 0  # As far as earlier epochs have shown.
+        self._pass_length: int | None = None  # If it is known, and not only inferred from an earlier epoch.
         self._was_saved_as_done = False  # Whether a checkpoint has taken the open epoch for done.
         self._run_began = self._epoch_began = 0.0
         super().__init__(_the_loops_body)
@@ -51,6 +51,7 @@ class StepEngine(Engine):
             state.epoch = state.iteration = 0
         state.max_epochs = max_epochs
         state.epoch_length = epoch_length or state.epoch_length
+        self._pass_length = epoch_length
         self._is_in_run = True
         self._is_in_epoch = self._is_in_step = self._is_awaiting_batch = False
         self.should_terminate = self.should_terminate_single_epoch = False
@@ -58,7 +59,10 @@ class StepEngine(Engine):
         self._run_began = time.time()
         self._fire_event(Events.STARTED)
         self.state.max_epochs = max_epochs  # A handler may have loaded a checkpoint.
+        self._began_loaded = self._was_loaded
         self._was_loaded = False
+        context_of(self).finish_held_loop = self._finish_held_loop
+        running.watch_engines_around(self)
 
     def begin_epoch(self) -> None:
         """Fire `EPOCH_STARTED`. The wait for the first batch begins."""
@@ -90,7 +94,6 @@ class StepEngine(Engine):
         self.should_terminate_single_epoch = False
         if context_of(self).is_between_passes:
             self._is_in_epoch = False
-            self._passes_per_epoch = self._place.passes
             self.state.times[Events.EPOCH_COMPLETED.name] = time.time() - self._epoch_began
             if not skips_event:
                 self._fire_event(Events.EPOCH_COMPLETED)
@@ -101,14 +104,12 @@ class StepEngine(Engine):
             return
         self.end_epoch()
         self._is_in_run = False
+        context_of(self).finish_held_loop = None
         if self.should_terminate:
             self._fire_event(Events.TERMINATE)
         self.state.times[Events.COMPLETED.name] = time.time() - self._run_began
         if self.should_terminate != "skip_completed":
             self._fire_event(Events.COMPLETED)
-        for outer in running.enclosing_engines(self)[:1]:
-            if isinstance(outer, StepEngine) and outer._is_awaiting_batch:  # An evaluation is no wait for data.
-                outer._fire_event(Events.GET_BATCH_STARTED)
 
     def run(self, *args: Any, **kwargs: Any) -> NoReturn:
         """A `LoopEngine` has no step function to run."""
@@ -120,15 +121,11 @@ class StepEngine(Engine):
         place = self._resume_at
         is_midway = False
         if self._is_in_epoch and not self._was_loaded:
-            is_at_last_batch = self._place.batches == state.epoch_length
-            place = Place(self._place.passes + 1) if is_at_last_batch else self._place
-            is_in_a_pass = not (is_at_last_batch or context_of(self).is_between_passes)
-            is_midway = is_in_a_pass or place.passes < self._passes_per_epoch
-            if not is_midway:
-                self._was_saved_as_done = True
-                place = Place()
+            is_midway = self._place.batches != self._pass_length and not context_of(self).is_between_passes
+            place = self._place if is_midway else Place()
+            self._was_saved_as_done |= not is_midway
         done = {"epochs_done": state.epoch - is_midway, "passes_done": place.passes, "batches_done": place.batches}
-        return OrderedDict({**super().state_dict(), **done, "passes_per_epoch": self._passes_per_epoch})
+        return OrderedDict({**super().state_dict(), **done})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """It also takes the state of an ordinary engine."""
@@ -138,7 +135,6 @@ class StepEngine(Engine):
                 setattr(state, key, state_dict[key])
             state.epoch = state_dict["epochs_done"]
             self._resume_at = Place(state_dict.get("passes_done", 0), state_dict["batches_done"])
-            self._passes_per_epoch = state_dict.get("passes_per_epoch", 0)
         else:
             super().load_state_dict(state_dict)
             self._resume_at = Place(0, state.iteration % (state.epoch_length or 1))
@@ -150,11 +146,17 @@ class StepEngine(Engine):
         self.end_epoch()
         self.state.epoch += 1
         self._is_in_epoch = True
-        self._place = self._to_skip = self._resume_at
-        self._resume_at = Place()
-        self._was_loaded = self._was_saved_as_done = context_of(self).is_between_passes = False
+        self._place = self._to_skip = Place()
+        self._take_up_checkpoint()
+        self._was_saved_as_done = context_of(self).is_between_passes = False
         self._epoch_began = time.time()
         self._fire_event(Events.EPOCH_STARTED)
+
+    def _take_up_checkpoint(self) -> None:
+        if any(self._resume_at):
+            self._place = self._to_skip = self._resume_at
+        self._resume_at = Place()
+        self._was_loaded = False
 
     def _await_batch(self) -> None:
         if not self._is_awaiting_batch:
@@ -168,6 +170,9 @@ class StepEngine(Engine):
         self._is_awaiting_batch = False
         self._fire_event(Events.GET_BATCH_COMPLETED)
         state.iteration += 1
+        if self._was_loaded:  # In the middle of a pass, which goes on as it is.
+            self._resume_at = Place()
+            self._was_loaded = False
         self._place = Place(self._place.passes, self._place.batches + 1)
         self._fire_event(Events.ITERATION_STARTED)
         self._is_in_step = True
@@ -190,8 +195,18 @@ class StepEngine(Engine):
         self._place = Place(self._place.passes + 1)
         context.is_between_passes = True
 
-    def _step_has_results(self) -> bool:
-        return context_of(self).observations is not None or self.state.output is not None
+    def _finish_held_loop(self, error: BaseException | None) -> None:
+        """The engine around this one goes on, or the logger closes. A step that is still open was ended by an error."""
+        if self._is_in_step:
+            self._drop_run(running.status_after(error))
+
+    def _drop_run(self, status: str | None) -> None:
+        """Fire nothing more. The `status` is what the logger stores if it closes before the next run."""
+        context = context_of(self)
+        self._is_in_run = self._is_in_step = False
+        running.end_run(self)
+        context.observations = context.finish_held_loop = None
+        context.status = status
 
 
 @contextlib.contextmanager
@@ -200,7 +215,7 @@ def step_counted_as_done(engine: StepEngine) -> Iterator[None]:
     context = context_of(engine)
     last_event = engine.last_event_name
     engine.last_event_name = Events.ITERATION_COMPLETED
-    has_results = engine._step_has_results()
+    has_results = context.observations is not None or engine.state.output is not None
     try:
         if has_results:
             call_early(engine, Events.ITERATION_COMPLETED)

@@ -73,10 +73,13 @@ class Subscription:
         if window is not self._last_added:
             self.windows, self._last_added = [*windows, window], window
 
-    def take(self, windows: list[Window], taker: object) -> bool:
+    def take(self, windows: list[Window], notes: dict[str, Any], taker: object) -> bool:
         """Whether those `windows` are the taker's. A signal handler may have written them since it looked."""
         if self.windows is windows:
-            self.windows, self.notes, self._taker = [], {}, taker
+            self.windows, self._taker = [], taker
+            for name, note in notes.items():  # A monitor may be adding others right now.
+                if self.notes.get(name) is note:
+                    self.notes.pop(name, None)
         return self._taker is taker
 
 
@@ -125,8 +128,8 @@ class Subscriptions:
     def view_of(self, handler: Subscriber) -> str:
         return handler.tag if handler.output_transform is not None and self._takes_views else ""
 
-    def publish(self, window: Window, is_read: bool) -> None:
-        for subscription in self.all() if is_read else ():
+    def publish(self, window: Window, is_needed: bool) -> None:
+        for subscription in self.all() if is_needed else ():
             subscription.add(window)
         self.latest = window
 

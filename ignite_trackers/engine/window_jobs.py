@@ -13,7 +13,7 @@ from ignite_trackers.windows.totals import RESTORED, ranks_without_their_numbers
 from ignite_trackers.windows.window import Window
 
 
-def is_read_here(context: EngineContext) -> bool:
+def is_needed_here(context: EngineContext) -> bool:
     """Whether anything on this rank needs the windows' numbers. If not, it merges nothing."""
     if context.exchange is None or global_rank() == context.exchange.ranks[0]:
         return True

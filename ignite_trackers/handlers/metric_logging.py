@@ -110,7 +110,7 @@ class MetricLoggingHandler(Subscriber):
         subscription = context.subscriptions.of(self, sink, event_name) if context.subscriptions else None
         if not sink.is_active():
             if subscription:
-                subscription.take(subscription.windows, None)
+                subscription.take(subscription.windows, {}, None)
         elif reducer and subscription and reducer.role != FOR_MONITORS:
             self._write_windows(engine, reducer, subscription, event_name)
         else:
@@ -148,7 +148,7 @@ class MetricLoggingHandler(Subscriber):
         subscription = Subscription(weakref.ref(self), self.tag, sink)
         subscription.add(window)
         add_window = functools.partial(self._add_means, pending, "", set(), None)
-        context.pipeline.submit(record_jobs(context, subscription, pending, add_window, self.derived))
+        context.pipeline.submit(record_jobs(context, subscription, {}, pending, add_window, self.derived))
         sink.submit(pending)
 
     def record_of_state(self, engine: Engine, step: int, errors: ErrorReporter) -> PendingRecord:
@@ -235,10 +235,11 @@ class MetricLoggingHandler(Subscriber):
             for values in call_each(context.monitors, "current_values", pending.errors, self.tag):
                 add_monitor_values(pending, values)
         pending.leave_to(context.pipeline, 3 * own_keys)  # A loss comes with its lowest and its highest value.
-        jobs = iter(record_jobs(context, subscription, pending, add_window, self.derived))
+        notes = subscription.notes.copy()
+        jobs = iter(record_jobs(context, subscription, notes, pending, add_window, self.derived))
 
         def move() -> None:
-            if subscription.take(windows, pending):
+            if subscription.take(windows, notes, pending):
                 context.pipeline.submit(jobs)
                 subscription.sink.submit(pending, has_step)
 

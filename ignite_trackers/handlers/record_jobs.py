@@ -81,11 +81,12 @@ class Derived(dict[str, Callable[[Any], Any]]):
 def record_jobs(
     context: EngineContext,
     subscription: Subscription,
+    given_notes: dict[str, Any],
     pending: PendingRecord,
     add_window: Callable[[Window], Any] | None,
     derived: Derived | None,
 ) -> list[Job]:
-    """They finish `pending` with the windows and notes that the subscription has now.
+    """They finish `pending` with the windows that the subscription has now, and with those notes.
 
     `add_window` adds the handler's own keys for those windows as one, and gives what `derived` is to read. Without it,
     the windows are left out.
@@ -111,17 +112,15 @@ def record_jobs(
         return call_hook(monitor, "summarize", Means(window), pending.record.phase, notes) if window else None
 
     jobs = [pipeline.waiting_for_device(pending.read_device, errors)] if pending.waits_for_device() else []
-    for name, note in subscription.notes.items():
+    for name, note in given_notes.items():
         if callable(note):
             keep = functools.partial(notes.setdefault, name)
             jobs.append(pipeline.guarded(f"The note {name!r}", ("note", name), note, keep, errors))
         else:
             notes[name] = note
     if windows:
-        jobs += [
-            pipeline.receiving(windows[-1], errors),
-            functools.partial(errors.attempt, "Writing a window", add_means),
-        ]
+        jobs += [] if windows[-1].is_read else [pipeline.receiving(windows[-1], errors)]
+        jobs.append(functools.partial(errors.attempt, "Writing a window", add_means))
         jobs += derived.jobs(pipeline, pending, lambda: for_derived) if derived else []
         add = functools.partial(add_monitor_values, pending)
         for monitor in context.monitors:

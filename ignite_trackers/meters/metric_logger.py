@@ -76,7 +76,7 @@ class MetricLogger:
         self.meters[name] = SmoothedValue(**options) if meter is None else meter
 
     def synchronize_between_processes(self, *, timeout: float = 60.0) -> None:
-        """Synchronize all meters, matched by name, in one collective."""
+        """Synchronize all meters, matched by name, all at once."""
         synchronize(self.meters, timeout)
 
     def log_to(self, logger: Any, step: int, prefix: str = "", *, timeout: float = 60.0) -> None:

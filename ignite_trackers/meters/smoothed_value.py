@@ -146,7 +146,7 @@ _exchanges: list[Exchange] = []
 
 
 def combine(stats: Mapping[str, list[MetricStats]], timeout: float) -> Window | None:
-    """One collective for all of the named meters."""
+    """One window for all of the named meters."""
     window = MetricAccumulator()
     window.include(MetricStats((_KEY._replace(name=name),), part.array) for name in stats for part in stats[name])
     pieces: list[Piece] = [*window.stats()]

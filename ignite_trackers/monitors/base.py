@@ -139,7 +139,7 @@ class Monitor(MonitorHooks):
     def reads_windows(self) -> bool:
         """Whether this rank gets `on_window`. Those do that write, are strict or have a monitor of yours with it."""
         reducer = reducer_of(self._context) if self._context else None
-        return reducer is None or reducer.is_read()
+        return reducer is None or reducer.is_needed_here()
 
     def send_to_readers(self, content: Any) -> None:
         """Send a rare message, which JSON can hold, to `on_rank_message` on the ranks that read the windows."""

@@ -4,7 +4,7 @@ import functools
 import math
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,6 +51,7 @@ class Pipeline:
         self._is_guarding = False
         self._seconds_taken: defaultdict[Hashable, float] = defaultdict(float)  # By owner, since it last caught up.
         self._slow: dict[Hashable, Worker] = {}  # A thread for each owner that is too slow to be waited for.
+        self._postponed: deque[None] = deque()  # One for each call that those have yet to make.
 
     def submit(self, jobs: Iterable[Job]) -> None:
         if self.is_idle():
@@ -109,7 +110,7 @@ class Pipeline:
     def wait_for_slow_monitors(self) -> None:
         """As the logger closes, they get some time for the windows that they have yet to see."""
         if not in_background():
-            wait_until(lambda: all(len(worker.jobs) < 2 for worker in list(self._slow.values())), PATIENCE_SECONDS)
+            wait_until(lambda: not self._postponed, PATIENCE_SECONDS)
 
     def has_all_windows(self) -> bool:
         """Whether `drain` would wait for no other rank."""
@@ -128,7 +129,7 @@ class Pipeline:
     def _receive(self, window: Window) -> None:
         if not window.ready():  # Then no function is what the records wait for.
             self._seconds_taken.clear()
-        self._wait_for_device(window.is_late)
+        self._wait_for_device(window.turns_out_late)
         self.is_late = not window.has_arrived()
         try:
             window.wait()
@@ -153,8 +154,11 @@ class Pipeline:
         must_run: bool,
     ) -> None:
         if (slow := self._slow.get(owner)) and slow.jobs:
-            if must_run and len(slow.jobs) < _MOST_POSTPONED:
-                slow.submit(functools.partial(errors.attempt, name, function))
+            if must_run and len(self._postponed) >= _MOST_POSTPONED:
+                errors.report(("skips", name), f"{name} is so far behind that it skips windows. Use longer ones.")
+            elif must_run:
+                self._postponed.append(None)
+                slow.submit_all([functools.partial(errors.attempt, name, function), self._postponed.pop])
                 slow.finish(0)
             return
         if not self._is_guarding:
@@ -167,7 +171,8 @@ class Pipeline:
             wait_until(lambda: call.is_left_behind)
             return
         self._call = None
-        self._seconds_taken[owner] += time.monotonic() - call.began
+        if must_run:  # A monitor that is slower than training would hold the records up ever longer.
+            self._seconds_taken[owner] += time.monotonic() - call.began
         if result is not None:
             errors.attempt(name, take, result)
 

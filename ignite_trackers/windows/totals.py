@@ -42,7 +42,7 @@ class RunningTotals:
         for window in waiting:
             if window.totals is not None:  # The pipeline has added it since the list was made.
                 seen = window.totals
-            elif window.is_late():
+            elif window.turns_out_late():
                 own = counts_in([window.own_stats()])
                 seen = _plus(seen, {unit: count * len(window.ranks) for unit, count in own.items()})
             else:

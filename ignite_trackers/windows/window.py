@@ -109,7 +109,7 @@ class Window:
         """Whether `read` would return without waiting for a rank or a device."""
         return self.is_read or self._copies is None or self._copies.ready()
 
-    def is_late(self) -> bool:
+    def turns_out_late(self) -> bool:
         """Whether the ranks are out of step, so that it may take long. Finding out takes about a second at most."""
         return False
 

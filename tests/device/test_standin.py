@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 
 import ignite.handlers
 import pytest
@@ -199,6 +200,8 @@ def collectives_on_the_device(rank, folder, scenario):
         set_patience()
     if scenario == "another order":  # Rank 0 launches one of the job's collectives before ours, and rank 1 after.
         trainer.add_event_handler(Events.ITERATION_STARTED(once=1 + rank), lambda: dist.barrier(async_op=True))
+    if scenario == "a pipeline":
+        sys.modules["torch.distributed.pipelining"] = None
     if scenario == "uneven":
         trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: dist.barrier())
     backend = "gloo" if scenario == "gloo" else None
@@ -209,7 +212,9 @@ def collectives_on_the_device(rank, folder, scenario):
     return stats.collectives, dict(os.environ) == environment
 
 
-@pytest.mark.parametrize(("scenario", "most"), [("in step", 4), ("gloo", 0), ("another order", 3), ("uneven", 0)])
+@pytest.mark.parametrize(
+    ("scenario", "most"), [("in step", 4), ("gloo", 0), ("a pipeline", 0), ("another order", 3), ("uneven", 0)]
+)
 def test_the_device_gets_a_collective_only_where_that_is_safe(tmp_path, scenario, most):
     for collectives, is_environment_untouched in on_standin(collectives_on_the_device, tmp_path, scenario, world=2):
         assert (most if scenario == "in step" else 0) <= collectives <= most

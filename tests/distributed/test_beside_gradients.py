@@ -1,6 +1,7 @@
 """Our collective on the job's own group, among real gradients, with faults at every point of the roll call."""
 
 import contextlib
+import io
 import itertools
 import os
 import random
@@ -8,12 +9,15 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
 from ignite.engine import Events
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+from tqdm import tqdm
 
 from ignite_trackers import DistributedReducer, LoopEngine, TrackerError
 from ignite_trackers.distributed import roll_call, store
@@ -220,9 +224,16 @@ def ways_beside(rank, what):
     set_patience()
     engine, stop, options = echo(), threading.Event(), {}
     pairs = [dist.new_group([0, 1]), dist.new_group([2, 3])] if "subgroup" in what else [None, None]
-    pair, works = pairs[rank // 2], []
+    pair, works, pool, kept = pairs[rank // 2], [], None, None
     if what == "a thread of the user's":
         threading.Thread(target=lambda: stop.wait(), name="mine").start()
+    elif what == "an idle pool":
+        (pool := ThreadPoolExecutor(thread_name_prefix="pool")).submit(int).result()
+    elif what == "a bar and a loader":
+        kept = tqdm(file=io.StringIO()), iter(DataLoader(range(9), num_workers=1, multiprocessing_context="fork"))
+    elif what == "destroyed":
+        kept = dist.group.WORLD
+        engine.add_event_handler(Events.EPOCH_STARTED, lambda: dist.destroy_process_group())
     elif what == "a subgroup in use":
         engine.add_event_handler(Events.ITERATION_STARTED, lambda: dist.all_reduce(torch.ones(1), group=pair))
     elif what == "a subgroup with work in flight":  # Its other half is launched only after the window.
@@ -232,12 +243,13 @@ def ways_beside(rank, what):
     elif what == "its own subgroup":
         options = {"group": pair}
     elif what == "no count":
-        sys.modules["ignite_trackers.distributed.collective"].collectives_on = lambda group: []
+        sys.modules["ignite_trackers.distributed.collective"].collectives_on = lambda group: {}
     elif what == "gloo":
         options = {"backend": "gloo"}
     windows = reduced(engine, ITERATION, reads=True, **options)
     engine.run([rank] * 2)
     stop.set()
+    del pool, kept
     for work in works:
         work.wait()
     return [(means.losses["loss"], means.window.way) for means in windows]
@@ -251,7 +263,9 @@ def ways_beside(rank, what):
             "a subgroup with work in flight",
             "store, since some ranks have launched a collective that others have yet to",
         ),
-        ("a subgroup for sending", "store, since a subgroup may have work in flight that isn't counted"),
+        ("an idle pool", "store, since the thread 'pool_0' may launch collectives"),
+        ("a bar and a loader", "gloo"),
+        ("destroyed", "store, since the process group has been destroyed"),
         ("its own subgroup", "store, since the group is only a part of the job"),
         ("a thread of the user's", "store, since the thread 'mine' may launch collectives"),
         ("no count", "store, since the backend doesn't count its collectives"),

@@ -6,6 +6,7 @@ that dies takes no more steps, so every state on the way is also that of a job w
 """
 
 import json
+import time
 import types
 
 import pytest
@@ -79,10 +80,11 @@ def impatient_training(call, connection):
     return "waits"
 
 
-def explore(requests, call_class=RollCall):
+def explore(requests, call_class=RollCall, stored=None):
     """Gives what the ranks do in each state: "launches", "goes on", or None if they haven't decided, or wait."""
     threads = [(rank, function) for rank in range(len(requests)) for function in (sender, impatient_training)]
-    start = ((), tuple(((), None) for _ in threads))
+    requests = [request._replace(time=request.time or time.time()) for request in requests]
+    start = (tuple(sorted((stored or {}).items())), tuple(((), None) for _ in threads))
     seen, waiting = {start}, [start]
     while waiting:
         shared, progress = waiting.pop()
@@ -137,3 +139,10 @@ def test_the_search_finds_the_fault_of_a_rank_that_gives_up_alone():
             return super().withdraw() or True
 
     assert any(len(decisions_of(state)) > 1 for state in explore([Request(0, "here"), Request(1, "here")], Unbound))
+
+
+@pytest.mark.parametrize("member", [0, 1])
+def test_what_a_killed_launch_has_left_in_the_store_makes_nobody_launch(member):
+    stored = {"round/count": 1, "round/requests": json.dumps(Request(member, "here", time=1.0)).encode() + b"\n"}
+    states = explore([Request(0, "here"), Request(1, "here")], stored=stored)
+    assert not any("launches" in decisions_of(state) for state in states)

@@ -4,6 +4,8 @@ import contextlib
 import io
 import json
 import logging
+import os
+import signal
 
 import pytest
 import torch
@@ -12,8 +14,8 @@ from ignite.engine import Engine, Events
 
 from ignite_trackers import LoopEngine, Monitor, TrackerLogger, read_run, record_loss, setup_tracking
 from ignite_trackers.distributed import messages
-from tests.distributed.training import ddp_engine, keys_in_the_store, set_patience
-from tests.support.engines import echo
+from tests.distributed.training import ddp_engine, keys_in_the_store, set_patience, watch_collectives
+from tests.support.engines import echo, reduced
 from tests.support.events import EventFiles
 from tests.support.processes import run_ranks
 from tests.support.waiting import eventually
@@ -209,3 +211,66 @@ def test_a_checkpoint_of_one_rank_alone_says_what_it_lacks(tmp_path):
     run = read_run(tmp_path / "run")
     assert run.scalars("loss-train/loss") == [UNBROKEN[0], (8, pytest.approx((26 + 215) / 6)), UNBROKEN[2]]
     assert run.scalars("throughput-train/samples_seen") == [(4, 8), (8, 16), (12, 24)]
+
+
+def sweep_of_bare_reducers(rank):
+    means = []
+    for trial in range(3):
+        trainer, evaluator = Engine(lambda engine, batch: batch), echo()
+        reduced(trainer, Events.COMPLETED)
+        windows = reduced(evaluator, Events.COMPLETED, timeout=30 if trial else 1)
+        trainer.run([rank])
+        if trial or rank == 0:
+            evaluator.run([rank])
+        means += [window.losses["loss"] for window in windows]
+        dist.barrier()
+    return means
+
+
+def test_reducers_without_a_name_pair_afresh_too():
+    assert [outcome.value for outcome in run_ranks(sweep_of_bare_reducers, 2)] == [[0, 0.5, 0.5], [0.5, 0.5]]
+
+
+def evaluates_twice_in_each_iteration(rank):
+    trainer, evaluator = echo(), echo()
+    reduced(trainer, Events.COMPLETED, backend="gloo")
+    windows = reduced(evaluator, Events.COMPLETED, backend="gloo")
+    trainer.add_event_handler(Events.ITERATION_STARTED | ITERATION, lambda: evaluator.run([rank]))
+    trainer.add_event_handler(Events.STARTED if rank else Events.EPOCH_COMPLETED, lambda: dist.barrier())
+    trainer.run([0] * 3)
+    return [window.losses["loss"] for window in windows]
+
+
+def test_evaluations_at_two_events_keep_apart_while_a_rank_is_behind():
+    assert run_ranks(evaluates_twice_in_each_iteration, 2) == [([0.5] * 6, [])] * 2
+
+
+def raises_after_a_lone_evaluation(rank, folder):
+    trainer, evaluator = echo(), echo()
+    with contextlib.suppress(KeyError), setup_tracking(folder, trainer, None, evaluator, trackers="jsonl", timeout=600):
+        trainer.run([1])
+        if rank == 0:
+            evaluator.run([1])
+            raise KeyError
+        dist.barrier()
+    rank or dist.barrier()
+
+
+def test_an_error_outside_a_run_does_not_wait_for_the_timeout(folder):
+    run_ranks(raises_after_a_lone_evaluation, 2, folder)
+    assert read_run(folder).status == "failed"
+
+
+def saves_from_a_signal_in_the_roll_call(rank, folder):
+    set_patience()
+    trainer, states = Engine(lambda engine, n: n), []
+    with setup_tracking(folder, trainer, None, None, 2, trackers="jsonl") as logger:
+        signal.signal(signal.SIGUSR1, lambda *_: states.append(logger.state_dict()))
+        watch_collectives(lambda _: states or os.kill(os.getpid(), signal.SIGUSR1))
+        trainer.run([1, 2, 3, 4])
+    return states[0]["windows"]["train"]["by_member"]
+
+
+def test_a_checkpoint_in_the_middle_of_a_roll_call_takes_that_window_for_closed(folder):
+    assert run_ranks(saves_from_a_signal_in_the_roll_call, 2, folder) == [({}, [])] * 2
+    assert read_run(folder).scalars("loss-train/loss") == [(2, 1.5), (4, 3.5)]

@@ -1,6 +1,7 @@
 """Loops over a `LoopEngine` inside the usual iterators, left in every way."""
 
 import contextlib
+import copy
 import io
 import itertools
 import os
@@ -9,14 +10,24 @@ import signal
 import statistics
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from ignite.engine import Engine, Events
+from ignite.handlers import EarlyStopping
 from ignite.metrics import Average
 from tqdm import tqdm
 
-from ignite_trackers import LoopEngine, MemoryTracker, read_run, record_loss, setup_tracking
+from ignite_trackers import (
+    LoopEngine,
+    MemoryTracker,
+    MetricLoggingHandler,
+    TrackerLogger,
+    read_run,
+    record_loss,
+    setup_tracking,
+)
 from tests.engine.test_loop_engine import endings, events_of
 
 
@@ -180,7 +191,7 @@ def test_two_engines_that_take_turns_get_all_their_batches(tmp_path):
     ):
         pairs = list(zip(first.batches(range(6)), second.batches(range(6)), strict=True))
     assert pairs == [(n, n) for n in range(6)]
-    assert [step for name, step in endings(fired) if name == "ITERATION_COMPLETED"] == [1, 2, 3, 4, 5, 6]
+    assert [step for _, step in endings(fired)] == [1, 2, 3, 4, 5, 6, 6, 6]
 
 
 def test_one_iterator_may_serve_several_epochs(folder):
@@ -215,18 +226,22 @@ def test_ten_calls_of_next_are_ten_iterations(folder, ending):
 
 
 @pytest.mark.parametrize("resumes", [False, True])
-@pytest.mark.parametrize("then", ["nothing", "it is held", "the state is read"])
+@pytest.mark.parametrize("then", ["nothing", "it is held", "it is deleted", "another, and the logger is used"])
 def test_a_peek_changes_nothing_that_is_trained(folder, then, resumes):
-    trainer, trained = LoopEngine(), []
+    fired, trained = events_of(trainer := LoopEngine()), []
     if resumes:
         trainer.load_state_dict({"iteration": 1, "epoch_length": 3, "max_epochs": 2})
-    with setup_tracking(folder, trainer, log_every_iters=3, trackers="jsonl"):
-        peek = iter(trainer.batches([1, 2, 3]))
-        next(peek)
-        if then != "it is held":
+    with setup_tracking(folder, trainer, log_every_iters=3, trackers="jsonl") as logger:
+        if then in ("it is held", "it is deleted"):
+            peek = iter(trainer.batches([1, 2, 3]))
+            next(peek)
+        else:
+            next(iter(trainer.batches([1, 2, 3])))
+        if then == "it is deleted":
             del peek
-        if then == "the state is read":
-            assert trainer.state.batch
+        if then == "another, and the logger is used":
+            logger.log({"first": next(iter(trainer.batches([1, 2, 3])))}, 0)
+        assert endings(fired) == []
         for epoch in trainer.epochs(2):
             for batch in trainer.batches([1, 2, 3]):
                 trained.append((epoch, batch))
@@ -263,3 +278,86 @@ def test_a_signal_handler_that_closes_the_logger_does_not_finish_the_loop(folder
                 os.kill(os.getpid(), signal.SIGUSR1)
     signal.signal(signal.SIGUSR1, earlier)
     assert (endings(fired), read_run(folder).status) == ([("ITERATION_COMPLETED", 1)], "interrupted")
+
+
+def evaluator_that_is_left():
+    """Gives it, and a function that runs it on 1 and 3 and then breaks."""
+    evaluator = LoopEngine()
+    Average().attach(evaluator, "average")
+
+    def evaluate():
+        for batch in evaluator.batches([1.0, 3.0, 100.0]):
+            evaluator.state.output = batch
+            if batch == 3:
+                break
+
+    return evaluator, evaluate
+
+
+def test_the_metrics_are_right_beside_another_error_in_another_thread_and_in_a_copy():
+    evaluator, evaluate = evaluator_that_is_left()
+    evaluate()
+    try:
+        raise FileNotFoundError
+    except FileNotFoundError:
+        assert evaluator.state.metrics.pop("average") == 2
+    with ThreadPoolExecutor() as pool:
+        pool.submit(evaluate).result()
+    assert evaluator.state.metrics.pop("average") == 2
+    evaluate()
+    assert copy.deepcopy(evaluator).state.metrics == {"average": 2}
+
+
+def test_early_stopping_sees_an_evaluation_that_was_left():
+    trainer, (evaluator, evaluate), epochs = LoopEngine(), evaluator_that_is_left(), 0
+    evaluator.add_event_handler(Events.COMPLETED, EarlyStopping(1, lambda _: 0, trainer))
+    while epochs < 8 and not trainer.should_terminate:
+        epochs += len(list(trainer.batches([0])))
+        evaluate()
+    assert epochs == 2
+
+
+@pytest.mark.parametrize("event", [Events.EPOCH_COMPLETED, Events.ITERATION_COMPLETED])
+def test_two_evaluations_that_were_left_stand_at_their_own_step(folder, event):
+    trainer, left = Engine(lambda engine, batch: None), {tag: evaluator_that_is_left() for tag in "ab"}
+    trainer.add_event_handler(event, lambda: [evaluate() for _, evaluate in left.values()])
+    with setup_tracking(folder, trainer, None, {tag: each for tag, (each, _) in left.items()}, trackers="jsonl"):
+        trainer.run(max_epochs=3, epoch_length=1)
+    assert [read_run(folder).scalars(f"metrics-{tag}/average") for tag in "ab"] == [[(1, 2), (2, 2), (3, 2)]] * 2
+
+
+def test_an_evaluation_may_be_tried_again_after_an_error_in_its_first_step():
+    evaluator, evaluate = evaluator_that_is_left()
+    with contextlib.suppress(MemoryError):
+        for _ in evaluator.batches([1]):
+            raise MemoryError
+    evaluate()
+    assert evaluator.state.metrics == {"average": 2}
+
+
+def test_a_break_and_then_an_exit_is_a_finished_run(folder):
+    trainer = LoopEngine()
+    with contextlib.suppress(SystemExit), setup_tracking(folder, trainer, trackers="jsonl"):
+        for batch in trainer.batches([1, 3, 5]):
+            record_loss("a", batch)
+            if batch == 3:
+                break
+        sys.exit(0)
+    assert (read_run(folder).status, read_run(folder).scalars("loss-train/a")) == ("finished", [(2, 2)])
+
+
+def test_the_events_do_not_depend_on_loggers_that_come_and_go(tmp_path):
+    def train(is_tracked):
+        fired = events_of(trainer := LoopEngine())
+        with setup_tracking(tmp_path / "a", trainer, trackers="none") if is_tracked else contextlib.nullcontext():
+            for _ in trainer.epochs(2):
+                for batch in trainer.batches(range(5)):
+                    with TrackerLogger(tmp_path / "b", "none") as second:
+                        second.attach(trainer, MetricLoggingHandler("t"))
+                    if batch == 2:
+                        break
+                    record_loss("a", batch)
+        return trainer.state.iteration, endings(fired)
+
+    assert train(True) == train(False)
+    assert [name for name, _ in train(True)[1]].count("EPOCH_COMPLETED") == 2

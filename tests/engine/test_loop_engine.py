@@ -253,7 +253,35 @@ def test_a_resume_with_two_loops_in_each_epoch_trains_the_same_batches_or_warns(
 
     with our_warnings() as warned:
         unbroken = launch()
-    if saved_at == 2:  # Nothing shows yet that a second loop follows.
+    if saved_at % 5 == 2:  # Nothing shows yet that a second loop follows.
         assert ["would leave this loop out" in text for text in warned] == [True]
     else:
         assert (launch(), warned) == (unbroken[saved_at:], [])
+
+
+def test_a_checkpoint_in_a_longer_epoch_of_unknown_length_is_in_its_middle():
+    engine = LoopEngine()
+    for steps in (2, 2):
+        engine.begin_epoch()
+        for _ in range(steps):
+            engine.begin_step(), engine.end_step()
+    assert (engine.state_dict()["epochs_done"], engine.state_dict()["batches_done"]) == (1, 2)
+
+
+def test_a_driven_evaluation_that_raised_takes_no_later_loss(folder):
+    trainer, evaluator = LoopEngine(), LoopEngine()
+    with setup_tracking(folder, trainer, None, evaluator, 1, **FILES):
+        for batch in trainer.batches([1, 2]):
+            record_loss("a", batch)
+            if batch == 1:
+                evaluator.begin_step()
+    assert curve(folder, "loss-train/a") == [(1, 1), (2, 2)]
+
+
+def test_a_state_that_is_loaded_in_an_epochs_body_holds_for_the_next_pass():
+    engine, trained = LoopEngine(), []
+    for epoch in engine.epochs(2):
+        if not trained:
+            engine.load_state_dict({"iteration": 2, "epoch_length": 3, "max_epochs": 2})
+        trained += [(epoch, batch) for batch in engine.batches(range(3))][:1]
+    assert [batch for _, batch in trained[:2]] == [2, 0]

@@ -17,6 +17,8 @@ from ignite_trackers.core.threads import wait_until
 from ignite_trackers.distributed import collective, exchange, store
 from ignite_trackers.windows.stats import MetricKey, stats_of_rows
 
+TRAINING = threading.local()  # Each training thread's own group.
+
 
 class Traffic:
     """Each rank's calls to the store, and the bytes of meters' names in them."""
@@ -44,6 +46,8 @@ class Traffic:
 
 class Group:
     """Stands for one rank's process group."""
+
+    group_name = "0"
 
     def __init__(self, rank, barrier, rows):
         self.rank, self.barrier, self.rows = rank, barrier, rows
@@ -81,7 +85,9 @@ def simulated_ranks(size, traffic, backend=None):
     with (
         mock.patch.multiple(store, Connection=connect, SECONDS_FOR_THE_STORE=300),
         mock.patch.object(store.Channel, "patience", lambda channel: channel.rank_waits),
-        mock.patch.multiple(collective, device_of=lambda _: torch.device("cpu"), count_collectives=dict),
+        mock.patch.multiple(
+            collective, device_of=lambda _: torch.device("cpu"), count_collectives=lambda: {TRAINING.group: {}}
+        ),
         mock.patch.object(collective, "find_obstacle", return_value=""),
         mock.patch.object(dist, "all_gather_single", all_gather, create=True),
     ):
@@ -103,7 +109,7 @@ def close_window(exchanges, traffic, meters, late_rank=False):
 
     def close(rank):
         each = exchanges[rank]
-        each.channel.rank_waits = 300
+        TRAINING.group, each.channel.rank_waits = each.group(), 300
         if late_rank and rank == 1:  # The first whose patience ends calls the roll call off for all.
             is_asked.wait()
             each.channel.rank_waits = 0

@@ -14,7 +14,7 @@ from ignite_trackers.core.checks import check_function
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.keys import by_class_name, sounds_like_evaluation
 from ignite_trackers.core.ranks import global_rank
-from ignite_trackers.engine import running
+from ignite_trackers.engine import left_loops, running
 from ignite_trackers.engine.attachment import (
     RUN_ENDS,
     AnyEvents,
@@ -58,7 +58,7 @@ class LoggerAttachments:
         self._writer = writer
         self._attachments: list[Attachment] = []
         self._offered: list[OfferedRuns] = []
-        self._engines: dict[Engine, None] = {}
+        self._engines: dict[Engine, bool] = {}  # For each, whether it was in a loop when this logger came.
         self._repeating: list[_RepeatingHandler] = []
         self._detached: dict[str, Reducer] = {}
         self._saved_windows: dict[str, Any] = {}
@@ -134,7 +134,7 @@ class LoggerAttachments:
         """Have it removed when the logger closes."""
         self._attachments.append(attachment)
         if (engine := attachment.engine()) is not None:
-            self._engines[engine] = None
+            self._engines.setdefault(engine, context_of(engine).finish_held_loop is not None)
         return attachment
 
     def _detach_as_replaced(self, errors: ErrorReporter) -> None:
@@ -151,6 +151,8 @@ class LoggerAttachments:
             self._attachments.pop().remove()
         self.follower.detach()
         for context in self.contexts():
+            if not context.writers:
+                context.detach("inner loops")
             if context.subscriptions:
                 context.subscriptions.drop(self._writer)
         self._engines = {}
@@ -193,17 +195,19 @@ class LoggerAttachments:
                 self._write_rest(repeating)
 
     def counting_the_running_step(self) -> AbstractContextManager[None]:
-        engine = running.stepping_engine()
+        engine = None if in_background() else running.stepping_engine()
         is_ours = any(repeating.engine is engine for repeating in self._repeating)
         return step_counted_as_done(engine) if is_ours and isinstance(engine, StepEngine) else contextlib.nullcontext()
 
     def finish_loops(self, error: BaseException | None) -> None:
-        """Those of `LoopEngine`s, as the logger closes. A signal may have come in the middle of a loop's body."""
-        running.finish_left_loops_after(error)
-        if any(context.finish_loops for context in self.contexts()) and not in_signal_handler():
-            for context in reversed(self.contexts()):
-                if context.finish_loops:
-                    context.finish_loops(error)
+        """Those of `LoopEngine`s, as the logger closes, unless that may be in the middle of a loop's body."""
+        left_loops.finish_after(error)
+        for engine, was_in_a_loop in reversed(list(self._engines.items())):
+            context = context_of(engine)
+            left_loops.finish_after(error, engine)
+            is_last_logger = set(context.writers) <= {self._writer}
+            if context.finish_held_loop and is_last_logger and not was_in_a_loop and not in_signal_handler():
+                context.finish_held_loop(error)
 
     def write_open_windows(self) -> None:
         """After an error or Ctrl-C, no event says that the run has ended."""
@@ -211,7 +215,7 @@ class LoggerAttachments:
         self._writer.end_run()
         for repeating in list(self._repeating):
             if reducer := reducer_of(context_of(repeating.engine)):
-                reducer.abort_run(repeating.engine)
+                reducer.close_aborted_run(repeating.engine)
                 self._write_rest(repeating)
 
     def drain(self, seconds: float = math.inf, settles: bool = False) -> bool:

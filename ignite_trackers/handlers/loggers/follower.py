@@ -142,9 +142,7 @@ class TrainerFollower:
         self._attachments.append(attachment)
 
     def _begin_run(self, engine: Engine) -> None:
-        for other in running.enclosing_engines(engine):  # An evaluation that was left, though its loop is still held.
-            if (context := context_of(other)).finish_loops and self._writer in context.writers:
-                context.finish_loops(None)
+        running.finish_held_loops(running.enclosing_engines(engine), beside=engine)  # An evaluation before training.
         self._has_run = True
         self._has_ended = False
         self._pace_origin = None

@@ -22,7 +22,7 @@ from ignite_trackers.core.errors import ErrorReporter, TrackerError, TrackerWarn
 from ignite_trackers.core.keys import Patterns
 from ignite_trackers.core.ranks import global_rank, is_distributed, launcher_info
 from ignite_trackers.core.secrets import SecretMasker
-from ignite_trackers.engine import running
+from ignite_trackers.engine import left_loops
 from ignite_trackers.engine.attachment import AnyEvents, Attachment, Order
 from ignite_trackers.handlers.loggers.attachments import LoggerAttachments
 from ignite_trackers.handlers.loggers.ending import Ending, status_after
@@ -136,8 +136,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         if not isinstance(values, Mapping):
             raise TypeError(f"values must be a mapping of keys to values, not {type(values).__name__}")
         step = as_step(step)
-        if running.left_loops:
-            running.finish_left_loops()
+        left_loops.finish()
         times = self._spans.take()
         if self._sink.is_active():
             pending = PendingRecord(step, self._errors)
@@ -182,7 +181,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
 
     def flush(self) -> None:
         """Wait until every tracker has all that was logged, or has failed."""
-        running.finish_left_loops()
+        left_loops.finish()
         self._sink.flush()
 
     def close(self) -> None:
@@ -191,7 +190,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
 
     def state_dict(self) -> dict[str, Any]:
         """For Ignite's `Checkpoint`. It waits until the files are up to date, and a second at most for other ranks."""
-        running.finish_left_loops()
+        left_loops.finish()
         with self._attachments.pausing_handlers(), self._attachments.counting_the_running_step():
             self._attachments.write_closed_windows()
             self._attachments.drain()
@@ -271,6 +270,8 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
                         self._errors.attempt("Writing the last window", attachments.write_open_windows)
                     # A run that has finished says so behind its records. Bad news doesn't wait long for them.
                     has_finished = status in ("finished", "unknown")
+                    for exchange in filter(None, [context.exchange for context in contexts]):
+                        exchange.is_after_error = not has_finished
                     seconds = math.inf if has_finished else _SECONDS_BEFORE_BAD_NEWS
                     attachments.drain(seconds, settles=has_finished)
                     # With the trainer's last window, all that the other ranks did during its run has come.
