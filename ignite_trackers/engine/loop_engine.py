@@ -171,6 +171,11 @@ class LoopEngine(StepEngine):
                 elif self.should_terminate:
                     return
                 else:  # It was finished early, but the program has come back to it.
+                    if loop.owns_run and not self._is_in_run:
+                        message = (
+                            "A loop over `batches` goes on after the trainer's step, or a logger's close, had ended it."
+                        )
+                        context_of(self).errors.announce_once("came back", f"{message} It goes on as a new run.")
                     self._end_loop_over_batches()
                     loop = _Loop()
                     self._begin_pass(loop, loader, iterator)

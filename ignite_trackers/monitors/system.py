@@ -35,6 +35,7 @@ class SystemMonitor(SingleMonitor):
         self._highest: dict[str, float] = {}
         self._gpu_load: dict[str, float] = {}
         self._cpu_percent = 0.0
+        self._host_due = -math.inf
         self._restart_clocks()
 
     def on_attach(self, engine: Engine, attachment: Attachment) -> None:
@@ -51,11 +52,14 @@ class SystemMonitor(SingleMonitor):
             self._sample()
 
     def _sample(self) -> None:
-        highest = {}
+        highest = dict(self._highest)
         with contextlib.suppress(psutil.Error, OSError):  # A sandbox may hide these.
             memory = psutil.Process().memory_info()
             own = memory.rss - getattr(memory, "shared", 0)  # A mapped data set would look like a leak.
-            highest = {"process_memory_gib": own / _GIB, "host_memory_percent": round(host_memory().percent, 1)}
+            highest["process_memory_gib"] = own / _GIB
+            if time.monotonic() >= self._host_due:  # It costs more than all the rest.
+                self._host_due = time.monotonic() + _LONGEST_GAP
+                highest["host_memory_percent"] = round(host_memory().percent, 1)
         for gpu in used_gpus():
             for key, figure in {"gpu_memory_gib": "memory_allocated", "gpu_reserved_gib": "memory_reserved"}.items():
                 if (size := gpu_bytes(figure, gpu)) is not None:

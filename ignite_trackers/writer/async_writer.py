@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from ignite_trackers.core.callers import BackgroundThread
+from ignite_trackers.core.callers import BackgroundThread, in_background
 from ignite_trackers.core.errors import ErrorReporter, describe
 from ignite_trackers.core.threads import Wakeup, wait_until
 from ignite_trackers.trackers.base import BaseTracker, class_of, overrides
@@ -49,7 +49,8 @@ class AsyncWriter:
         self._flush_requests: deque[list[bool]] = deque()
         self._next_flush = -math.inf
         self._has_unflushed = False
-        self._starts = self._latest_written = 0
+        self._latest_written = 0  # The number of that item.
+        self._written_lately: deque[int] = deque(maxlen=16)  # The numbers of those records.
         self._failures = 0  # Since the last success.
         self._failing_since = 0.0
         self._stalls_at = math.inf
@@ -72,7 +73,7 @@ class AsyncWriter:
     def make_room(self) -> None:
         """Hold the caller back while the queue is full, unless the tracker has failed. Then drop records."""
         queue = self.queue
-        if queue.nbytes <= self._max_bytes:
+        if queue.nbytes <= self._max_bytes or in_background():  # The queue may be waiting for that very thread.
             self._check_stall()
             return
         if not self._failures:
@@ -230,7 +231,8 @@ class AsyncWriter:
         if error is None:
             self.queue.remove(item, delivered=True)
             self._has_unflushed = True
-            self._starts += item.is_start
+            if item.is_start:  # The records that were held until the launch had its place are now written again.
+                self._written_lately.clear()
             if pending is not None and item.is_urgent:  # Someone may be waiting for it.
                 self._next_flush = -math.inf
             self._failures = 0
@@ -245,14 +247,12 @@ class AsyncWriter:
         return error
 
     def _write(self, pending: PendingRecord | None, number: int) -> None:
-        # A record that was held until the launch had its place is written again after that start.
-        destination = (id(self), self._starts)
-        if pending is not None and destination not in pending.delivered_to:  # None if `close` has given it up.
+        if pending is not None and pending.number not in self._written_lately:  # None if `close` has given it up.
             record = pending.to_record()
             if not record.is_empty():  # It is if no rank has added to its window.
                 self.tracker.write(dataclasses.replace(record, late=True) if number < self._latest_written else record)
                 self._latest_written = max(self._latest_written, number)
-            pending.delivered_to.add(destination)
+            self._written_lately.append(pending.number)
 
     def _is_record_error(self, error: BaseException) -> bool | None:
         return self._errors.attempt(f"{self.name}.is_record_error", self.tracker.is_record_error, error)

@@ -21,6 +21,7 @@ class ForegroundSink(Sink):
     def __init__(self, errors: ErrorReporter, log_dir: Path) -> None:
         super().__init__(errors, log_dir)
         self._queue: deque[PendingRecord] = deque()
+        self._last_written = -1
 
     def is_active(self) -> bool:
         return True
@@ -61,8 +62,8 @@ class ForegroundSink(Sink):
         self.write_finished()
 
     def _deliver(self, pending: PendingRecord) -> None:
-        if self not in pending.delivered_to:
-            pending.delivered_to.add(self)
+        if pending.number != self._last_written:
+            self._last_written = pending.number
             if not (record := pending.to_record()).is_empty():
                 self.errors.attempt("Ignite's logger", self._write, record)
 

@@ -27,6 +27,8 @@ MAX_KEY_LENGTH = 1000
 _BYTES_PER_KEY = 120
 _BYTES_PER_RECORD = 1000
 
+_numbers = itertools.count()
+
 
 @functools.lru_cache(maxsize=4096)
 def _full_key(prefix: str, key: str, exclude: tuple[str, ...]) -> str:
@@ -52,7 +54,7 @@ class PendingRecord:
         record: the record so far. Numbers that are still on a device hold NaN in it.
         media: after `seal`, the media. They are apart so that a failed tracker's queue can let go of them alone.
         pipeline: the one that finishes it, if it needs one.
-        delivered_to: those that have written it. After Ctrl-C it is submitted again, and must still be written once.
+        number: tells it from all others. After Ctrl-C it is submitted again, and must still be written once.
     """
 
     def __init__(
@@ -71,9 +73,10 @@ class PendingRecord:
         self._class_names = class_names
         self._on_device: dict[str, torch.Tensor] = {}
         self.pipeline: Pipeline | None = None
-        self.delivered_to: set[object] = set()
-        self._copies: list[tuple[Sequence[tuple[str, ...]], HostCopies]] = []
-        self._copies_of_media: list[HostCopy] = []
+        self.number = next(_numbers)
+        # Tuples, since every list of every queued record is work for the garbage collector.
+        self._copies: tuple[tuple[Sequence[tuple[str, ...]], HostCopies], ...] = ()
+        self._copies_of_media: Sequence[HostCopy] = ()
         self._finished: Latch | None = None
         self._is_sealed = False
         self._logged_at: SourceLine | None = None  # For warnings about its media, which come from the background.
@@ -134,8 +137,9 @@ class PendingRecord:
     def read_device(self) -> None:
         """Wait for the numbers and media that are on a device."""
         self._start_copies()
-        while self._copies:
-            names, copies = self._copies.pop()
+        started = self._copies
+        self._copies = ()
+        for names, copies in started:
             try:
                 for its_names, numbers in zip(names, copies.read(), strict=True):
                     self.record.scalars.update(zip(its_names, numbers.tolist(), strict=True))
@@ -143,8 +147,9 @@ class PendingRecord:
                 for name in itertools.chain(*names):
                     self.record.scalars.pop(name, None)
                 raise
-        while self._copies_of_media:
-            self._copies_of_media.pop().wait()
+        for media_copy in self._copies_of_media:
+            media_copy.wait()
+        self._copies_of_media = ()
 
     def finish(self) -> None:
         try:
@@ -226,7 +231,7 @@ class PendingRecord:
         """One copy for each device."""
         if self._on_device:
             names, vectors = zip(*gather(self._on_device), strict=True)
-            self._copies.append((names, HostCopies(vectors)))
+            self._copies += ((names, HostCopies(vectors)),)
             self._on_device.clear()
 
     def _encode(self, key: str, media: Media) -> bool:

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ignite_trackers.core.callers import in_background
 from ignite_trackers.core.checks import as_step, check_name, check_seconds
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.finding import Finding
@@ -179,8 +178,7 @@ class RunWriter(Sink):
             with self._lock:
                 if self._writers or self.is_active():  # Another thread may have closed it by now.
                     self._call_router(self._router.route, pending, has_step, self.trainer)
-            # Without the lock, which a finding needs on its way past. The queue may be waiting for a thread of ours.
-            for writer in self._writers.values() if not in_background() else ():
+            for writer in self._writers.values():  # Without the lock, which a finding needs on its way past.
                 writer.make_room()
         self.errors.raise_held()
 

@@ -230,8 +230,7 @@ def test_ctrl_c_at_any_call_on_a_windows_way_loses_and_doubles_nothing(tmp_path)
 def test_no_note_from_on_window_is_lost(folder):
     trainer, memory = echo(), MemoryTracker()
     noting = type("Noting", (Monitor,), {"on_window": lambda self, means: self.note(f"at {means.iteration}", 1)})
-    with setup_tracking(folder, trainer, None, None, 1, trackers=[memory], monitors=[noting()]) as logger:
-        trainer.add_event_handler(Events.EPOCH_COMPLETED, logger.flush)
+    with setup_tracking(folder, trainer, None, None, 1, trackers=[memory], monitors=[noting()]):
         trainer.run([1] * 1000)
     names = [name for record in memory.records for name in record.notes or () if name.startswith("at ")]
     assert sorted(names) == sorted(f"at {step}" for step in range(1, 1001))

@@ -216,7 +216,11 @@ class LoggerAttachments:
         for repeating in list(self._repeating):
             if reducer := reducer_of(context_of(repeating.engine)):
                 reducer.close_aborted_run(repeating.engine)
-                self._write_rest(repeating)
+        self.write_rest()
+
+    def write_rest(self) -> None:
+        for repeating in list(self._repeating) if self._writer.is_open() else ():
+            self._write_rest(repeating)
 
     def drain(self, seconds: float = math.inf, settles: bool = False) -> bool:
         """Wait until the monitors have seen the closed windows, and the records of those are finished."""

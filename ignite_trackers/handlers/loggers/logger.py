@@ -282,6 +282,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
                     is_drained = attachments.drain(settles=True)
                     for context in contexts:
                         context.pipeline.wait_for_slow_monitors()
+                    self._errors.attempt("Writing the last notes", attachments.write_rest)
                     if detach:  # Before the trackers close, so that a run which goes on logs nothing more.
                         attachments.detach()
             finally:
