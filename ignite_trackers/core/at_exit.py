@@ -27,12 +27,10 @@ def is_open(owner: object) -> bool:
     return id(owner) in _open and _open[id(owner)][0] == os.getpid()
 
 
-def close_in_background(owner: object, close: Callable[[], object]) -> None:
-    """For `__del__`, which may run in any thread and under any lock. Until it has closed, the owner counts as open."""
-    pid, _, at_exit = _open[id(owner)]
-    _open[id(owner)] = (pid, lambda: owner, at_exit)
-    with contextlib.suppress(RuntimeError):  # No thread can start at the interpreter's exit, which closes it anyway.
-        threading.Thread(target=close, name="ignite_trackers closing", daemon=True).start()
+def keep(owner: object) -> None:
+    """For `__del__`. The owner then stays, and counts as open until it has closed."""
+    pid, _, close = _open[id(owner)]
+    _open[id(owner)] = (pid, lambda: owner, close)
 
 
 def after_the_loggers(step: Callable[[], object]) -> Callable[[], object]:

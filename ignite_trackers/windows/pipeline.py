@@ -21,12 +21,13 @@ _MOST_POSTPONED = 1024
 
 @dataclass
 class _Call:
-    """A guarded function while it runs. Whoever takes `claim` first, its thread or the guard, decides what follows."""
+    """One call of a guarded function. Whoever takes `claim` first, its thread or the guard, decides what follows."""
 
     name: str
     owner: Hashable
     errors: ErrorReporter
-    began: float = field(default_factory=time.monotonic)
+    must_run: bool
+    began: float = math.inf
     claim: threading.Lock = field(default_factory=threading.Lock)
     returned: Latch = field(default_factory=Latch)
     is_left_behind: bool = False
@@ -81,7 +82,7 @@ class Pipeline:
         If the function raises, or its `owner` is too slow, a warning has its `name` and the jobs behind it go on. While
         an owner is too slow its functions are left out, but those that `must_run` are called in a thread of its own.
         """
-        return functools.partial(self._guard, name, owner, function, take, errors, must_run)
+        return functools.partial(self._guard, _Call(name, owner, errors, must_run), function, take)
 
     def drain(self, errors: ErrorReporter, seconds: float = math.inf, settles: bool = False) -> bool:
         """Wait for the jobs so far, and give whether they are done. Only if it `settles` does it wait for late ranks.
@@ -144,37 +145,33 @@ class Pipeline:
         finally:
             self._waits_since = math.inf
 
-    def _guard(
-        self,
-        name: str,
-        owner: Hashable,
-        function: Callable[[], Any],
-        take: Callable[[Any], object],
-        errors: ErrorReporter,
-        must_run: bool,
-    ) -> None:
-        if (slow := self._slow.get(owner)) and slow.jobs:
-            if must_run and len(self._postponed) >= _MOST_POSTPONED:
-                errors.report(("skips", name), f"{name} is so far behind that it skips windows. Use longer ones.")
-            elif must_run:
+    def _guard(self, call: _Call, function: Callable[[], Any], take: Callable[[Any], object]) -> None:
+        attempt = functools.partial(call.errors.attempt, call.name)
+        if (slow := self._slow.get(call.owner)) and slow.jobs:
+            if call.must_run and len(self._postponed) >= _MOST_POSTPONED:
+                call.errors.report(
+                    ("skips", call.name), f"{call.name} is so slow that it skips windows. Use longer ones."
+                )
+            elif call.must_run:
                 self._postponed.append(None)
-                slow.submit_all([functools.partial(errors.attempt, name, function), self._postponed.pop])
+                slow.submit_all([functools.partial(attempt, function), self._postponed.pop])
                 slow.finish(0)
             return
         if not self._is_guarding:
             self._is_guarding = True
-            start_ticking(self._check_call, errors)
-        call = self._call = _Call(name, owner, errors)
-        result = errors.attempt(name, function)
+            start_ticking(self._check_call, call.errors)
+        call.began = time.monotonic()
+        self._call = call
+        result = attempt(function)
         call.returned.open()
         if not call.claim.acquire(blocking=False):
             wait_until(lambda: call.is_left_behind)
             return
         self._call = None
-        if must_run:  # A monitor that is slower than training would hold the records up ever longer.
-            self._seconds_taken[owner] += time.monotonic() - call.began
+        if call.must_run:  # A monitor that is slower than training would hold the records up ever longer.
+            self._seconds_taken[call.owner] += time.monotonic() - call.began
         if result is not None:
-            errors.attempt(name, take, result)
+            attempt(take, result)
 
     def _check_call(self) -> None:
         """Python can't stop a function, so one that is too slow keeps its thread, and the pipeline takes another."""

@@ -143,6 +143,10 @@ class RunWriter(Sink):
         inner = self._folder.path.relative_to(self.requested_dir).parts
         return os.path.join(self.masker.text(os.fspath(self._options.log_dir), "the URL"), *inner)
 
+    def writes_only_files(self) -> bool:
+        """And perhaps to a console."""
+        return all(each.stores_run or overrides(each, "show_start") for each in self._trackers.values())
+
     def is_forked(self) -> bool:
         return self._pid != os.getpid()
 

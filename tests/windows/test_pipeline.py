@@ -19,9 +19,11 @@ from ignite_trackers import (
     MemoryTracker,
     Monitor,
     StallMonitor,
+    TrackerLogger,
     read_run,
     setup_tracking,
 )
+from ignite_trackers.core import at_exit
 from ignite_trackers.core.threads import Worker
 from ignite_trackers.windows import pipeline
 from tests.support.engines import echo, our_warnings
@@ -234,3 +236,15 @@ def test_no_note_from_on_window_is_lost(folder):
         trainer.run([1] * 1000)
     names = [name for record in memory.records for name in record.notes or () if name.startswith("at ")]
     assert sorted(names) == sorted(f"at {step}" for step in range(1, 1001))
+
+
+def test_a_logger_with_a_destination_that_may_be_in_use_stays_open_when_it_is_dropped(folder):
+    closed = []
+    service = type("Service", (MemoryTracker,), {"close": lambda self: closed.append(True)})
+    TrackerLogger(folder, [service()])
+    gc.collect()
+    (logger,) = [each for each in at_exit.open_owners() if each.log_dir == folder.resolve()]
+    logger.log({"a": 1}, 1)
+    assert closed == []
+    logger.close()
+    assert closed == [True]

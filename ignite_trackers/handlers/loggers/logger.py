@@ -300,8 +300,15 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
 
     def __del__(self) -> None:
         """Nothing can use it any more, as after a sweep's trial has failed. So its threads and files must go too."""
-        if at_exit.is_open(self):
-            at_exit.close_in_background(self, lambda: self._close_writer(self._follower.status() or "unknown", None))
+        if not at_exit.is_open(self):
+            return
+        at_exit.keep(self)
+        status = self._follower.status() or "unknown"
+        # A server, or a run that W&B has open, may still be in use, and so lasts until the program's exit.
+        if not self._follower.server and (status in ("failed", "interrupted") or self._sink.writes_only_files()):
+            # This may run in any thread and under any lock. None can start at the exit, which closes it anyway.
+            with contextlib.suppress(RuntimeError):
+                threading.Thread(target=self._close_writer, args=(status, None), daemon=True).start()
 
     def __enter__(self) -> "TrackerLogger":
         return self
