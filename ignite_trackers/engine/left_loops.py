@@ -9,13 +9,14 @@ import inspect
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from ignite_trackers.core import at_exit
 from ignite_trackers.core.callers import in_background
 from ignite_trackers.core.errors import announce
 
+T = TypeVar("T")
 Line = tuple[object, int | None]  # A code object, and a line in it.
 
 
@@ -102,3 +103,22 @@ def _finish_at_exit() -> None:
             "`sys.exit`, use the logger in a `with` block."
         )
     finish_after(error)
+
+
+class LoopIterable(Generic[T]):
+    """Each `for` gets a generator of its own, which ends with that loop even if a progress bar holds on to this."""
+
+    def __init__(self, start: Callable[[], Iterator[T]], length: Callable[[], int]) -> None:
+        self._start = start
+        self._length = length
+        self._for_next: Iterator[T] | None = None
+
+    def __iter__(self) -> Iterator[T]:
+        return self._for_next or self._start()
+
+    def __next__(self) -> T:
+        self._for_next = self._for_next or self._start()
+        return next(self._for_next)
+
+    def __len__(self) -> int:
+        return self._length()

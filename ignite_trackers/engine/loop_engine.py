@@ -12,7 +12,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from ignite.engine import State
 from ignite.metrics import Metric
@@ -88,7 +88,7 @@ class LoopEngine(StepEngine):
         """One run, which gives the epochs' numbers from 1 to `max_epochs`, or from where a loaded state stands."""
         if as_step(max_epochs, "max_epochs") < 0:
             raise ValueError(f"max_epochs can't be negative, but is {max_epochs}")
-        return _Iterable(lambda: self._epochs(max_epochs), lambda: self._epochs_left(max_epochs))
+        return left_loops.LoopIterable(lambda: self._epochs(max_epochs), lambda: self._epochs_left(max_epochs))
 
     def batches(self, loader: Iterable[T]) -> Iterable[T]:
         """One iteration for each batch. Outside `epochs` it is a run of one pass, and the counters carry on.
@@ -98,12 +98,17 @@ class LoopEngine(StepEngine):
         """
         if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
             raise TypeError(f"batches takes a loader or another iterable, not a {type(loader).__name__}")
-        return _Iterable(lambda: self._batches(loader), lambda: len(loader))  # type: ignore[arg-type]
+        return left_loops.LoopIterable(lambda: self._batches(loader), lambda: len(loader))  # type: ignore[arg-type]
 
     def begin_run(self, max_epochs: int | None = None, epoch_length: int | None = None) -> None:
         """Fire `STARTED`. The counters go on, unless they have reached `max_epochs` without being loaded."""
         self._end_all_loops()
         super().begin_run(max_epochs, epoch_length)
+
+    def end_run(self) -> None:
+        """Fire `COMPLETED`, after `TERMINATE` if `terminate` was called. It also ends a loop that has been left."""
+        self._end_all_loops()
+        super().end_run()
 
     def state_dict(self) -> "OrderedDict[str, Any]":
         """Ignite's keys, and the place in the epochs, which may differ in length."""
@@ -311,7 +316,7 @@ class LoopEngine(StepEngine):
         left_loops.waiting.pop(self._over_epochs, None)
         self._over_epochs = None
         try:
-            self.end_run()
+            super().end_run()
         except BaseException as error:
             self._drop_run(running.status_after(error))
             raise
@@ -330,22 +335,3 @@ class LoopEngine(StepEngine):
         """A copy is in no loop."""
         left_loops.finish(self)
         return {**vars(self), "_over_epochs": None, "_over_batches": None, "_is_in_run": False}
-
-
-class _Iterable(Generic[T]):
-    """Each `for` gets a generator of its own, which ends with that loop even if a progress bar holds on to this."""
-
-    def __init__(self, start: Callable[[], Iterator[T]], length: Callable[[], int]) -> None:
-        self._start = start
-        self._length = length
-        self._for_next: Iterator[T] | None = None
-
-    def __iter__(self) -> Iterator[T]:
-        return self._for_next or self._start()
-
-    def __next__(self) -> T:
-        self._for_next = self._for_next or self._start()
-        return next(self._for_next)
-
-    def __len__(self) -> int:
-        return self._length()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 from ignite.engine import Engine, Events
 
 from ignite_trackers.core.checks import as_step
-from ignite_trackers.engine import running
+from ignite_trackers.engine import left_loops, running
 from ignite_trackers.engine.attachment import call_early
 from ignite_trackers.engine.context import context_of
 
@@ -33,6 +33,7 @@ class StepEngine(Engine):
     def __init__(self) -> None:
         self._is_in_run = self._is_in_epoch = self._is_in_step = self._is_awaiting_batch = False
         self._was_loaded = self._began_loaded = False
+        self._began_unasked = False  # Whether the run began without `begin_run`, and so may get no `end_run`.
         self._place = Place()
         self._resume_at = Place()  # From a checkpoint, until the next epoch or pass begins.
         self._to_skip = Place()  # What is left of that in the open epoch.
@@ -53,6 +54,7 @@ class StepEngine(Engine):
         state.epoch_length = epoch_length or state.epoch_length
         self._pass_length = epoch_length
         self._is_in_run = True
+        self._began_unasked = False
         self._is_in_epoch = self._is_in_step = self._is_awaiting_batch = False
         self.should_terminate = self.should_terminate_single_epoch = False
         self._init_timers(state)
@@ -71,6 +73,7 @@ class StepEngine(Engine):
 
     def begin_step(self, batch: Any = None) -> None:
         """Fire `ITERATION_STARTED`. The time since the last step's end counts as waiting for data."""
+        left_loops.finish(self)
         if not self._is_in_epoch:
             self.begin_epoch()
         self.end_step()
@@ -79,6 +82,7 @@ class StepEngine(Engine):
 
     def end_step(self, output: Any = None) -> None:
         """Fire `ITERATION_COMPLETED`, with `output` as `state.output` unless it is None."""
+        left_loops.finish(self)
         if self._is_in_step:
             if output is not None:
                 self.state.output = output
@@ -87,6 +91,7 @@ class StepEngine(Engine):
 
     def end_epoch(self) -> None:
         """Fire `EPOCH_COMPLETED`, unless `terminate` has cut the epoch short."""
+        left_loops.finish(self)
         if not self._is_in_epoch:
             return
         self._end_pass()
@@ -141,8 +146,10 @@ class StepEngine(Engine):
         self._was_loaded = True
 
     def _begin_epoch(self) -> None:
+        left_loops.finish(self)
         if not self._is_in_run:
             self.begin_run()
+            self._began_unasked = True
         self.end_epoch()
         self.state.epoch += 1
         self._is_in_epoch = True
@@ -199,6 +206,8 @@ class StepEngine(Engine):
         """The engine around this one goes on, or the logger closes. A step that is still open was ended by an error."""
         if self._is_in_step:
             self._drop_run(running.status_after(error))
+        elif self._began_unasked and error is None:
+            self.end_run()
 
     def _drop_run(self, status: str | None) -> None:
         """Fire nothing more. The `status` is what the logger stores if it closes before the next run."""

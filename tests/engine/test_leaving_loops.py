@@ -361,3 +361,16 @@ def test_the_events_do_not_depend_on_loggers_that_come_and_go(tmp_path):
 
     assert train(True) == train(False)
     assert [name for name, _ in train(True)[1]].count("EPOCH_COMPLETED") == 2
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_end_run_finishes_a_loop_that_was_left_at_once_and_only_once(is_held):
+    fired, held = events_of(engine := LoopEngine()), []
+    Average().attach(engine, "average")
+    for _, batch in held.append(enumerate(engine.batches([1.0, 3.0]))) or (held[0] if is_held else held.pop()):
+        engine.state.output = batch
+        break
+    engine.end_run()
+    assert endings(fired) == [("ITERATION_COMPLETED", 1), ("EPOCH_COMPLETED", 1), ("COMPLETED", 1)]
+    held.clear()
+    assert (engine.state.metrics, len(endings(fired))) == ({"average": 1}, 3)

@@ -285,3 +285,10 @@ def test_a_state_that_is_loaded_in_an_epochs_body_holds_for_the_next_pass():
             engine.load_state_dict({"iteration": 2, "epoch_length": 3, "max_epochs": 2})
         trained += [(epoch, batch) for batch in engine.batches(range(3))][:1]
     assert [batch for _, batch in trained[:2]] == [2, 0]
+
+
+def test_an_evaluation_without_begin_run_needs_no_end_run(folder):
+    trainer, evaluator = LoopEngine(), LoopEngine()
+    with setup_tracking(folder, trainer, None, evaluator, **FILES):
+        drive(trainer, 1, [1.0, 2.0], lambda: (evaluator.begin_step(), evaluator.end_step(trainer.state.output)))
+    assert curve(folder, "loss-val/loss") == [(1, 1), (2, 2)]
