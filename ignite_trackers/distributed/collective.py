@@ -94,12 +94,14 @@ class Collectives:
 
         def attend(connection: Connection) -> None:
             self._names.publish(connection, packet.names)
-            call.attend(connection, functools.partial(look_up_names, connection))
+            call.attend(connection, functools.partial(on_verdict, connection))
             if not call.verdict.obstacle:
                 self._mailbox.release(connection, window.round, has_parts=False)
 
-        def look_up_names(connection: Connection) -> None:
-            if may_be_read and not call.verdict.obstacle:
+        def on_verdict(connection: Connection) -> None:
+            if not call.verdict.obstacle and not call.verdict.digests:
+                self._mailbox.let_others_finish(connection, window.round)
+            elif not call.verdict.obstacle and may_be_read:
                 names.update(self._names.look_up(connection, call.verdict.digests) or {})
 
         def launch() -> None:

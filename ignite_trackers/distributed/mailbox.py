@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ignite_trackers.core.device import Array
+from ignite_trackers.core.threads import wait_until
 from ignite_trackers.distributed import wire
 from ignite_trackers.distributed.absence import Absence, Absences
 from ignite_trackers.distributed.roll_call import keys_of_roll_call
@@ -157,6 +158,12 @@ class Mailbox:
         """The first rank usually hosts the store, so after a run it stays busy until the other readers are done."""
         if self._lingering and (time.monotonic() > self._lingering[1] or not connection.peek(self._lingering[0])):
             self._lingering = None
+
+    def let_others_finish(self, connection: Connection, round: Round) -> None:
+        """The same after an empty window, which has no collective to show that all ranks have read the verdict."""
+        if round.is_last and self._member == 0:
+            key = f"{round.name}/released"
+            wait_until(lambda: connection.store.add(key, 0) % _ENDS_THE_RUN == self._size - 1, IN_STEP_SECONDS)
 
     def _fetch_all(self, connection: Connection, expected: _Expected, timeout: float) -> bool:
         window = expected.window

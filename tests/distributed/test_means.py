@@ -22,6 +22,7 @@ from ignite_trackers import (
     read_run,
     setup_tracking,
 )
+from ignite_trackers.distributed.store import Connection
 from ignite_trackers.windows.window import Window
 from tests.distributed.training import ddp_engine, set_patience, summary, watch_collectives
 from tests.support.engines import batch, echo, reduced, weighed
@@ -267,7 +268,16 @@ def test_synchronizing_twice_is_synchronizing_once():
 def hasty_host(rank):
     engine = echo()
     windows = reduced(engine, ITERATION)
-    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: time.sleep(0.5 * (rank == 0)))
+    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: time.sleep(0.1 * (rank == 0)))
+    wait_for = Connection.wait_for
+
+    def slowly(connection, key):
+        time.sleep(0.2)
+        return wait_for(connection, key)
+
+    if rank == 1:
+        Connection.wait_for = slowly
+    dist.barrier()
     engine.run([rank])
     if rank == 0:
         os.kill(os.getpid(), signal.SIGKILL)

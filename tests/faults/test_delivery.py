@@ -139,7 +139,7 @@ def test_memory_stays_bounded_and_the_count_is_exact(tmp_path):
         held, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         mended.set()
-    assert held < 300_000
+    assert held < 1_000_000  # The run folder's queue may be full too. All records would take several times as much.
     assert failing.records[0].config == {"a": 1}
     assert steps(failing)[-1] == 9999
     assert len(failing.records) + logger.missed["Troubled"] == 10_001
