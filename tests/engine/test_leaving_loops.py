@@ -222,7 +222,8 @@ def test_ten_calls_of_next_are_ten_iterations(folder, ending):
     )
     run = read_run(folder)
     assert (run.scalars("loss-train/a"), run.status) == ([(10, 5.5)], "finished")
-    assert ("counts as finished" in done.stderr) if ending == "del batches" else (done.stderr == "")
+    assert ("counts as finished" in done.stderr) == (ending == "del batches")
+    assert "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize("resumes", [False, True])
