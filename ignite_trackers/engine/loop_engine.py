@@ -123,6 +123,20 @@ class LoopEngine(StepEngine):
         if self._over_batches:
             self._over_batches.undo = None
 
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        """One that release 0.2.0 pickled inside an epoch goes on as from a checkpoint."""
+        if "_done_in_epoch" not in saved:
+            vars(self).update(saved)
+            return
+        vars(self).update({**vars(LoopEngine()), **saved, "state": _LoopState(**vars(saved["state"]))})
+        del vars(self)["_done_in_epoch"]
+        self._to_skip = Place()
+        self._resume_at = Place(0, saved["_to_skip"])
+        if saved["_epoch_is_open"] and saved["_done_in_epoch"] != self.state.epoch_length:
+            self.state.epoch -= 1
+            self._resume_at = Place(0, saved["_done_in_epoch"])
+            self._was_loaded = True
+
     def _epochs_left(self, max_epochs: int) -> int:
         """As in Ignite, a run that has finished starts over. One that was loaded as finished has nothing left."""
         done: int = self.state.epoch - self._lone_passes

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from ignite_trackers import MetricLogger, SmoothedValue, read_run
+from ignite_trackers import LoopEngine, MetricLogger, SmoothedValue, read_run
 from tests.compatibility.training import rarely_writing_trainer, run_loop, tracked_loop, tracked_trainer
 from tests.support.engines import our_warnings
 from tests.support.events import EventFiles
@@ -44,6 +44,17 @@ def test_a_pickled_metric_logger_goes_on_counting(pickled):
         metrics.update(loss=8, fresh=1, other="no number")
     assert (metrics.loss.global_avg, metrics.fresh.value, len(warned)) == (4, 1, 1)
     assert pickle.loads(pickle.dumps(metrics)).loss.global_avg == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "iteration", "rest"), [("midway", 5, ["2c", "3a", "3b", "3c"]), ("done", 6, ["3a", "3b", "3c"])]
+)
+def test_a_pickled_loop_engine_goes_on(name, iteration, rest):
+    trainer = pickle.loads((RELEASE_0_2 / f"engine_{name}.pickle").read_bytes())
+    assert (type(trainer), trainer.state.iteration, trainer.state.metrics["best"]) == (LoopEngine, iteration, 0.5)
+    trainer = pickle.loads(pickle.dumps(trainer))
+    assert [f"{epoch}{batch}" for epoch in trainer.epochs(3) for batch in trainer.batches("abc")] == rest
+    assert trainer.state.iteration == 9
 
 
 def test_a_killed_run_opens(files):

@@ -8,6 +8,7 @@ import os
 import pickle
 import socket
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -107,6 +108,18 @@ def write_interrupted_loop(folder):
         run_loop(trainer, after_step)
 
 
+def write_engines(folder):
+    """A tracked `LoopEngine` as a whole: inside step 5, and after its run of two epochs of three steps."""
+    trainer = LoopEngine()
+    with tempfile.TemporaryDirectory() as run, setup_tracking(run, trainer, trackers="jsonl"):
+        for _ in trainer.epochs(2):
+            for _ in trainer.batches("abc"):
+                if trainer.state.iteration == 5:
+                    trainer.state.metrics["best"] = 0.5
+                    (folder / "engine_midway.pickle").write_bytes(pickle.dumps(trainer))
+    (folder / "engine_done.pickle").write_bytes(pickle.dumps(trainer))
+
+
 def write_unwritten_windows(folder):
     """Checkpointed at iteration 11, with two closed windows that the handler has yet to write."""
     trainer, logger = rarely_writing_trainer(folder / "rare")
@@ -144,6 +157,7 @@ if __name__ == "__main__":
     for write in (
         write_meters,
         write_interrupted_loop,
+        write_engines,
         write_unwritten_windows,
         write_resumed_plain_loop,
         write_killed_run,
