@@ -247,6 +247,7 @@ class LoopEngine(StepEngine):
         return itertools.islice(fresh, skipped, None)
 
     def _snapshot(self) -> Callable[[], None]:
+        """Gives a function that puts the counters back, should this pass be only a peek at one batch."""
         state = self.state
         counters = (state.iteration, state.epoch, state.epoch_length, self._lone_passes, self._resume_at)
 
@@ -309,9 +310,8 @@ class LoopEngine(StepEngine):
         # `zip` may fetch a batch that the body never sees, and a caught error may have come before the output was set.
         if self._is_in_step and not has_output and (loop.had_output or self._has_metrics()):
             self._is_in_step = False
-        if (
-            loop.undo and not loop.had_body and not has_output and context_of(self).observations is None
-        ):  # A peek at one batch.
+        looks_like_a_peek = not loop.had_body and not has_output and context_of(self).observations is None
+        if loop.undo and looks_like_a_peek:
             loop.undo()
             self._drop_run(None)
         elif loop.owns_run and loop.steps == 1 and not self._is_in_step and not has_output and self._has_metrics():
