@@ -67,7 +67,7 @@ class Exchange:
         self._collectives_before = collectives_so_far(group)
         self._runs_within: dict[str, int] = {}  # How many began at each of the enclosing run's latest places.
         self._runs = self._windows = self._plans = 0
-        self._goes_on = self._has_left = self._is_leaving = self._has_writer_run = False
+        self._goes_on = self._has_left = self._is_leaving = self._has_taken_leave = self._has_writer_run = False
         self._last_sent = Round("", 0)
         self._unsent: dict[SharedWindow, None] = {}
         self._told: tuple[object, float] = (None, 0)
@@ -206,8 +206,7 @@ class Exchange:
             self._has_left = self._is_leaving = True
             self.open()
             stop_ticking(self._tick)
-            self.channel.send(lambda connection: self._tell(connection, self.run, at_once=True))
-            self.channel.send(lambda _: self.channel.poll(self._collect))
+            self.channel.send(self._take_leave)
             self.channel.flush()
 
     def _has_store_work(self) -> bool:
@@ -272,8 +271,14 @@ class Exchange:
             status = Status(run, sent, pulse, self._has_left and not self._unsent)
             connection.store.set(status_key(self.name, self.channel.member), json.dumps(status))
 
+    def _take_leave(self, connection: Connection) -> None:
+        """The collector may delete this rank's keys only after this last status, which would else outlive them."""
+        self._tell(connection, self.run, at_once=True)
+        self._has_taken_leave = True
+        self.channel.poll(self._collect)
+
     def _collect(self, connection: Connection) -> bool | None:
-        if self._is_leaving and not self._unsent and not self._mailbox.has_work():
+        if self._is_leaving and self._has_taken_leave and not self._unsent and not self._mailbox.has_work():
             keys = [*self._mailbox.leftovers(connection), *self._leftovers, status_key(self.name, self.channel.member)]
             delete_once_all_have_left(connection, self.name, keys, len(self.ranks))
             self._is_leaving = False

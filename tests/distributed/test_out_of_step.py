@@ -22,7 +22,14 @@ from ignite_trackers import (
 )
 from ignite_trackers.core.threads import wait_until
 from ignite_trackers.distributed import mailbox, wire
-from tests.distributed.training import ddp_engine, keys_in_the_store, set_patience, summary, watch_collectives
+from tests.distributed.training import (
+    ddp_engine,
+    keys_in_the_store,
+    keys_left,
+    set_patience,
+    summary,
+    watch_collectives,
+)
 from tests.support.engines import echo, reduced
 from tests.support.events import EventFiles
 from tests.support.processes import free_port, run_ranks
@@ -53,7 +60,7 @@ def uneven_shards(rank, folder, stock, pause):
         logger = setup_tracking(folder / "run", trainer, None, None, 50, trackers="tensorboard", reductions=SUMS)
     with logger:
         trainer.run([0] * (100 - rank), max_epochs=10)
-    return keys_in_the_store() - keys_before
+    return keys_left(keys_before, allowed=29 if stock else 0)
 
 
 @pytest.mark.parametrize("pause", [0, 1.5])

@@ -14,7 +14,7 @@ from ignite.engine import Engine, Events
 
 from ignite_trackers import LoopEngine, Monitor, TrackerLogger, read_run, record_loss, setup_tracking
 from ignite_trackers.distributed import messages
-from tests.distributed.training import ddp_engine, keys_in_the_store, set_patience, watch_collectives
+from tests.distributed.training import ddp_engine, keys_in_the_store, keys_left, set_patience, watch_collectives
 from tests.support.engines import echo, reduced
 from tests.support.events import EventFiles
 from tests.support.processes import run_ranks
@@ -53,7 +53,7 @@ def sweep_with_a_lone_evaluation(rank, folder, backend):
             trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda _, evaluator=evaluator: evaluator.run([rank]))
         with setup_tracking(folder / str(trial), trainer, None, evaluator, trackers="jsonl", backend=backend):
             trainer.run([rank])
-    return keys_in_the_store() - before
+    return keys_left(before)
 
 
 @BACKENDS
@@ -136,7 +136,7 @@ def whole_run(rank, folder, options):
         trainer.add_event_handler(ITERATION(every=3), logger.state_dict)
         trainer.add_event_handler(ITERATION(once=10), lambda: rank or eventually(lambda: len(set(monitor.heard)) == 3))
         trainer.run([1] * 5, max_epochs=3)
-    return keys_in_the_store() - before
+    return keys_left(before)
 
 
 @pytest.mark.parametrize("options", [{}, {"backend": "gloo"}, {"log_every_secs": 1e-6}], ids=str)

@@ -5,6 +5,7 @@ import torch.distributed as dist
 from ignite.engine import Engine
 from torch.nn.parallel import DistributedDataParallel
 
+from ignite_trackers.core.threads import wait_until
 from ignite_trackers.distributed import collective, store
 
 
@@ -51,3 +52,10 @@ def keys_in_the_store():
     count = dist.distributed_c10d._get_default_store().num_keys()
     dist.barrier()
     return count
+
+
+def keys_left(before, allowed=0):
+    """How many keys have been added. Background threads delete ours, so a busy machine gets time for that."""
+    dist.barrier()
+    wait_until(lambda: dist.distributed_c10d._get_default_store().num_keys() <= before + allowed, 10)
+    return keys_in_the_store() - before
