@@ -151,8 +151,12 @@ def config_table(runs: Sequence[RunData]) -> dict[str, list[str]]:
 
 
 def no_findings(run: RunData) -> str:
-    """Only a run that finished, or is still going, gets an all-clear."""
-    return "No findings." if run.status in ("finished", "running") else "Nothing was found in what the run stored."
+    """A run that crashed or was interrupted gets no all-clear."""
+    return (
+        "No findings."
+        if run.status in ("finished", "running", "pruned")
+        else "Nothing was found in what the run stored."
+    )
 
 
 def traces(run: RunData) -> dict[str, str]:

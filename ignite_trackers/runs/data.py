@@ -123,7 +123,7 @@ class RunData:
 
     @property
     def status(self) -> str:
-        """One of "running", "finished", "failed", "interrupted" and "killed", or "unknown" if the run doesn't say."""
+        """One of "running", "finished", "failed", "interrupted", "pruned" and "killed", or else "unknown"."""
         return str(self.last_launch.get("status", "unknown"))
 
     @property

@@ -15,7 +15,7 @@ from ignite_trackers.storage.layout import STATUS
 
 SECONDS_BETWEEN_HEARTBEATS = 10.0
 _SILENT_SECONDS = 180.0  # With room for clocks that differ and for a network mount's cache.
-_ENDINGS = ("finished", "failed", "interrupted", "unknown")
+_ENDINGS = ("finished", "failed", "interrupted", "pruned", "unknown")
 _TYPES: dict[str, Any] = {
     "time": (int, float),
     "seen": (int, float),

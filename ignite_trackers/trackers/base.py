@@ -125,7 +125,7 @@ class BaseTracker:
         return False
 
     def set_outcome(self, status: str, error: BaseException | None) -> None:
-        """Called just before `close`, with "finished", "failed", "interrupted" or "unknown"."""
+        """Called just before `close`, with "finished", "failed", "interrupted", "pruned" or "unknown"."""
 
     def close(self) -> None:
         """Called last, after a `flush`."""

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import traceback
 from typing import Any
 
 from ignite_trackers.core.failures import describe_failure, failure_message
@@ -20,11 +21,21 @@ def status_after(error: BaseException | None, trainer_status: str | None) -> str
     """The program may have caught the trainer's error, or may exit in the middle of its run."""
     if error is None:
         return trainer_status or "finished"
+    if _is_pruning(error):
+        return "pruned"
     if isinstance(error, SystemExit) and not error.code:
         return "finished" if trainer_status in (None, "finished") else "interrupted"
     # A handler of SIGTERM or SIGINT usually exits with the shell's code for the signal.
     is_signal = isinstance(error, SystemExit) and error.code in (130, 143)
     return "interrupted" if is_signal or isinstance(error, (KeyboardInterrupt, GeneratorExit)) else "failed"
+
+
+def _is_pruning(error: BaseException) -> bool:
+    """Optuna ends a trial with an exception of its own, and Ray Tune with `sys.exit(0)` inside its `report`."""
+    if isinstance(error, SystemExit) and not error.code:
+        modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        return any(module.startswith(("ray.train.", "ray.tune.")) for module in modules[-1:])
+    return any(kind.__name__ == "TrialPruned" for kind in type(error).__mro__)
 
 
 class Ending:

@@ -14,7 +14,7 @@ from ignite_trackers.trackers.console.columns import Cell, Columns, fitted, wrap
 _REMINDER_SECONDS = 600
 _BAR_WIDTH = 16
 _LEAST_ROOM_FOR_A_BAR = 75
-_OUTCOMES = {"finished": "Finished", "failed": "Failed", "interrupted": "Interrupted"}
+_OUTCOMES = {"finished": "Finished", "failed": "Failed", "interrupted": "Interrupted", "pruned": "Pruned"}
 
 
 class ConsoleTracker(BaseTracker):

@@ -15,7 +15,7 @@ from ignite_trackers.trackers.base import BaseTracker, RunInfo
 from ignite_trackers.trackers.mlflow.rows import MLflowRows, check_server
 
 _ID_TAG = "ignite_trackers.run_id"
-_STATUSES = {"failed": "FAILED", "interrupted": "KILLED"}
+_STATUSES = {"failed": "FAILED", "interrupted": "KILLED", "pruned": "KILLED"}
 
 
 class MLflowTracker(BaseTracker):
