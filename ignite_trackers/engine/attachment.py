@@ -100,6 +100,15 @@ def attached_handlers(engine: Engine) -> Iterator[tuple[Event, Any, tuple[Any, .
                 yield event, getattr(handler, "__wrapped__", handler), args[1:]
 
 
+def plain_handlers(engine: Engine) -> Iterator[tuple[Event, Any, tuple[Any, ...], bool]]:
+    """The same of those that aren't ours, and whether each has a filter."""
+    for event, entries in _private(engine, "_event_handlers").items():
+        for handler, args, _ in entries:
+            if not isinstance(handler, _Handler):
+                is_filtered = hasattr(handler, "_parent")  # Ignite marks its wrapper so.
+                yield event, handler.__wrapped__ if is_filtered else handler, args[1:], is_filtered
+
+
 def _has_plain_handler(engine: Any, event: Event, sought: object) -> bool:
     if engine is None:  # A logger that is collected along with its engine closes after weak references have gone.
         return False

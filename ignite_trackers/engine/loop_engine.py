@@ -15,13 +15,12 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ignite.engine import State
-from ignite.metrics import Metric
 
 from ignite_trackers.core.checks import as_step
 from ignite_trackers.core.errors import announce
 from ignite_trackers.engine import left_loops, running
-from ignite_trackers.engine.attachment import attached_handlers
 from ignite_trackers.engine.context import context_of
+from ignite_trackers.engine.fresh_metrics import has_ignite_metrics
 from ignite_trackers.engine.left_loops import FinishingAttribute
 from ignite_trackers.engine.step_engine import Place, StepEngine
 
@@ -308,13 +307,13 @@ class LoopEngine(StepEngine):
             return
         self._over_batches = None
         # `zip` may fetch a batch that the body never sees, and a caught error may have come before the output was set.
-        if self._is_in_step and not has_output and (loop.had_output or self._has_metrics()):
+        if self._is_in_step and not has_output and (loop.had_output or has_ignite_metrics(self)):
             self._is_in_step = False
         looks_like_a_peek = not loop.had_body and not has_output and context_of(self).observations is None
         if loop.undo and looks_like_a_peek:
             loop.undo()
             self._drop_run(None)
-        elif loop.owns_run and loop.steps == 1 and not self._is_in_step and not has_output and self._has_metrics():
+        elif loop.owns_run and loop.steps == 1 and not self._is_in_step and not has_output and has_ignite_metrics(self):
             self._drop_run(None)  # They would raise, having seen nothing.
         elif loop.owns_run:
             self._end_run_of_the_loop()
@@ -340,10 +339,6 @@ class LoopEngine(StepEngine):
             left_loops.waiting.pop(loop, None)
         self._over_epochs = self._over_batches = None
         super()._drop_run(status)
-
-    def _has_metrics(self) -> bool:
-        """Whether some of Ignite's are attached, which need each step's output."""
-        return any(isinstance(getattr(handler, "__self__", None), Metric) for _, handler, _ in attached_handlers(self))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is in no loop."""

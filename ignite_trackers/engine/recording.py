@@ -1,6 +1,7 @@
 """Losses and metrics from anywhere inside a step."""
 
 import sys
+import traceback
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from ignite_trackers.core.device import is_capturing
 from ignite_trackers.core.errors import describe
 from ignite_trackers.engine import left_loops, running
-from ignite_trackers.engine.context import context_of
+from ignite_trackers.engine.context import EngineContext, context_of
 from ignite_trackers.engine.reducer import ensure_reducer
 from ignite_trackers.windows.observations import Observations
 from ignite_trackers.windows.parser import REDUCTIONS
@@ -89,7 +90,27 @@ def _observe(section: str, key: str, value: Any, weight: Any, reduction: str) ->
         except Exception as error:
             context.errors.report_value(key, error if isinstance(error, (TypeError, ValueError)) else describe(error))
             return
+        if (section, key) not in context.recorded or (section, key) in observations.first_places:
+            _check_closure(context, observations.first_places, section, key)
         context.recorded.add((section, key))
+
+
+def _check_closure(context: EngineContext, places: dict[Any, list[int]], section: str, key: str) -> None:
+    """In a key's first step, notice whether an optimizer calls its closure again, as L-BFGS and SAM do."""
+    lines: list[int] = []
+    place: list[int] = []
+    for frame, line in traceback.walk_stack(None):
+        if frame.f_code.co_name == "step":
+            lines.append(line)
+        elif frame.f_globals.get("__name__") == "torch.optim.optimizer":  # It wraps each optimizer's `step`.
+            place = lines[:]
+    if places.setdefault((section, key), place) != place:
+        context.errors.report(
+            "closure",
+            f"The optimizer runs its closure several times in a step, and {key!r} is recorded each time. So its curve "
+            "is the mean over all those trial weights, and differs from the loss that `optimizer.step` returns. To "
+            "log that loss and its parts, record them only in the closure's first call of each step.",
+        )
 
 
 def _is_replay() -> bool:

@@ -44,7 +44,7 @@ class Subscription:
         windows: those that have closed since its last write.
         notes, findings: what monitors have said since. Our own loggers get their findings at once instead.
         on_iterations: whether the handler is attached to an iteration event, whatever else it is attached to.
-        metrics_written, last_iteration: `state.metrics` and the iteration at its last write.
+        last_iteration: the engine's at its last write.
     """
 
     def __init__(self, handler: "weakref.ref[Subscriber]", tag: str, sink: Sink) -> None:
@@ -61,7 +61,6 @@ class Subscription:
     def begin_run(self) -> None:
         self.windows: list[Window] = []
         self.on_iterations = False
-        self.metrics_written: dict[Any, Any] = {}
         self.last_iteration: int | None = None
 
     def add(self, window: Window) -> None:
@@ -108,7 +107,7 @@ class Subscriptions:
             subscription.begin_run()
             if engine.state.iteration < subscription.steps.last_iteration:
                 subscription.steps = RisingSteps()
-        for event, handler, args in attached_handlers(engine):
+        for event, handler, args in list(attached_handlers(engine)):
             if isinstance(handler, Subscriber) and args:
                 handler.subscribe(engine, args[0], event)
 

@@ -13,10 +13,12 @@ from ignite_trackers.core.keys import Patterns, as_class_names, as_patterns
 from ignite_trackers.engine import running
 from ignite_trackers.engine.attachment import Event, counts_iterations
 from ignite_trackers.engine.context import EngineContext, context_of
+from ignite_trackers.engine.fresh_metrics import has_ignite_metrics, without_stale_scores
 from ignite_trackers.engine.monitor_hooks import call_each
 from ignite_trackers.engine.optimizers import LearningRates, as_optimizers
 from ignite_trackers.engine.reducer import FOR_MONITORS, Reducer, reducer_of
 from ignite_trackers.engine.subscriptions import RisingSteps, Subscriber, Subscription
+from ignite_trackers.handlers.metrics_watch import MetricsWatch
 from ignite_trackers.handlers.record_jobs import CurrentValues, Derived, add_monitor_values, record_jobs
 from ignite_trackers.handlers.state import (
     StepTransform,
@@ -105,6 +107,7 @@ class MetricLoggingHandler(Subscriber):
         if sink is None:
             return
         reducer = reducer_of(context)
+        self.watch_metrics(engine, sink, event_name)
         if reducer is None and engine.last_event_name is not Events.COMPLETED:
             running.ensure_run(engine)  # A stock logger doesn't tell its handlers when a run begins.
         subscription = context.subscriptions.of(self, sink, event_name) if context.subscriptions else None
@@ -122,7 +125,22 @@ class MetricLoggingHandler(Subscriber):
         """None if the engine has no reducer that has seen a run, or if the logger is none that we can write to."""
         context = context_of(engine)
         sink = sink_of(logger, context)
+        if sink:
+            self.watch_metrics(engine, sink, event)
         return context.subscriptions.of(self, sink, event) if sink and context.subscriptions else None
+
+    def watch_metrics(self, engine: Engine, sink: Sink, event: Event) -> "MetricsWatch | None":
+        """If it writes by iteration, have what Ignite computes between its writes written at its own step."""
+        if not self.log_metrics or not counts_iterations(event):
+            return None
+        return MetricsWatch.of(engine, self, sink) or MetricsWatch(engine, self, sink, self._write_metrics)
+
+    def _write_metrics(self, engine: Engine, sink: Sink, metrics: Mapping[Any, Any]) -> None:
+        step = step_for(engine, Events.ITERATION_COMPLETED, self.global_step_transform, sink.errors)
+        pending = self._new_record(sink, step)
+        pending.add(f"metrics-{self.tag}/", state_metrics(engine, metrics, self._metric_names))
+        if pending:
+            sink.submit(pending)
 
     def write_rest(self, engine: Engine, logger: Any, event: Event) -> None:
         """For our loggers: write the windows and notes since the last `event`, without waiting for the next."""
@@ -154,7 +172,7 @@ class MetricLoggingHandler(Subscriber):
     def record_of_state(self, engine: Engine, step: int, errors: ErrorReporter) -> PendingRecord:
         """With only what it would log of `state.metrics`."""
         pending = PendingRecord(step, errors, self.tag, self._exclude, self._class_names)
-        pending.add(f"metrics-{self.tag}/", state_metrics(engine, engine.state.metrics, self._metric_names))
+        pending.add(f"metrics-{self.tag}/", state_metrics(engine, without_stale_scores(engine), self._metric_names))
         pending.seal()
         return pending
 
@@ -164,7 +182,7 @@ class MetricLoggingHandler(Subscriber):
         """Without a reducer, or with the hidden one, whose window for monitors and recorded values ends here."""
         context = context_of(engine)
         pending = self._new_record(sink, step_for(engine, event, self.global_step_transform, sink.errors))
-        self._add_current(pending, engine, is_reduced=False)
+        self._add_current(pending, engine, sink, is_reduced=False)
         if reducer and subscription:
             reducer.close_window(engine)
             if subscription.windows:
@@ -199,10 +217,9 @@ class MetricLoggingHandler(Subscriber):
         current = pending if has_values and pending.record.step == step else self._new_record(sink, step)
         if has_values or not is_on_iteration:
             if subscription.on_iterations and (not has_values or state.iteration == subscription.last_iteration):
-                self._add_new_metrics(current, engine, subscription.metrics_written)
+                self._add_state_metrics(current, engine, sink)  # All else would be a repeat.
             elif with_current:
-                self._add_current(current, engine, is_reduced=True)
-            subscription.metrics_written = dict(state.metrics)
+                self._add_current(current, engine, sink, is_reduced=True)
             subscription.last_iteration = state.iteration
         if windows:
             if state.iteration < subscription.steps.last_iteration:  # Training has gone back.
@@ -248,7 +265,7 @@ class MetricLoggingHandler(Subscriber):
     def _new_record(self, sink: Sink, step: int) -> PendingRecord:
         return PendingRecord(step, sink.errors, self.tag, self._exclude, self._class_names)
 
-    def _add_current(self, pending: PendingRecord, engine: Engine, is_reduced: bool) -> None:
+    def _add_current(self, pending: PendingRecord, engine: Engine, sink: Sink, is_reduced: bool) -> None:
         """What this process has right now. If the step's scalars are reduced, they come with the window instead."""
         tag = self.tag
         context = context_of(engine)
@@ -265,11 +282,9 @@ class MetricLoggingHandler(Subscriber):
                         f"{key!r} is this rank's last value and no mean: the reducer takes only single numbers, "
                         "and calls no function. Return the number itself.",
                     )
-        if self.log_metrics:
-            if engine.state.metrics or self._metric_names:
-                self._add_state_metrics(pending, engine, engine.state.metrics)
-            if METRICS in groups:
-                pending.add(f"metrics-{tag}/", groups[METRICS], skip_scalars=is_reduced)
+        self._add_state_metrics(pending, engine, sink)
+        if self.log_metrics and METRICS in groups:
+            pending.add(f"metrics-{tag}/", groups[METRICS], skip_scalars=is_reduced)
         if self.log_timings:
             if own_times := state_times(engine, only_epoch=is_reduced):
                 pending.add(f"timing-{tag}/", own_times)
@@ -278,24 +293,23 @@ class MetricLoggingHandler(Subscriber):
         if self.optimizer is not None:
             pending.add(f"lr-{tag}/", self._rates.values())
 
-    def _add_new_metrics(self, pending: PendingRecord, engine: Engine, written: Mapping[Any, Any]) -> None:
-        """At the end of an epoch or a run, all but the metrics that Ignite has just computed would be repeats."""
-        if self.log_metrics:
-            new = {key: value for key, value in engine.state.metrics.items() if written.get(key) is not value}
-            self._add_state_metrics(pending, engine, new)
-
-    def _add_state_metrics(self, pending: PendingRecord, engine: Engine, metrics: Mapping[Any, Any]) -> None:
+    def _add_state_metrics(self, pending: PendingRecord, engine: Engine, sink: Sink) -> None:
         names = self._metric_names
+        if not self.log_metrics:
+            return
         # A metric of the whole epoch is absent until the first has ended.
         if names and (engine.state.epoch > 1 or engine.last_event_name in (Events.EPOCH_COMPLETED, Events.COMPLETED)):
             check_metric_names(names, engine, self.tag, pending.errors)
-        pending.add(f"metrics-{self.tag}/", state_metrics(engine, metrics, names))
+        watch = MetricsWatch.of(engine, self, sink)
+        due = watch.fresh.for_a_write(engine) if watch else without_stale_scores(engine)
+        pending.add(f"metrics-{self.tag}/", state_metrics(engine, due, names))
 
     def _check_for_loss(self, engine: Engine, groups: Mapping[Any, Any], errors: ErrorReporter) -> None:
         """A trainer from which no number can be had is most likely a mistake."""
         self.expects_loss = False
         has_section = isinstance(engine.state.output, Mapping) and not SECTIONS.keys().isdisjoint(engine.state.output)
-        is_known = has_section or self.output_transform or engine.state.metrics or context_of(engine).recorded
+        has_metrics = engine.state.metrics or has_ignite_metrics(engine)
+        is_known = has_section or self.output_transform or has_metrics or context_of(engine).recorded
         if not is_known and not any(groups.values()):
             errors.report(
                 ("no loss", self.tag),

@@ -22,6 +22,7 @@ from ignite_trackers.handlers.loggers.follower import Confidence
 from ignite_trackers.handlers.loggers.logger import TrackerLogger, attachments_of
 from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
 from ignite_trackers.handlers.record_jobs import Derived
+from ignite_trackers.handlers.several_sets import warn_of_several_sets
 from ignite_trackers.handlers.state import StepTransform, step_for
 from ignite_trackers.handlers.visualization import VisualizationHandler, Visualizer
 from ignite_trackers.monitors.base import Monitor
@@ -198,6 +199,8 @@ def setup_tracking(
         attachments.keep(monitor.attach(trainer))
     for tag, evaluator in list(engines.items())[1:]:
         _attach_evaluator(logger, evaluator, reducer_options[tag], handlers[tag])
+        if rank == global_rank():
+            attachments.keep(warn_of_several_sets(evaluator, tag, trainer))
         attachments.cover_other_ranks(evaluator, handlers[tag][0], rank, lambda: trainers_step(trainer, None))
         for monitor in monitors:
             if (watching := monitor.on_evaluator(trainer, tag, evaluator)) is not None:

@@ -64,6 +64,8 @@ class SmoothedValue:
             raise TypeError(f"a meter takes single numbers, not a {type(value if scalar is None else n).__name__}")
         if isinstance(weight, torch.Tensor):
             weight = _copy_as_row(weight)[0]
+        elif not weight:  # The mean of no samples is often NaN, and says nothing.
+            return
         if isinstance(scalar, torch.Tensor):
             self._window.add(_LAYOUT.part((0,), scalar.device), _copy_as_row(scalar), weight, 0)
             self._latest.append(HostCopy(scalar))

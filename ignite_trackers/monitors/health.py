@@ -160,13 +160,14 @@ class HealthMonitor(SingleMonitor):
         curves: defaultdict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
         short = set()
         for layout, numbers, weight, iteration in rows:
+            if not weight:  # A batch with nothing to score.
+                continue
             if not math.isfinite(sum(numbers)):
                 found += self._nonfinite_in(layout, numbers, iteration)
             if losses := _losses_in(layout):
-                if not isinstance(weight, torch.Tensor):
-                    if 3 * weight < self._last_weight:
-                        short.add(iteration)
-                    self._last_weight = weight
+                if 3 * weight < self._last_weight:
+                    short.add(iteration)
+                self._last_weight = weight
                 for column, name in losses:
                     steps, values = curves[name]
                     steps.append(iteration)

@@ -32,6 +32,7 @@ class Observations:
     def __init__(self) -> None:
         self.rows: list[Row] = []
         self.vectors: list[Vector] = []
+        self.first_places: dict[Any, list[int]] = {}  # For keys that are new: from where in an optimizer they came.
         self._next_row: dict[tuple[MetricKey, str], int] = {}
 
     def add(self, group: MetricKey, name: str, value: Any, weight: Any) -> None:

@@ -1,8 +1,13 @@
 """Finds the losses, metrics and timings in what a step returned, and touches nothing else there."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+import torch
+
+from ignite_trackers.core.device import widest_float
 from ignite_trackers.core.errors import SEE_THE_TRACEBACK, ErrorReporter, describe
 from ignite_trackers.core.flatten import PLAIN_TENSORS, as_scalar
 from ignite_trackers.core.shapes import named_values
@@ -16,6 +21,7 @@ METRICS = MetricKey("metrics")
 TIMING = MetricKey("timing")
 SECTIONS = {"loss_dict": LOSS, "metrics_dict": METRICS, "timings_dict": TIMING}
 _SECTION_ITEMS = tuple(SECTIONS.items())
+_GOES_WITH_A_LOSS = re.compile(r"mask|weights?$|scale|ind(ex|ices)", re.IGNORECASE)
 
 
 def find_groups(
@@ -89,9 +95,24 @@ def _scalar_entries(output: Mapping[Any, Any], batch_keys: set[Any]) -> dict[Any
             continue
         if _is_scalar(value):
             scalars[key] = value
+        elif _names_a_loss(key) and (mean := _mean_of_losses(key, value)) is not None:
+            scalars[key] = mean
         elif getattr(value, "shape", ()):
             batch_keys.add(key)
     return scalars
+
+
+def _mean_of_losses(key: str, value: Any) -> Any:
+    """Of a loss for each sample, or for each device as `DataParallel` gives it. None for all else."""
+    if _GOES_WITH_A_LOSS.search(key):
+        return None
+    if type(value) in PLAIN_TENSORS and value.is_floating_point() and value.layout == torch.strided and value.numel():
+        return value.detach().mean(dtype=widest_float(value.device))
+    if type(value) is np.ndarray and value.dtype.kind == "f" and value.size:
+        return float(value.mean(dtype=float))
+    if type(value) in (list, tuple) and value and all(map(_is_scalar, value)):
+        return sum(map(as_scalar, value)) / len(value)  # type: ignore[arg-type]
+    return None
 
 
 def _is_scalar(value: Any) -> bool:

@@ -122,15 +122,19 @@ def stats_of_rows(keys: tuple[MetricKey, ...], rows: Any, weights: Any, iteratio
     at = iterations[:, None]
     is_weighted, is_rate, ones = to_device_of(rows, _masks(keys))
     weight = xp.where(is_weighted > 0, weights[:, None], ones)
+    # A mean of no samples, as of a batch with no token to score, counts for nothing, even if it is NaN.
+    counts = weight != 0
+    values = xp.where(counts, rows, 0)
     with np.errstate(all="ignore"):
-        total = xp.where(is_rate > 0, 1 / rows, rows * weight).sum(0)  # A rate is averaged as the time it stands for.
-    sums = [total, weight.sum(0), ones * len(rows)]
-    highest = xp.amax(rows, 0)
-    highest_at = xp.amin(xp.where(rows == highest, at, math.inf), 0)
-    extremes = [xp.amin(rows, 0), highest, highest_at]
-    last = [rows[-1], ones * at[-1]]
-    bad_at = xp.amin(xp.where(xp.isfinite(rows), math.inf, at), 0)
-    prior = xp.amax(xp.where(at < highest_at, rows, -math.inf), 0)
+        total = xp.where(is_rate > 0, 1 / rows, values * weight).sum(0)  # A rate is averaged as the time it stands for.
+    sums = [total, weight.sum(0), ones * counts.sum(0)]
+    counted = xp.where(counts, rows, -math.inf)
+    highest = xp.amax(counted, 0)
+    highest_at = xp.amin(xp.where(counts & (rows == highest), at, math.inf), 0)
+    extremes = [xp.amin(xp.where(counts, rows, math.inf), 0), highest, highest_at]
+    last = [values[-1], ones * at[-1]]
+    bad_at = xp.amin(xp.where(xp.isfinite(values), math.inf, at), 0)
+    prior = xp.amax(xp.where(at < highest_at, counted, -math.inf), 0)
     return MetricStats(keys, xp.concatenate([*sums, *extremes, *last, bad_at, prior]).reshape(FIELDS, -1))
 
 

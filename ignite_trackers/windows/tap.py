@@ -45,9 +45,11 @@ class RowTap:
         self._next_copy = time.monotonic() + _SECONDS_BETWEEN_COPIES
         alike: dict[Any, list[Row]] = {}
         for row in rows:
-            alike.setdefault((row[0], row[1].dtype), []).append(row)
+            alike.setdefault((row[0], getattr(row[1], "dtype", None)), []).append(row)
         if alike:
-            stacked = [torch.stack([row[1] for row in group]) for group in alike.values()]
+            stacked = [torch.stack([row[1] for row in group]) for (_, dtype), group in alike.items() if dtype]
+            weights = [row[2] for group in alike.values() for row in group if isinstance(row[2], torch.Tensor)]
+            stacked += [torch.stack([weight.to(weights[0].device) for weight in weights])] if weights else []
             self._copies.append(_Copy([row for group in alike.values() for row in group], HostCopies(stacked)))
 
     def take(self, up_to: float = math.inf, waits: bool = False) -> Iterator[Row]:
@@ -55,7 +57,14 @@ class RowTap:
         while self.on_host and self.on_host[0][3] <= up_to:
             yield self.on_host.popleft()
         while self._copies and (waits or self._copies[0].numbers.ready()):
-            rows, copies = self._copies.popleft()
-            numbers = [each for array in copies.read() for each in array.tolist()]
-            copied = [(row[0], each, row[2], row[3]) for row, each in zip(rows, numbers, strict=True)]
-            yield from sorted(copied, key=lambda row: row[3])
+            yield from sorted(_on_the_host(*self._copies.popleft()), key=lambda row: row[3])
+
+
+def _on_the_host(rows: list[Row], copies: HostCopies) -> Iterator[Row]:
+    """The copies hold the rows' numbers that were on a device, and then the weights that were."""
+    copied = [each for array in copies.read() for each in array.tolist()]
+    numbers = iter(copied)
+    weights = iter(copied[sum(type(row[1]) is not list for row in rows) :])
+    for layout, own, weight, iteration in rows:
+        weight = next(weights) if isinstance(weight, torch.Tensor) else weight
+        yield layout, own if type(own) is list else next(numbers), weight, iteration

@@ -70,6 +70,7 @@ def loop_over(engine, rng, body, held):
             return
 
 
+@pytest.mark.filterwarnings("ignore:.*more than one data set")
 @pytest.mark.parametrize("seed", range(150))
 def test_what_is_logged_is_what_the_bodies_did(tmp_path, seed):
     rng, held, memory = random.Random(seed), [], MemoryTracker()

@@ -10,12 +10,13 @@ import subprocess
 import sys
 import time
 
+import optuna
 import pytest
 import torch
 import torch.distributed as dist
 from ignite.engine import Engine, Events
 
-from ignite_trackers import BaseTracker, TrackerLogger, read_run, setup_tracking
+from ignite_trackers import AlertTracker, BaseTracker, TrackerLogger, read_run, setup_tracking
 from ignite_trackers.cli import main
 from ignite_trackers.core.threads import wait_until
 from ignite_trackers.storage.layout import STATUS
@@ -217,3 +218,41 @@ def test_the_first_error_counts_and_not_the_one_that_it_causes_on_the_writer(fol
     codes, (first, _) = launch_ranks(fails_on_rank_1, 2, folder)
     assert (codes, first.value) == ([0, 3], ("failed", "ZeroDivisionError at step 5 on rank 1: division by zero"))
     assert [(finding["kind"], finding["rank"]) for finding in read_run(folder).findings] == [("failed", 1)]
+
+
+@pytest.mark.parametrize("closes_in", ["with", "finally"])
+def test_a_trial_that_optuna_prunes_is_no_failure(tmp_path, capsys, closes_in):
+    alerts, outcome = [], Outcome()
+
+    def objective(trial):
+        trainer, evaluator = echo(), echo()
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run([trainer.state.epoch]))
+
+        @evaluator.on(Events.COMPLETED)
+        def prune():
+            trial.report(evaluator.state.output, trainer.state.epoch)
+            if trial.should_prune():
+                raise optuna.TrialPruned
+
+        trackers = ["jsonl", "console", outcome, AlertTracker(alerts.append)]
+        logger = setup_tracking(tmp_path, trainer, None, evaluator, trackers=trackers)
+        with logger if closes_in == "with" else contextlib.closing(logger):
+            trainer.run([1] * 3, max_epochs=5)
+
+    study = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=1.5))
+    study.optimize(objective, n_trials=1)
+    run = read_run(tmp_path)
+    assert study.trials[0].state == optuna.trial.TrialState.PRUNED
+    assert (run.status, run.error, run.findings, alerts, outcome.told[0]) == ("pruned", None, [], [], "pruned")
+    assert run.scalars("loss-val/loss") == [(3, 1), (6, 2)]  # With the score for which it was pruned.
+    assert "Pruned at step 6" in capsys.readouterr().out
+
+
+def test_a_trial_that_ends_as_under_ray_tune_is_pruned(folder):
+    module = {"__name__": "ray.train._internal.session"}
+    exec("def report(): raise SystemExit(0)", module)
+    trainer = echo()
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, module["report"])
+    with pytest.raises(SystemExit), setup_tracking(folder, trainer, trackers="jsonl"):
+        trainer.run([1], max_epochs=2)
+    assert read_run(folder).status == "pruned"

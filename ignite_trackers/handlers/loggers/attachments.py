@@ -30,6 +30,7 @@ from ignite_trackers.engine.reducer import Reducer, reducer_of, remove_hidden_re
 from ignite_trackers.engine.step_engine import StepEngine, step_counted_as_done
 from ignite_trackers.handlers.loggers.follower import Confidence, TrainerFollower
 from ignite_trackers.handlers.metric_logging import MetricLoggingHandler
+from ignite_trackers.handlers.metrics_watch import MetricsWatch
 from ignite_trackers.handlers.other_ranks import OfferedRuns, offer_runs
 from ignite_trackers.handlers.record_jobs import Derived
 from ignite_trackers.handlers.visualization import VisualizationHandler
@@ -41,9 +42,7 @@ _SECONDS_FOR_A_HANDLER_IN_BACKGROUND = 0.2  # One that takes longer is most like
 _of_all_loggers: "weakref.WeakSet[LoggerAttachments]" = weakref.WeakSet()
 
 
-class _RepeatingHandler(NamedTuple):
-    """A handler that writes again and again during a run, and so may be left with a last window at its end."""
-
+class _Attached(NamedTuple):
     engine: Engine
     handler: MetricLoggingHandler
     event: Any
@@ -59,7 +58,8 @@ class LoggerAttachments:
         self._attachments: list[Attachment] = []
         self._offered: list[OfferedRuns] = []
         self._engines: dict[Engine, bool] = {}  # For each, whether it was in a loop when this logger came.
-        self._repeating: list[_RepeatingHandler] = []
+        self._repeating: list[_Attached] = []  # Those that write during a run may be left with its last window.
+        self._at_the_end: list[_Attached] = []
         self._detached: dict[str, Reducer] = {}
         self._saved_windows: dict[str, Any] = {}
         self._saved_monitors: dict[str, Any] = {}
@@ -100,9 +100,15 @@ class LoggerAttachments:
             attachment.on(RUN_ENDS, running.end_run, Order.REDUCE)
             attachment.on_remove(lambda: _stop_recording(attachment.engine()))
             self.derived += filter(None, [handler.derived])
+            for watch in filter(None, [handler.watch_metrics(engine, self._writer, event) for event in events]):
+                attachment.on_remove(watch.attachment.remove)
+        if isinstance(handler, MetricLoggingHandler) and events == [Events.COMPLETED]:
+            closing = _Attached(engine, handler, Events.COMPLETED)
+            self._at_the_end.append(closing)
+            attachment.on_remove(lambda: self._at_the_end.remove(closing))
         repeats = [event for event in events if counts_iterations(event) or event == Events.EPOCH_COMPLETED]
         if isinstance(handler, MetricLoggingHandler) and repeats:
-            repeating = _RepeatingHandler(engine, handler, repeats[0])
+            repeating = _Attached(engine, handler, repeats[0])
             self._repeating.append(repeating)
             attachment.on_remove(lambda: self._repeating.remove(repeating))
             attachment.on(RUN_ENDS, lambda _: self._write_rest(repeating), Order.LAST_WRITE)
@@ -190,7 +196,9 @@ class LoggerAttachments:
         for context in self.contexts():
             context.finish_handing_over()
         for repeating in list(self._repeating):
-            engine, _, event = repeating
+            engine, handler, event = repeating
+            if watch := MetricsWatch.of(engine, handler, self._writer):
+                watch.write_so_far(engine)
             if counts_iterations(event) and engine.last_event_name == event and _passes_now(event, engine):
                 self._write_rest(repeating)
 
@@ -212,6 +220,10 @@ class LoggerAttachments:
     def write_open_windows(self) -> None:
         """After an error or Ctrl-C, no event says that the run has ended."""
         self.write_closed_windows()
+        for attached in list(self._at_the_end):
+            # A handler before ours may have raised, as a tuner's does to prune the trial for this very score.
+            if attached.engine.last_event_name == Events.COMPLETED:
+                self._write_rest(attached)
         self._writer.end_run()
         for repeating in list(self._repeating):
             if reducer := reducer_of(context_of(repeating.engine)):
@@ -239,7 +251,7 @@ class LoggerAttachments:
                     held.callback(context.lock.release)
             yield
 
-    def _write_rest(self, repeating: _RepeatingHandler) -> None:
+    def _write_rest(self, repeating: _Attached) -> None:
         engine, handler, event = repeating
         if engine.has_event_handler(handler, event):  # The user may have taken it off the engine.
             handler.write_rest(engine, self._logger, event)

@@ -67,6 +67,20 @@ def values(record: Record) -> list[Cell]:
     return [*cells, Cell("", "(partial: a rank is missing)")] if record.partial else cells
 
 
+def on_the_bar(earlier: list[Cell], new: list[Cell]) -> list[Cell]:
+    """An epoch's metrics come in a record of their own. They stay on the bar, and take nothing else off it."""
+
+    def is_a_metric(cell: Cell) -> bool:
+        return cell.name.startswith("scalar metrics-")
+
+    others = [cell for cell in (earlier if all(map(is_a_metric, new)) else new) if not is_a_metric(cell)]
+    metrics = {cell.name: cell for cell in filter(is_a_metric, (*earlier, *new))}
+    # A narrow terminal has no room for the end of the line, so the times go last.
+    return sorted(
+        [*others, *metrics.values()], key=lambda cell: (cell.name in TIMES, not cell.name.startswith("scalar "))
+    )
+
+
 def _scalar(key: str, label: str, value: float) -> Cell:
     return _labelled(label, number(value))._replace(name=f"scalar {key}")
 

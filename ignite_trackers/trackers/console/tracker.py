@@ -72,8 +72,7 @@ class ConsoleTracker(BaseTracker):
         elif record.scalars and progress is None:  # A plain loop may log some of its curves by epoch.
             self._step = max(record.step, self._step or 0)
         if progress and is_training and self.wants_progress():
-            # A narrow terminal has no room for the end of the line, so the times go last.
-            self._latest = sorted(values, key=lambda cell: cell.name in cells.TIMES)
+            self._latest = cells.on_the_bar(self._latest, values)
             self.show_progress(progress)
         elif progress and is_training:
             self._print_values(record, [*cells.position(record, True), *values, *cells.pace(progress, values)])
