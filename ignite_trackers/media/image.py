@@ -48,7 +48,8 @@ class Image(Picture):
 
     Args:
         data: a tensor, an array or a PIL image, or a list of them. Floats run from 0 to 1 and integers from 0 to
-            255, or over all 16 bits if they are of that size and exceed 255. Values outside are clipped.
+            255, or over all 16 bits if they are of that size and exceed 255. Values outside are clipped. PIL's modes
+            "I;16" and "F" count as such arrays, and "I" as 16 bits if its values fit.
         caption: shown with the picture.
         layout: the order of the axes, such as "HWC" or "NHW". By default it is read from the shape, and channels
             come first if both readings fit, as for (3, 8, 3).

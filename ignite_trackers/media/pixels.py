@@ -1,6 +1,7 @@
 """Turns arrays in any layout and dtype into 8-bit pixels, for pictures and video alike."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,35 @@ from ignite_trackers.core.device import Array, HostCopy, real_array
 from ignite_trackers.core.libraries import import_pillow, is_instance
 
 CHANNEL_COUNTS = (1, 3, 4)
+_DEEP_MODES = ("I", "F")
 _GRID_GAP = 2
 _MOST_CLASSES = 40  # A picture whose values stay below this, but for a label 255 to ignore, is too dark to be one.
 
 
 def is_pil_image(value: object) -> bool:
     return is_instance(value, "PIL.Image", "Image")
+
+
+def _arrays_of(pictures: Sequence[Any]) -> list[Array]:
+    """Each as (H, W, C). Pillow would clip those with more than 8 bits, so their numbers count as an array's do."""
+    deep = [_numbers_of(picture) for picture in pictures if picture.mode.startswith(_DEEP_MODES)]
+    if len(deep) == len(pictures) and len({array.dtype for array in deep}) == 1:
+        return [array[..., None] for array in deep]
+    import PIL.Image
+
+    mode = "RGBA" if any(picture.has_transparency_data for picture in pictures) else "RGB"
+    shallow = [
+        PIL.Image.fromarray(to_bytes(_numbers_of(picture), None)) if picture.mode.startswith(_DEEP_MODES) else picture
+        for picture in pictures
+    ]
+    return [np.asarray(picture.convert(mode)) for picture in shallow]
+
+
+def _numbers_of(picture: Any) -> Array:
+    """Pillow also opens 16-bit files in its 32-bit mode."""
+    array = np.asarray(picture)
+    fits_16_bits = array.dtype.kind in "iu" and np.array_equal(array, array.astype(np.uint16))
+    return array.astype(np.uint16) if fits_16_bits else array
 
 
 def _guess_layout(shape: tuple[int, ...], outer: str) -> str:
@@ -35,11 +59,9 @@ class Pixels:
 
     def __init__(self, data: Any, layout: str | None, value_range: tuple[float, float] | None, outer: str) -> None:
         several = isinstance(data, (list, tuple)) and data and is_pil_image(data[0])
-        if several or is_pil_image(data):
-            pictures = data if several else [data]
-            mode = "RGBA" if any(picture.has_transparency_data for picture in pictures) else "RGB"
-            is_deep = all(picture.mode.startswith("I;16") for picture in pictures)  # Pillow would clip these.
-            data = [np.asarray(each)[..., None] if is_deep else np.asarray(each.convert(mode)) for each in pictures]
+        self._is_from_pillow = several or is_pil_image(data)
+        if self._is_from_pillow:
+            data = _arrays_of(data if several else [data])
             layout = outer[-1] + "HWC"
         array = real_array(data)
         shape = tuple(array.shape)
@@ -65,10 +87,13 @@ class Pixels:
         self.nbytes = self._copy.nbytes
 
     def doubt(self) -> str | None:
-        """Why integers that came without a `value_range` may not look as the user expects."""
+        """Why pixels that came without a `value_range` may not look as the user expects."""
         pixels = self._copy.read()
-        if self._range is not None or pixels.dtype.kind not in "iu":
+        if self._range is not None:
             return None
+        if pixels.dtype.kind not in "iu":  # Pillow's own conversion to floats leaves them between 0 and 255.
+            is_white = self._is_from_pillow and (pixels >= 2).any()
+            return "its floats go well over 1, which is white. Give their value_range=." if is_white else None
         highest = int(pixels.max())
         if highest > 255 and pixels.dtype.itemsize > 2:
             return f"its values reach {highest:,}, and all from 255 up are white. Give their value_range=."

@@ -8,7 +8,7 @@ import PIL.ImageOps
 import pytest
 import torch
 
-from ignite_trackers import Figure, Image
+from ignite_trackers import Figure, Image, TrackerLogger, TrackerWarning
 from ignite_trackers.media.fonts import font_for
 from ignite_trackers.media.heat_map import HeatMap
 from tests.support.events import decode
@@ -123,3 +123,25 @@ def test_a_heat_map_titles_its_axes():
         top = 0 if word == "true" else turned.height - 26
         ink = PIL.ImageOps.invert(turned.crop((0, top, turned.width, top + 26)))
         assert ink.crop(ink.getbbox()).size == pytest.approx(font.getmask(word).size, abs=5)
+
+
+DEEP = np.array([[0, 256, 32896, 65535]], np.uint16)
+
+
+def deep_picture(mode):
+    dtype = {"I;16B": ">u2", "I": "=i4", "F": "=f4", "I;16N": "=u2"}.get(mode, "<u2")
+    return PIL.Image.frombytes(mode, (4, 1), (DEEP / 65535 if mode == "F" else DEEP).astype(dtype).tobytes())
+
+
+@pytest.mark.parametrize("mode", ["I;16", "I;16L", "I;16B", "I;16N", "I", "F"])
+def test_a_deep_picture_is_scaled_as_an_array_is(mode):
+    picture = deep_picture(mode)
+    assert shown(Image(picture)).tolist() == shown(Image(DEEP)).tolist() == [[0, 1, 128, 255]]
+    assert shown(Image(picture, value_range=(0, 2 if mode == "F" else 131070))).tolist() == [[0, 0, 64, 128]]
+    assert shown(Image([picture, PIL.Image.new("RGB", (4, 1))]))[0, :4, 0].tolist() == [0, 1, 128, 255]
+
+
+@pytest.mark.parametrize("pixels", [np.float32([[0, 200]]), np.int32([[0, 100_000]])])
+def test_a_deep_picture_that_would_be_white_gets_a_warning(tmp_path, pixels):
+    with pytest.warns(TrackerWarning, match="value_range"), TrackerLogger(tmp_path, ["jsonl"]) as logger:
+        logger.log({"picture": PIL.Image.fromarray(pixels)}, 1)
