@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
+from ignite_trackers.core.errors import as_shown
 from ignite_trackers.core.failures import failure_message
 from ignite_trackers.core.formatting import encode_float, number, printable, shortened
 from ignite_trackers.core.keys import sounds_like_evaluation, sounds_like_training_loss
@@ -48,8 +49,9 @@ def list_as_text(runs: Sequence[RunData], patterns: Sequence[str]) -> str:
     rows = []
     for run, name in run_names(runs).items():
         values = [number(run.last_values[key]) if run.has(key) else "" for key in keys]
-        rows.append([name, run.status, _progress(run), _age_as_text(run), *values])
-    return table(["run", "status", "step", "age", *keys], rows)
+        rows.append([name, run.status + " (!)" * bool(run.damage), _progress(run), _age_as_text(run), *values])
+    damage = [f"(!) {sentence}" for run in runs for sentence in run.damage]
+    return table(["run", "status", "step", "age", *keys], rows) + _below(damage)
 
 
 def list_as_json(runs: Sequence[RunData]) -> str:
@@ -61,6 +63,7 @@ def list_as_json(runs: Sequence[RunData]) -> str:
             "step": run.step_reached,
             "total": run.last_launch.get("total"),
             "age": _age(run),
+            "damage": run.damage,
             "values": {key: encode_float(run.last_values[key]) for key in chosen_keys(run.last_values)},
         }
         for run, name in run_names(runs).items()
@@ -74,7 +77,7 @@ def watch(locations: Sequence[str], patterns: Sequence[str], seconds: float, onc
     shown = None
     while True:
         try:
-            runs, _ = read_each(locations, lambda location: RunData(reader_of(location).read()))
+            runs, skipped = read_each(locations, lambda location: RunData(reader_of(location).read()))
         except FileNotFoundError as error:
             if once:
                 raise
@@ -82,8 +85,13 @@ def watch(locations: Sequence[str], patterns: Sequence[str], seconds: float, onc
             text = printable(f"Waiting for a run. {error}")
         else:
             text = _view(runs[0], patterns) if len(runs) == 1 else list_as_text(runs, patterns)
+            if sys.stdout.isatty() and not once:  # The warnings are cleared off the screen.
+                text += _below([f"A folder was skipped. {why}" for why in skipped])
         state = repr(
-            [(run.status, run.step_reached, run.last_step, run.last_values, run.stored_findings) for run in runs]
+            [
+                (run.status, run.step_reached, run.last_step, run.last_values, run.stored_findings, run.damage)
+                for run in runs
+            ]
         )
         if sys.stdout.isatty() and not once:
             show(_CLEAR_SCREEN + text)
@@ -114,10 +122,14 @@ def _view(run: RunData, patterns: Sequence[str]) -> str:
     if run.status == "failed":
         notes.append(f"failed: {failure_message(run.error or {})}")
     rows = [[key, number(run.last_values[key]), _trend(run.curve(key)[1])] for key in keys]
-    width = terminal_width()
-    wrapped = [line for note in notes for line in textwrap.wrap(printable(note), width, subsequent_indent="  ")]
     values = table(["key", "last", "lately"], rows)
-    return "\n".join([shortened(printable(title), width), "", values, *([""] if notes else []), *wrapped])
+    return f"{shortened(printable(title), terminal_width())}\n\n{values}{_below([*notes, *run.damage])}"
+
+
+def _below(notes: Sequence[str]) -> str:
+    """What follows a table."""
+    wrapper = textwrap.TextWrapper(terminal_width(), subsequent_indent="  ", break_on_hyphens=False)
+    return "\n\n" + "\n".join(wrapper.fill(printable(as_shown(note))) for note in notes) if notes else ""
 
 
 def _trend(values: Sequence[float]) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from ignite_trackers.core.errors import announce, warn
+from ignite_trackers.core.errors import announce, describe, warn
 from ignite_trackers.core.formatting import some_of
 from ignite_trackers.runs.event_source import event_files_of
 from ignite_trackers.storage import layout
@@ -42,6 +42,10 @@ def read_each(locations: Iterable[Location], read: Callable[[str], T]) -> tuple[
             found.append(read(location))
         except (OSError, ValueError) as error:
             errors.append(error)
+        except Warning:  # The user's filter asked for an error.
+            raise
+        except Exception as error:  # Files can be damaged in any way.
+            errors.append(ValueError(f"{location} can't be read: {describe(error)}"))
     if not found:
         raise errors[0] if errors else FileNotFoundError("No folder of runs was given.")
     for skipped in errors:
@@ -78,13 +82,15 @@ def find_runs(locations: Iterable[Location]) -> list[str]:
     return [each for each in found if each not in left_out]
 
 
-def _runs_in(folder: Path) -> Iterator[Path]:
-    if _is_run(folder):
+def _runs_in(folder: Path, is_link: bool = False) -> Iterator[Path]:
+    try:
+        if _is_run(folder):
+            yield folder
+        elif not is_link:  # A link may lead in a circle.
+            for child in sorted(_subfolders(folder), key=_by_number):
+                yield from _runs_in(child, child.is_symlink())
+    except OSError:  # Such as another user's folder. Its reader says what is wrong.
         yield folder
-    elif folder.is_dir():
-        for child in sorted(_subfolders(folder), key=_by_number):
-            if not child.is_symlink() or _is_run(child):  # A link may lead in a circle.
-                yield from _runs_in(child)
 
 
 def _is_run(folder: Path) -> bool:

@@ -75,6 +75,7 @@ class EventSource:
         self._plugins: dict[str, str] = {}  # Only a tag's first event has to name its plugin.
         self._files: dict[Path, _File] = {}
         self._tail = tail
+        self._is_whole = tail is None
         self._signs = self._signs_of_our_writer()
 
     def read(self) -> History:
@@ -113,7 +114,7 @@ class EventSource:
                 file.bookmark.offset = path.stat().st_size
 
     def _read_file(self, file: _File, is_overtaken: bool) -> None:
-        from ignite_trackers.trackers.tensorboard.event_file import Event, frames
+        from ignite_trackers.trackers.tensorboard.event_file import DecodeError, Event, frames
 
         history = self._history
         keys = file.keys
@@ -122,18 +123,24 @@ class EventSource:
             content = opened.read()
             end = 0
             for at, end, data in frames(content):  # noqa: B007
-                if data is None:
-                    file.damaged_at.append(file.bookmark.offset + at)
-                # A slice is quicker to go through than the protobuf's own list.
-                elif values := (event := parse(data)).summary.value[:]:
+                try:
+                    if data is None:
+                        raise ValueError("wrong checksum")
+                    # A slice is quicker to go through than the protobuf's own list.
+                    values = (event := parse(data)).summary.value[:]
+                    if not values:
+                        continue
                     if is_overtaken:  # A later file has been read, which may hide these points.
                         raise Rewritten
                     if len(values) == 1 and (number := values[0].simple_value) and (key := keys.get(values[0].tag)):
                         history.add_point(key, event.step, event.wall_time, number)
                     else:
                         history.add(self._line(file, event, values))
+                except (DecodeError, ValueError, TypeError, OverflowError, struct.error):
+                    file.damaged_at.append(file.bookmark.offset + at)
             file.bookmark.offset += end
-            file.is_torn = end < len(content)
+            # One who looks only at the end mostly looks at a file that is being written.
+            file.is_torn = end < len(content) and self._is_whole
 
     def _line(self, file: _File, event: Any, values: list[Any]) -> Line:
         scalars: dict[str, float] = {}

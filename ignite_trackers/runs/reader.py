@@ -1,9 +1,11 @@
 """The one reader of a stored run. It picks the source for the run's format, and keeps it for the next look."""
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from ignite_trackers.core.errors import as_shown, warn
+from ignite_trackers.core.formatting import some_of
 from ignite_trackers.runs.discovery import Location, has_events, what_is_in
 from ignite_trackers.runs.event_source import EventSource
 from ignite_trackers.runs.urls import fetch_run
@@ -11,7 +13,9 @@ from ignite_trackers.storage import layout
 from ignite_trackers.storage.bucket import split_location
 from ignite_trackers.storage.history import History
 from ignite_trackers.storage.jsonl_source import JsonlSource
+from ignite_trackers.storage.manifest import faults_of_manifest
 from ignite_trackers.storage.source import Rewritten, Source, Tail
+from ignite_trackers.storage.status import faults_of_status
 
 
 class RunReader:
@@ -30,6 +34,11 @@ class RunReader:
 
     def read(self) -> History:
         """The next call may change the history that this one gives."""
+        history = self._read_source()
+        history.damage += _damage_of_small_files(history.folder)
+        return history
+
+    def _read_source(self) -> History:
         source = self._source
         self._source = None  # One that fails halfway can't go on.
         if source:
@@ -54,6 +63,18 @@ def read_history(location: Location) -> History:
     for sentence in history.damage:
         warn(sentence)
     return history
+
+
+def _damage_of_small_files(folder: Path) -> Iterator[str]:
+    for name, faults_of in ((layout.MANIFEST, faults_of_manifest), (layout.STATUS, faults_of_status)):
+        try:
+            faults = faults_of(folder)
+        except FileNotFoundError:  # Other loggers write neither.
+            continue
+        except (OSError, ValueError) as error:
+            faults = [str(error)]
+        if faults:
+            yield f"{folder / name} is damaged: {some_of(list(dict.fromkeys(faults)))}. The rest was read."
 
 
 def _source_for(path: Path, tail: Tail | None) -> Source:

@@ -1,5 +1,6 @@
 """Files that stay whole through a full disk, a deleted folder and a kill."""
 
+import contextlib
 import json
 import os
 import re
@@ -7,7 +8,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from ignite_trackers.core.errors import ErrorReporter
 
@@ -120,4 +121,12 @@ class AppendFile:
 
 def write_json(path: Path, content: object) -> None:
     """For people to read."""
-    write_whole(path, json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n")
+    write_whole(path, json.dumps(content, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Content that is no JSON object raises a `ValueError`."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+    raise ValueError("it is no JSON object")

@@ -1,10 +1,11 @@
-"""Parses a stored line, and checks that each field has its type."""
+"""Parses a stored line or a launch's status, and checks that each field has its type."""
 
 import json
-import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
+from ignite_trackers.core.keys import MAX_DEPTH
 from ignite_trackers.storage.run_format import FORMAT, Line
 
 NOT_JSON = "it is no JSON object"
@@ -37,7 +38,7 @@ def _number(value: Any) -> float:
 
 
 def _finite(value: Any) -> float:
-    if type(value) not in (int, float) or not abs(value) < math.inf:
+    if type(value) not in (int, float) or not abs(value) <= sys.float_info.max:
         raise ValueError("a number")
     return float(value)
 
@@ -55,6 +56,23 @@ _text = _of_type(str, "text")
 _flag = _of_type(bool, "true or false")
 _list = _of_type(list, "a list")
 _mapping = _of_type(dict, "an object")
+
+
+def _settings(value: Any) -> Any:
+    """Whatever shows them goes down one call for each level."""
+    level = [_mapping(value)]
+    for _ in range(2 * MAX_DEPTH):
+        items = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+        if not (level := [item for item in items if isinstance(item, (dict, list))]):
+            return value
+    raise ValueError(f"nested {2 * MAX_DEPTH} levels deep at most")
+
+
+def _place(value: Any) -> Any:
+    """A position in training, which is a step or half of one."""
+    if abs(_finite(value)) >= 2**63:
+        raise ValueError("a step")
+    return value
 
 
 def _list_of(check: Check) -> Check:
@@ -96,25 +114,48 @@ _MEDIA = {
 }
 _FINDING = _object({"kind": _text, "message": _text}, {"step": _whole, "key": _text, "rank": _whole})
 _NOTES: dict[str, Check] = {
-    "environment": _object({}, {"command": _text}),
+    "environment": lambda value: _object({}, {"command": _text})(_settings(value)),
     "seconds": lambda value: {name: _checked(name, _finite, seconds) for name, seconds in _mapping(value).items()},
     "findings": _list_of(_FINDING),
     "checked": _list_of(_text),
-    "trial": _object({"name": _text, "config": _mapping}, {}),
+    "trial": _object({"name": _text, "config": _settings}, {}),
     "stacks": _list_of(_object({"rank": _whole, "phase": _text, "line": _text, "stack": _text}, {})),
 }
-_START = _object({"run_id": _text}, {"name": _text, "resume_after": _finite, "replaces": _text})
+_START = _object({"run_id": _text}, {"name": _text, "resume_after": _place, "replaces": _text})
 _OPTIONAL: dict[str, Check] = {
     "time": _finite,
-    "position": _finite,
+    "position": _place,
     "phase": _text,
     "partial": _flag,
     "late": _flag,
-    "config": _mapping,
+    "config": _settings,
     "scalars": _mapping,
     "media": _mapping,
     "notes": _mapping,
 }
+_ERROR = _object({}, {"type": _text, "message": _text, "traceback": _text, "step": _whole, "rank": _whole})
+_LAUNCH: dict[str, Check] = {
+    "time": _finite,
+    "seen": _finite,
+    "host": _text,
+    "pid": _whole,
+    "process": _text,
+    "slurm_job": _text,
+    "step": _whole,
+    "total": _whole,
+    "resumed_after": _place,
+    "only_adds": _flag,
+    "status": _text,
+    "error": lambda value: _ERROR(_settings(value)),
+}
+
+
+def parse_launch(stored: Any, wrong: list[str]) -> dict[str, Any]:
+    """With all fields. One that is missing or wrong is None, and `wrong` gets what is wrong with it."""
+    given = _checked("a launch", _mapping, stored)
+    launch = {name: given.get(name) for name in _LAUNCH if given.get(name) is not None or name in ("time", "seen")}
+    _keep_right(launch, "", _LAUNCH.get, wrong)
+    return {name: launch.get(name) for name in _LAUNCH}
 
 
 def _media_entry(value: Any) -> Any:

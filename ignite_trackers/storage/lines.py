@@ -4,7 +4,7 @@ import codecs
 import json
 import math
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ class LineFile:
         self._bookmark = Bookmark(path)
         self._number = 1  # Of the line at the bookmark.
         self._damaged: dict[int, str] = {}
+        self._damage_in_tail: str | None = None
         self._is_torn = False
         self._has_records = False
 
@@ -42,7 +43,7 @@ class LineFile:
                     self._has_records = True
                     self._bookmark.offset = end
                     yield line
-                    yield from reversed(list(_tail_backward(self.path, self.tail, len(first), end)))
+                    yield from reversed(list(_tail_backward(self.path, self.tail, len(first), end, self._look_at)))
                 file.seek(self._bookmark.offset)
             for text in file:
                 if line := self._take(text):
@@ -76,15 +77,31 @@ class LineFile:
         self._number += is_ended
         return line
 
+    def _look_at(self, text: bytes) -> Line | None:
+        line = None
+        try:
+            line, wrong = parse(text)
+        except NewerFormat as newer:
+            wrong = [f"the format is {newer}"]
+        except WrongField as error:
+            wrong = [str(error)]
+        except (ValueError, RecursionError):
+            wrong = [NOT_JSON] if text.strip() else []
+        self._damage_in_tail = next(iter(wrong), self._damage_in_tail)
+        return line
+
     def damage(self) -> list[str]:
-        """What has been left out so far. After a `tail` it says nothing, since the lines' numbers aren't known."""
+        """What has been left out so far. After a `tail`, the lines' numbers aren't known."""
+        if self.tail:
+            reason = next(iter(self._damaged.values()), self._damage_in_tail)
+            return [f"{self.path} is damaged: in one line, {printable(reason)}. The rest was read."] if reason else []
         found = [f"{self.path} is damaged at {_describe(self._damaged)}"] if self._damaged else []
         if self._is_torn:
             found.append(
                 f"The last line of {self.path}, line {self._number}, is incomplete and was skipped: "
                 "its run was killed or is writing."
             )
-        return [] if self.tail else found
+        return found
 
 
 def _cause(damaged: dict[int, str]) -> str:
@@ -101,7 +118,9 @@ def _describe(damaged: dict[int, str]) -> str:
     return f"{where}. The rest was read. {reasons}"
 
 
-def _tail_backward(path: Path, tail: Tail, begin: int, end: int) -> Iterator[Line]:
+def _tail_backward(
+    path: Path, tail: Tail, begin: int, end: int, parsed: Callable[[bytes], Line | None]
+) -> Iterator[Line]:
     """The lines that `tail` asks for, and every start among them. The others are told by their bytes, unparsed."""
     missing = tail.records
     of_evaluation = [b"val", b"test"] if tail.evaluation else []
@@ -114,7 +133,7 @@ def _tail_backward(path: Path, tail: Tail, begin: int, end: int) -> Iterator[Lin
 
     for chunk in chunks_backward(path, begin, end):
         for text in reversed(chunk.splitlines()) if is_wanted(chunk) else ():
-            if not is_wanted(text) or not (line := parse_or_none(text)):
+            if not is_wanted(text) or not (line := parsed(text)):
                 continue
             if "start" in line:
                 if line["start"].get("resume_after") is not None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ignite_trackers.storage.disk import write_whole
+from ignite_trackers.storage.disk import read_json, write_whole
 from ignite_trackers.storage.layout import MANIFEST, event_files, event_run_id, holds_our_lines, metrics_path
 from ignite_trackers.storage.lines import curves_of, lines_backward, parse_or_none
 
@@ -46,9 +46,19 @@ def write_manifest(folder: Path, run: StoredRun, **marks: object) -> None:
 
 def manifest_fields(folder: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads((folder / MANIFEST).read_bytes()))
-    except (OSError, ValueError, TypeError):
+        fields = read_json(folder / MANIFEST)
+    except (OSError, ValueError):
         return {}
+    return {name: value for name, value in fields.items() if name != "run_id" or isinstance(value, str)}
+
+
+def faults_of_manifest(folder: Path) -> list[str]:
+    """What its readers pass over. It raises if the whole file is of no use."""
+    fields = read_json(folder / MANIFEST)
+    wrong = [] if isinstance(fields.get("run_id"), str) else ["run_id is not text"]
+    if fields.get("curves") and not manifest_curves(fields):
+        wrong.append("curves is not a first step and a count for each key")
+    return wrong
 
 
 def read_manifest(folder: Path) -> StoredRun | None:
@@ -66,7 +76,7 @@ def read_manifest(folder: Path) -> StoredRun | None:
 def manifest_curves(fields: dict[str, Any]) -> dict[str, CurveExtent]:
     try:
         return {name: CurveExtent(*map(int, extent)) for name, extent in fields["curves"].items()}
-    except (KeyError, ValueError, TypeError, AttributeError):
+    except (KeyError, ValueError, TypeError, AttributeError, OverflowError):
         return {}
 
 
@@ -94,7 +104,7 @@ def _curves_of_release_0_1(fields: dict[str, Any]) -> dict[str, CurveExtent]:
     try:
         extent = CurveExtent(max(int(fields["first_step"]), 1), 1)
         return dict.fromkeys(map(str, fields["keys"] or ["train/"]), extent)
-    except (KeyError, ValueError, TypeError):
+    except (KeyError, ValueError, TypeError, OverflowError):
         return {}
 
 

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from ignite_trackers.storage import layout
-from ignite_trackers.storage.disk import REPLACED, safe_name, write_whole
+from ignite_trackers.storage.disk import REPLACED, read_json, safe_name, write_whole
 from ignite_trackers.storage.lines import lines_backward
 
 _DIGEST_LENGTH = 12
@@ -61,8 +61,8 @@ def note_attached_file(path: Path, data: bytes) -> None:
 
 def _read_ledger(folder: Path) -> dict[str, str]:
     """The digest of each attached file by its name. Release 0.1.0 kept no ledger, but its lines name the files."""
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((folder / layout.LEDGER).read_bytes()))
+    with contextlib.suppress(OSError, ValueError):
+        return read_json(folder / layout.LEDGER)
     ledger = {}
     if (folder / layout.FILES).is_dir() and layout.holds_our_lines(metrics := layout.metrics_path(folder)):
         for line in lines_backward(metrics, ["file"]):

@@ -10,26 +10,13 @@ from typing import Any
 
 import psutil
 
-from ignite_trackers.storage.disk import write_whole
+from ignite_trackers.storage.disk import read_json, write_whole
+from ignite_trackers.storage.fields import parse_launch
 from ignite_trackers.storage.layout import STATUS
 
 SECONDS_BETWEEN_HEARTBEATS = 10.0
 _SILENT_SECONDS = 180.0  # With room for clocks that differ and for a network mount's cache.
 _ENDINGS = ("finished", "failed", "interrupted", "pruned", "unknown")
-_TYPES: dict[str, Any] = {
-    "time": (int, float),
-    "seen": (int, float),
-    "host": str,
-    "pid": int,
-    "process": str,
-    "slurm_job": str,
-    "step": int,
-    "total": int,
-    "resumed_after": (int, float),
-    "only_adds": bool,
-    "status": str,
-    "error": dict,
-}
 
 LaunchEntry = dict[str, Any]  # What the file holds of one launch.
 
@@ -48,12 +35,25 @@ def this_launch(start_time: float, resumed_after: float | None, only_adds: bool)
 
 def read_launches(folder: Path, run_id: str | None) -> list[LaunchEntry]:
     """The oldest first, each with all fields. One that is missing or of a wrong type is None."""
-    try:
-        stored = json.loads((folder / STATUS).read_text(encoding="utf-8-sig"))
-        launches = stored["launches"] if run_id in (None, stored["run_id"]) else []
-        return [{name: _typed(launch.get(name), kind) for name, kind in _TYPES.items()} for launch in launches]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return []
+    with contextlib.suppress(OSError, ValueError):
+        stored = read_json(folder / STATUS)
+        return _launches_in(stored, []) if run_id in (None, stored.get("run_id")) else []
+    return []
+
+
+def faults_of_status(folder: Path) -> list[str]:
+    """What `read_launches` passes over. It raises if the whole file is of no use."""
+    stored = read_json(folder / STATUS)
+    wrong = [] if isinstance(stored.get("run_id"), str) else ["run_id is not text"]
+    if any(launch["status"] not in (None, "running", *_ENDINGS) for launch in _launches_in(stored, wrong)):
+        wrong.append("status is none that this release knows")
+    return wrong
+
+
+def _launches_in(stored: dict[str, Any], wrong: list[str]) -> list[LaunchEntry]:
+    if not isinstance(stored.get("launches"), list):
+        raise ValueError("launches is not a list")
+    return [parse_launch(launch, wrong) for launch in stored["launches"]]
 
 
 def that_trained(launches: list[LaunchEntry]) -> list[LaunchEntry]:
@@ -96,9 +96,3 @@ def _identity(pid: int) -> str:
         return "" if process.status() == psutil.STATUS_ZOMBIE else f"{space} {began:.2f}"
     except (psutil.Error, ValueError, OverflowError):
         return ""
-
-
-def _typed(value: Any, kind: Any) -> Any:
-    if kind is int and isinstance(value, float) and value.is_integer():
-        return int(value)
-    return value if isinstance(value, kind) else None

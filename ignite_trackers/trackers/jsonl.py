@@ -8,7 +8,7 @@ from typing import Any
 
 from ignite_trackers.core.media import Media
 from ignite_trackers.core.record import Record
-from ignite_trackers.storage.disk import set_tail_aside, write_json
+from ignite_trackers.storage.disk import read_json, set_tail_aside, write_json
 from ignite_trackers.storage.jsonl_source import JsonlSource
 from ignite_trackers.storage.layout import CONFIG, metrics_path, part_path
 from ignite_trackers.storage.lines import curves_of, lines_backward, unended_line
@@ -87,8 +87,8 @@ class JsonlTracker(FileTracker):
     def _update_config(self, config: dict[str, Any]) -> None:
         """A copy for people to read. Like `read_run`, it keeps the settings that a resumed run doesn't repeat."""
         path = self._folder / CONFIG
-        with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-            stored = json.loads(path.read_bytes())
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            stored = read_json(path)
             config = {**stored, **config, **(stored if self._run.replaces == POINTS else {})}
         write_json(path, config)
 
@@ -108,7 +108,7 @@ def _mend_last_line(path: Path) -> None:
         return
     try:
         json.loads(unended)
-    except ValueError:
+    except (ValueError, RecursionError):
         set_tail_aside(path, path.stat().st_size - len(unended))
         return
     with path.open("ab") as file:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import google_crc32c
 import numpy as np
+from google.protobuf.message import DecodeError as DecodeError  # type: ignore[import-untyped]
 from tensorboard.compat.proto.event_pb2 import Event as Event
 from tensorboard.compat.proto.event_pb2 import SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -29,6 +30,7 @@ _LIKELY_FRAME = re.compile(rb"(?=.{4}\x00{4}.{4}\x09)", re.DOTALL)
 _CHUNK_BYTES = 2**15
 _POSITION = "position "
 _LATE = " late"
+_MARKER = re.compile(rf"{_POSITION}(-?[0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?)({_LATE})?")
 _PADDING_FIELD = b"\x7a"  # Bytes under the number 15, which `Event` doesn't use and all readers skip.
 _PADDING_LENGTH_BYTES = 5
 
@@ -146,16 +148,23 @@ def events_backward(path: Path, is_wanted: Callable[[bytes], bool] = lambda _: T
         for at, end, data in reversed(list(frames(chunk))):
             offset = chunk_offset + at
             # The frame before a wanted event is looked at in any case, since it may be that event's marker.
-            event = Event.FromString(data) if data and (found or is_wanted(data)) else None
-            if found and event is not None and event.session_log.msg.startswith(_POSITION):
-                position, late, _ = event.session_log.msg.removeprefix(_POSITION).partition(_LATE)
-                found = found._replace(start=offset, position=float(position), is_late=bool(late))
+            event = _parsed(data) if data and (found or is_wanted(data)) else None
+            if found and event is not None and (marker := _MARKER.fullmatch(str(event.session_log.msg))):
+                found = found._replace(start=offset, position=float(marker[1]), is_late=bool(marker[2]))
             if found:
                 yield found
             has_data = event is not None and event.WhichOneof("what") in ("summary", "graph_def")
             found = StoredEvent(offset, offset, chunk[at:end], event.step, event) if event and has_data else None
     if found:
         yield found
+
+
+def _parsed(data: bytes) -> Any:
+    """None for bytes that were wrong before they got their checksum."""
+    try:
+        return Event.FromString(data)
+    except DecodeError:
+        return None
 
 
 def _chunks_backward(path: Path) -> Iterator[tuple[int, bytes]]:
