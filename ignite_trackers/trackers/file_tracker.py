@@ -1,7 +1,9 @@
 """What the two destinations that write into the run's folder have in common."""
 
 import contextlib
+import dataclasses
 import os
+import time
 from collections.abc import Callable
 from datetime import datetime, timezone
 from pathlib import Path
@@ -10,7 +12,8 @@ from ignite_trackers.core.record import Record
 from ignite_trackers.storage.bucket import local_path
 from ignite_trackers.storage.disk import AppendFile
 from ignite_trackers.storage.folder import restore_command
-from ignite_trackers.storage.layout import new_run_id
+from ignite_trackers.storage.layout import MANIFEST, new_run_id
+from ignite_trackers.storage.manifest import StoredRun, write_manifest
 from ignite_trackers.trackers.base import BaseTracker, RunInfo
 
 
@@ -28,7 +31,8 @@ class FileTracker(BaseTracker):
         self.flush_secs = flush_secs
         self._keep_open = keep_open
         self._files: list[AppendFile] = []
-        self._begun = False
+        self._settings_by_run: dict[str, Record] = {}  # A later start of the same run doesn't log them again.
+        self._begun = self._was_deleted = False
 
     def unsaved(self) -> int:
         return sum(file.unsaved for file in self._files)
@@ -37,6 +41,7 @@ class FileTracker(BaseTracker):
         self.close()
         self._run = run
         self._folder = run.folder_for(self.log_dir)
+        self._settings = self._settings_by_run.setdefault(run.run_id, Record(0))
         self._begin()
         self._begun = True
 
@@ -46,15 +51,24 @@ class FileTracker(BaseTracker):
                 raise ValueError(f"{type(self).__name__} needs a log_dir when it is used without a logger")
             self.open_run(RunInfo(self.log_dir, self.log_dir, new_run_id()))
         self._write(record)
+        self._settings.step = record.step
+        self._settings.position = record.position
+        if record.config is not None:
+            self._settings.config = record.config
+        if record.notes and "environment" in record.notes:
+            self._settings.notes = {"environment": record.notes["environment"]}
 
     def flush(self) -> None:
         for file in self._files:
             file.flush()
+        if self._was_deleted and self._begun:
+            self._write_settings_again()
 
     def close(self) -> None:
         with contextlib.ExitStack() as each_even_if_one_fails:
             for file in self._files:
                 each_even_if_one_fails.callback(file.close)
+            FileTracker.flush(self)
         self._files = []
         self._begun = False
 
@@ -83,8 +97,22 @@ class FileTracker(BaseTracker):
         run.errors.announce_once((self._folder, run.time), message)
 
     def _open(self, path: Path, header: Callable[[], bytes]) -> AppendFile:
-        self._files.append(AppendFile(path, header, self._keep_open, self._run.errors))
+        def after_deletion() -> bytes:
+            self._was_deleted = True
+            return header()
+
+        self._files.append(AppendFile(path, after_deletion, self._keep_open, self._run.errors))
         return self._files[-1]
+
+    def _write_settings_again(self) -> None:
+        """They were logged only once, and have been deleted with the folder. So has the manifest."""
+        run = self._run
+        if self._folder == run.folder and not run.part and not (run.folder / MANIFEST).exists():
+            write_manifest(run.folder, StoredRun(run.run_id), curves=None)  # A reader then finds those in the lines.
+        if not self._settings.is_empty():
+            self._write(dataclasses.replace(self._settings, time=time.time()))
+        self._was_deleted = False
+        self.flush()
 
     def _begin(self) -> None:
         raise NotImplementedError

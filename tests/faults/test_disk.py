@@ -1,4 +1,5 @@
 import builtins
+import errno
 import io
 import os
 import resource
@@ -75,6 +76,38 @@ def test_the_folder_is_deleted(tmp_path):
     run = read_run(folder)
     assert run.scalars("a") == EventFiles(folder).scalars("a") == points(3, 4)
     assert run.file(run.media["picture"][0][1]["path"])
+
+
+@pytest.mark.parametrize("trackers", [["jsonl", "tensorboard"], ["tensorboard"]])
+def test_the_settings_of_a_deleted_folder_are_written_again(tmp_path, trackers):
+    folder = tmp_path / "run"
+    trainer = echo()
+    with (
+        our_warnings(),
+        setup_tracking(folder, trainer, trackers=trackers, config={"lr": 1}, log_every_iters=1) as logger,
+    ):
+        trainer.run([1, 2])
+        logger.log_config({"depth": 2})
+        logger.flush()
+        before = read_run(folder)
+        folder.rename(tmp_path / "gone")  # At once, so that no heartbeat can come between.
+        logger.log({"a": 3}, 3)
+    run = read_run(folder)
+    assert (run.config, run.run_id, run.status) == ({"lr": 1, "depth": 2}, before.run_id, "finished")
+    assert run.environment == before.environment
+    assert {"config", "environment"} <= EventFiles(folder).keys()
+    assert (folder / "config.run.json").exists() == ("jsonl" in trackers)
+
+
+def test_a_file_system_without_locks(tmp_path, monkeypatch):
+    def refuse(descriptor, operation):
+        assert not (tmp_path / "job-2").exists()
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    with TrackerLogger(tmp_path) as logger:
+        log(logger, [1, 2])
+    assert read_run(tmp_path).scalars("a") == points(1, 2)
 
 
 def count_file_operations(folder):
