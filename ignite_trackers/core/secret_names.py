@@ -19,7 +19,7 @@ _PASSWORD = re.compile(
 _SECRET = re.compile(
     r"(secrets?|credentials?|authorization|(^|_)auth|bearer|cookies?|webhook(_url)?|(^|_)dsn|connection_string)$"
     r"|(api|access|secret|private|auth|license|account|signing|encryption|subscription|client|app|service|ssh|master"
-    r"|wandb|comet|neptune|openai|anthropic|hf|hub|aws|azure|kaggle)_?keys?(_id)?$"
+    r"|storage|wandb|comet|neptune|openai|anthropic|hf|hub|aws|azure|kaggle)_?keys?(_id)?$"
     r"|(api|access|auth|hub|hf)_?tokens$"
 )
 _TOKEN = re.compile(r"(^|_)token$")

@@ -48,11 +48,12 @@ _SHAPES = [
 ]
 
 _GAP = rf"(?:[ \t]|{_COLOUR}){{0,60}}"
+_TYPE_FIELD = r"""(?:["']?[Tt]ype["']?[:=] ?["']?\w{1,20}["']?,?\s{0,60})?"""
 _VALUE_FIELD = rf"(?:{_QUOTE})?(?:Parameter)?[Vv]alue(?:{_QUOTE})?{_GAP}[:=]{_GAP}"
 # A name, and what leads from it to its value.
 _NAME = re.compile(
     rf"(?:{_COLOUR}|\\[nrt]|(?<![\w.-]))(?P<name>(?:(?i:api|access|secret) )?[\w.-]{{1,80}})(?![\w.-])(?:"
-    rf"(?:{_QUOTE})?,?\s{{0,60}}{_VALUE_FIELD}"  # {"name": "DB_PASSWORD", "value": ...}
+    rf"(?:{_QUOTE})?,?\s{{0,60}}{_TYPE_FIELD}{_VALUE_FIELD}"  # {"name": "DB_PASSWORD", "value": ...}
     rf"|: (?:str|Optional|Final)[\w\[\]| ]{{0,20}} = "
     rf"|(?:{_QUOTE}\]?)?{_GAP}(?P<sign>=>|:=|=(?!=)|:(?!:|//)){_GAP}"
     r"| \.{3,200} "
@@ -70,7 +71,7 @@ _QUOTED = re.compile(
     r"(?P<inner>(?:\w+|(?!(?P=escaped)|(?P=quote))(?:\\.|.))*)(?:(?P=escaped)|(?P=quote))?"
 )
 _LIST = re.compile(r"""[(\[]\s{0,60}b?["'][^)\]]*[)\]]?""")
-_YAML_BLOCK = re.compile(r"[|>][+-]?\r?\n( +).*(?:\n\1.*)*")
+_YAML_BLOCK = re.compile(r"[|>][+-]?\r?\n( +).*(?:\n\1.*)*|\r?\n( *- ).*(?:\n\2.*)*")
 _IN_TAG = re.compile(r"[^<\n]+")
 _SCHEME = re.compile(r"(?i)(?:basic|bearer|token|digest|negotiate|ntlm|api-?key|aws4-hmac-sha256) +")
 _END = r"""\\[nr]|\\?["'](?:[\s,)\]}]|$)"""
@@ -82,12 +83,13 @@ _LINE_START = re.compile(r"(?:^|\n)[ \t]*(?:- |export )?\Z")
 _MOST_JUDGED = 100
 
 _NO_SECRET = re.compile(
-    r"[-+]?(\d*\.\d+(e[-+]?\d+)?|\d+e-\d+|nan|NaN|inf)(ms|s|%)?"  # A measurement.
-    r"|\*+|\.+|<.*>|%s|\$?\{.*|\$[A-Z_]+"  # A placeholder.
+    r"[-+$]?(\d*\.\d+(e[-+]?\d+)?|\d+e-\d+|nan|NaN|inf)(ms|s|%|±.*)?|\d{1,3}%(\|.*)?"  # A measurement.
+    r"|\*+|\.+|<.*>|%s|\$\{.*|\{([\"'].*|[A-Za-z_.]*(\}|\[.*))?|\$[A-Z_]+"  # A placeholder.
     r"|[,)]+(\s.*)?| [+%] .*"  # The code behind a string that ends with the name, as in `input("Password: ")`.
 )
 _CODE = re.compile(
-    r"[A-Za-z_][A-Za-z_.]*(\(\)|[(\[]([\"'*]|[a-z_.]*([,=)\]]|$)|-?\d+[\],:)]))|\$?\(|\[\]|(Optional|Union)\["
+    r"[A-Za-z_][A-Za-z_.]*(\(\)|[(\[]([\"'*]|[a-z_.]*[,=)\]]|\s|$|-?\d+[\],:)]))|\$\(|\([a-z_.]*[\s()]|\[\]"
+    r"|(Optional|Union)\[|(tensor|array|np\.\w+)\(|\{[A-Za-z_.]*[}\[:]"
     r"|(self|os|args|opts?|cfg|conf|config|settings|env)\.[\w.]+(?![^\s,()\[])"
 )
 # A variable or a call, where the text around it is code.
@@ -101,7 +103,7 @@ _ENGLISH = re.compile(
 )
 _SENTENCE = re.compile(r"[A-Z]?[a-z]+ [a-z]+\b")
 # What a language model calls a token: a number, a word, or a piece of one.
-_PIECE_OF_TEXT = re.compile(r"[\d,]{1,9}[a-z/%]{0,5}|[^A-Za-z0-9]{0,3}([A-Z]?[a-z_]{0,15}|[A-Z]{1,5})\W{0,3}|[(\[].*")
+_PIECE_OF_TEXT = re.compile(r"[\d,]{1,9}[a-z/%]{0,5}|[^A-Za-z0-9]{0,3}([A-Z]?[a-z_]{0,7}|[A-Z]{1,5})\W{0,3}|[(\[].*")
 _LIST_OF_NAMES = re.compile(r"[a-z_ ]+|[A-Z_]+|([A-Z][a-z]+[ -]?)+")
 
 
@@ -149,7 +151,7 @@ def _leads_to_a_value(found: re.Match[str]) -> bool:
         return not text[found.end() : found.end() + 4].lstrip("\\\"'").startswith("-")
     if found["pair"] and "," in found["pair"]:
         return "(" in before or "[" in before
-    return not found["space"] and (not found["tag"] or before.endswith("<"))
+    return before != "://" and not found["space"] and (not found["tag"] or before.endswith("<"))
 
 
 def _value_after(found: re.Match[str], limit: int) -> re.Match[str] | None:
@@ -186,7 +188,10 @@ def _is_printed_secret(found: re.Match[str], match: re.Match[str]) -> bool:
         return False
     if not is_flag and found["pair"] and is_list_of_names(name, value):
         return False
-    if not is_flag and kind_of(name) == "token" and not name.isupper() and _PIECE_OF_TEXT.fullmatch(value):
+    if value.isdigit() and found.string.endswith("/", 0, found.start("name")):  # A count, under a metric's key.
+        return False
+    is_parameter = is_flag or name.isupper() or found.string.endswith(("?", "&"), 0, found.start("name"))
+    if kind_of(name) == "token" and not is_parameter and _PIECE_OF_TEXT.fullmatch(value):
         return False
     return is_secret(name, value.lstrip("[") if match.re is _LIST else value)
 

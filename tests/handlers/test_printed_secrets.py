@@ -43,7 +43,7 @@ args:⏎  - --token⏎  - «abcdefgh»⏎  - --lr
 db:⏎  password: «correct horse battery» # old⏎  port: 1
 client_secret: «|⏎    abc⏎    def»⏎lr: 1
 "{\"password\": «\"hunter\"», \"lr\": 1}"
-{"password":«1234»,"lr":1}
+{"password":«123»,"lr":1}
 HOME=/root⏎DB_PASSWORD=«p;a,s&s w0rd»⏎MY_TOKEN=«abcdefgh»⏎LR=1
 declare -x AWS_SECRET_ACCESS_KEY=«"a/b+c"»
 environ({'PWD': '/root', 'WANDB_API_KEY': «'abc'»})
@@ -60,6 +60,11 @@ mysql -u root -p«hunter» db
 wandb login «0a1b2c3d4e5f6a7b8c9d0a1b2c3d4e5f6a7b8c9d»
 404 for url: 'https://example.invalid/x?X-Amz-Signature=«a1»&X-Amz-Security-Token=«a%2Bb1»&v=1'
 GET /x?apikey=«abc»&v=1 HTTP/1.1
+https://me-token:«abc»@example.invalid/x?token=«abcdef»&v=1
+DB_PASSWORD=«abc(def»⏎PGPASSWORD=«{abc1»⏎AZURE_STORAGE_KEY=«a/b+c==»
+{'Name': 'db_password', 'Type': 'SecureString', 'Value': «'hunter'»}
+api_keys:«⏎  - abc⏎  - def»⏎lr: 1
+    token = «"secretvalue"»
 amqp://me:«p@ss»@example.invalid:5672/x
 -----BEGIN RSA PRIVATE KEY-----⏎«MIIEow+/⏎AbC=»⏎-----END RSA PRIVATE KEY-----
 '-----BEGIN PRIVATE KEY-----\n«MIIEow+/\nAbC=»\n-----END PRIVATE KEY-----\n'
@@ -78,6 +83,10 @@ max_tokens=512, tokenizer='gpt2', eos_token='</s>', pad_token="PAD", use_auth_to
     if password == "": raise ValueError(f"password={password}")
 def connect(password: str, token: Optional[str] = None, api_key=None):
 KeyError: 'key'
+val/secret: 1, loss_token=tensor(0.5), loss_secret=np.float32(0.5), cost per token: $0.01
+Loading secrets: 100%|███| 5/5
+{'auth': {'user': 'me'}, 'credentials': {}}
+(key): Linear(in_features=768) (token): Embedding(10, 2)
 KeyError: 'password'
 KeyError: '0a1b2c3d4e5f6a7b8c9d0a1b'
 {'key': 'reconstruction_l2_loss', 'monitor_key': 'ResNet50Top1ValidationAccuracy'}
