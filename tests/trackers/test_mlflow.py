@@ -3,10 +3,19 @@ import math
 
 import ignite.handlers
 import mlflow
+import optuna
 import pytest
+import torch
 from ignite.engine import Engine, Events
 
-from ignite_trackers import MetricLoggingHandler, MLflowTracker, TrackerLogger, setup_tracking
+from ignite_trackers import (
+    GradientMonitor,
+    MetricLoggingHandler,
+    MLflowTracker,
+    TrackerLogger,
+    read_run,
+    setup_tracking,
+)
 from ignite_trackers.core.threads import wait_until
 from tests.support.engines import echo, our_warnings
 from tests.support.servers import serving
@@ -138,3 +147,79 @@ def test_a_given_run_is_continued_under_the_given_name_and_gets_no_secret(folder
     run = client.get_run(run_id)
     assert (curve(client, run_id, "a"), run.info.run_name, run.info.status) == ([(3, 1)], "chosen", "FINISHED")
     assert (run.data.params, run.data.tags["hub_token"]) == ({"api_key": "***", "max_tokens": "5"}, "***")
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    """A client of the file store."""
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    return mlflow.MlflowClient((tmp_path / "mlruns").as_uri())
+
+
+def launch(folder, client, run_id, step, keys, numbers, **options):
+    """Logs each key in a record of its own, as a metric and as a setting."""
+    tracker = MLflowTracker(tracking_uri=client.tracking_uri, run_id=run_id, **options)
+    with TrackerLogger(folder / str(step), [tracker], strict=True, tracker_timeout=120) as logger:
+        for key in keys:
+            logger.log({key: numbers[key]}, step)
+            logger.log_config({key: numbers[key]})
+
+
+def curves(client, run_id):
+    return {name: curve(client, run_id, name) for name in client.get_run(run_id).data.metrics}
+
+
+AWKWARD = ["a", "a/b", "a/b/c", "a_", "a_/b", "x,y", "x;y", "x_y", "é" * 200, "é" * 201, "é" * 200 + "/b", "k" * 250]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("at_first", [1, len(AWKWARD)])
+def test_the_file_store_has_each_curve_once_in_any_order_and_after_a_resume(folder, files, order, at_first):
+    keys, run_id = AWKWARD[::order], files.create_run("0").info.run_id
+    numbers = {key: number for number, key in enumerate(keys)}
+    launch(folder, files, run_id, 1, keys[:at_first], numbers)
+    launch(folder, files, run_id, 2, keys[::-1], numbers)
+    expected = [[(1, number)] * (number < at_first) + [(2, number)] for number in numbers.values()]
+    assert sorted(curves(files, run_id).values()) == sorted(expected)
+    assert sorted(map(int, files.get_run(run_id).data.params.values())) == list(numbers.values())
+
+
+def test_the_file_store_takes_norms_by_layer_beside_what_the_user_logged(folder, files, caplog):
+    model, run_id = torch.nn.Linear(1, 1), files.create_run("0").info.run_id
+    files.log_metric(run_id, "loss-train", 7)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(engine, batch):
+        optimizer.zero_grad()
+        model(torch.ones(1)).backward()
+        optimizer.step()
+        return 1.0
+
+    tracker = MLflowTracker(tracking_uri=files.tracking_uri, run_id=run_id, tags={"t": 1, "t/u": 2, "v@w": 3})
+    options = {"trackers": ["jsonl", tracker], "monitors": [GradientMonitor(model, optimizer, per_layer=True)]}
+    with setup_tracking(folder, trainer := Engine(step), None, None, 1, strict=True, **options):
+        trainer.run([0, 0])
+    run, stored = read_run(folder), curves(files, run_id)
+    assert stored.pop("loss-train") == [(0, 7)]
+    assert sorted(stored.values()) == sorted(map(run.scalars, run.keys()))
+    assert stored["grad-train/norm_"] == run.scalars("grad-train/norm")
+    assert stored["grad-train/norm/bias"] == stored["loss-train_/loss"] == [(1, 1), (2, 1)]
+    assert files.get_run(run_id).data.tags.items() >= {"t_": "1", "t/u": "2", "v_at_w": "3"}.items()
+    assert caplog.text.count("MLflow refuses") == 1
+
+
+def test_behind_a_server_only_the_file_store_needs_other_names(folder, files, client, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+    with serving("mlflow", "server", "--workers", "1", "--backend-store-uri", files.tracking_uri, cwd=tmp_path) as gate:
+        for each, name in ((mlflow.MlflowClient(gate.url), "a_/b"), (client, "a/b")):
+            run_id = each.create_run("0").info.run_id
+            launch(folder, each, run_id, 1, ["a", "a/b"], {"a": 1, "a/b": 2})
+            assert curves(each, run_id) == {"a": [(1, 1)], name: [(1, 2)]}
+            assert [tag for tag in each.get_run(run_id).data.tags if "trial" in tag] == []
+
+
+def test_a_pruned_trial_is_killed_and_not_failed(folder, files):
+    tracker = MLflowTracker(tracking_uri=files.tracking_uri)
+    with pytest.raises(optuna.TrialPruned), TrackerLogger(folder, [tracker], config={"lr": 1}, tracker_timeout=120):
+        raise optuna.TrialPruned
+    assert files.get_run(tracker.run_id).info.status == "KILLED"

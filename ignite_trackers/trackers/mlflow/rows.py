@@ -1,5 +1,6 @@
 """Records as the metrics, params, tags and artifacts of an MLflow run, ours or that of Ignite's logger."""
 
+import functools
 import io
 import json
 import re
@@ -17,26 +18,16 @@ from ignite_trackers.media.tabular import MediaCell, TableData
 from ignite_trackers.storage.disk import safe_name
 from ignite_trackers.storage.layout import FILES, MEDIA
 from ignite_trackers.trackers.mlflow.names import MLflowNames
+from ignite_trackers.trackers.mlflow.store import check_server
 
+_KINDS = ("metrics", "params", "tags", "media")
 _METRICS_PER_BATCH = 1000
 _LONGEST_VALUE = 5000
-_SECONDS_FOR_AN_ANSWER = 10
 
 
 def is_refusal(error: BaseException) -> bool:
     """MLflow raises the same class for a value that it won't take and for an outage."""
     return getattr(error, "error_code", None) in ("INVALID_PARAMETER_VALUE", "BAD_REQUEST")
-
-
-def check_server(uri: str) -> None:
-    """MLflow's own calls would retry for minutes, and then notice late that the server is back."""
-    if uri.startswith(("http://", "https://")):
-        credentials = import_extra("mlflow.utils.credentials", "mlflow").get_default_host_creds(uri)
-        request = import_extra("mlflow.utils.rest_utils", "mlflow").http_request
-        try:
-            request(credentials, "/health", "GET", max_retries=0, timeout=_SECONDS_FOR_AN_ANSWER)
-        except Exception:
-            raise ConnectionError("MLflow's server doesn't answer") from None  # The error may quote a password.
 
 
 class MLflowRows:
@@ -52,8 +43,7 @@ class MLflowRows:
         self._run_id = run_id
         self._errors = errors
         self._entities = import_extra("mlflow.entities", "mlflow")
-        self._metric_names = MLflowNames()
-        self._param_names = MLflowNames()
+        self._names = {kind: MLflowNames(client, run_id, kind, errors) for kind in _KINDS}
         self._metrics: list[Any] = []
         self._sent: tuple[Any, set[str]] = (None, set())  # Of a record that is tried again, these media are done.
 
@@ -66,11 +56,11 @@ class MLflowRows:
         if record.config is not None:
             self._log_params(record.config)
         for finding in findings:
-            self._set_tag(f"findings/{safe_name(finding['kind'])}", finding["message"])
+            self.set_tags({f"findings/{safe_name(finding['kind'])}": finding["message"][:_LONGEST_VALUE]})
         self._log_media(record)
         # With the record's own time, the store takes a batch that is sent twice only once.
         time = int(record.time * 1000)
-        names = self._metric_names.of(record.scalars, self._errors)
+        names = self._names["metrics"].of(record.scalars)
         pairs = zip(names, record.scalars.values(), strict=True)
         self._metrics += [self._entities.Metric(name, value, time, record.step) for name, value in pairs]
         self.waiting += bool(names)
@@ -81,6 +71,10 @@ class MLflowRows:
             self._send_apart_if_refused("metrics", self._metrics)
         self._metrics = []
         self.waiting = 0
+
+    def set_tags(self, tags: dict[str, str]) -> None:
+        for name, value in zip(self._names["tags"].of(tags), tags.values(), strict=True):
+            self._unless_refused(name, functools.partial(self._client.set_tag, self._run_id, name, value))
 
     def _send_apart_if_refused(self, kind: str, entities: list[Any]) -> None:
         keys = list(dict.fromkeys(entity.key for entity in entities))
@@ -112,18 +106,15 @@ class MLflowRows:
         """A param can't change, so a resume's new value goes into a tag."""
         rows = dict(config_rows(config))
         values = (str(value)[:_LONGEST_VALUE] for value in rows.values())
-        params = dict(zip(self._param_names.of(rows, self._errors), values, strict=True))
+        params = dict(zip(self._names["params"].of(rows), values, strict=True))
         stored = self._client.get_run(self._run_id).data.params
         if new := [self._entities.Param(name, value) for name, value in params.items() if name not in stored]:
             self._send_apart_if_refused("params", new)
         for name, value in params.items():
             if stored.get(name, value) != value:
-                self._set_tag(f"changed/{name}"[:250], value)
+                self.set_tags({f"changed/{name}": value})
                 message = f"MLflow can't change the param {name!r}, so its new value is in the tag 'changed/{name}'."
                 self._errors.announce_once("MLflow params", message)
-
-    def _set_tag(self, name: str, value: str) -> None:
-        self._unless_refused(name, lambda: self._client.set_tag(self._run_id, name, value[:_LONGEST_VALUE]))
 
     def _log_media(self, record: Record) -> None:
         if self._sent[0] is not record.scalars:
@@ -133,7 +124,7 @@ class MLflowRows:
             self._sent[1].add(key)
 
     def _log_one(self, key: str, media: Any, record: Record) -> None:
-        (name,) = self._metric_names.of([key], self._errors)
+        (name,) = self._names["media"].of([key])
         stem = f"{MEDIA}/{safe_name(name)}/{record.step}"
         if media.kind in ("image", "curve"):
             picture = _open(media.data if media.kind == "image" else media.curve.draw().data)

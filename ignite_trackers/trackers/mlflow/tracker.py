@@ -12,7 +12,8 @@ from ignite_trackers.core.record import Record
 from ignite_trackers.storage.layout import new_run_id
 from ignite_trackers.storage.run_format import NOTHING, POINTS
 from ignite_trackers.trackers.base import BaseTracker, RunInfo
-from ignite_trackers.trackers.mlflow.rows import MLflowRows, check_server
+from ignite_trackers.trackers.mlflow.rows import MLflowRows
+from ignite_trackers.trackers.mlflow.store import check_server
 
 _ID_TAG = "ignite_trackers.run_id"
 _STATUSES = {"failed": "FAILED", "interrupted": "KILLED", "pruned": "KILLED"}
@@ -87,14 +88,11 @@ class MLflowTracker(BaseTracker):
         self._status_before = None if found.info.status == "RUNNING" else found.info.status
         if not self._is_joined:
             client.update_run(run_id, "RUNNING")
-        for key, value in {
-            **run.masker.config(self._tags),
-            **({"mlflow.runName": self._name} if self._name else {}),
-        }.items():
-            client.set_tag(run_id, key, value)
+        rows = MLflowRows(client, run_id, run.errors)
+        rows.set_tags({**run.masker.config(self._tags), **({"mlflow.runName": self._name} if self._name else {})})
         self._our_id = run.run_id
         self._run_id = run_id
-        self._rows = MLflowRows(client, run_id, run.errors)
+        self._rows = rows
 
     def write(self, record: Record) -> None:
         """Metrics wait for `flush`, and all else is sent at once."""
