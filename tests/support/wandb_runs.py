@@ -29,6 +29,10 @@ class OfflineRun:
         return (self.files / self.last(f"{key}.path")).read_bytes()
 
     @property
+    def summary(self):
+        return {key: value for part in self.of("summary") for key, value in part.get("update", {}).items()}
+
+    @property
     def config(self):
         parts = [self.info.get("config", {}), *self.of("config")]
         return {key: value for part in parts for key, value in part.get("update", {}).items() if key[0] != "_"}

@@ -1,3 +1,5 @@
+import contextlib
+import math
 import os
 import shutil
 import subprocess
@@ -7,6 +9,7 @@ import time
 from pathlib import Path
 
 import ignite.handlers
+import optuna
 import pytest
 import torch
 import wandb
@@ -230,6 +233,9 @@ for name in ("own", "joined"):
         logger.log(every_kind(), 7)
         logger.log({"a": 1}, 8)
 run.finish()
+for step in (1, 2):
+    with TrackerLogger(f"{sys.argv[1]}/twice", ["jsonl", "wandb"], on_existing="append", tracker_timeout=90) as logger:
+        logger.log({"a": 1}, step)
 """
 
 
@@ -245,6 +251,7 @@ def test_the_oldest_client_that_we_allow(tmp_path):
     for name in ("own", "joined"):
         (run,) = offline_runs(tmp_path / name)
         assert (run.curve("a"), run.config, run.last("table.nrows")) == ([(8, 1)], {"lr": 1}, 2)
+    assert len({run.info["run_id"] for run in offline_runs(tmp_path / "twice")}) == 2  # It can't resume offline.
 
 
 def test_a_replay_keeps_the_records_times_and_has_finished_when_it_returns(folder, tmp_path):
@@ -277,3 +284,40 @@ def test_a_sweeps_trial_keeps_its_id_and_its_settings(tmp_path):
     (run,) = offline_runs(tmp_path)
     assert (run.info["run_id"], run.info["sweep_id"]) == ("trial", "search")
     assert (run.config, run.curve("a")) == ({"lr": 0.5, "depth": 2}, [(1, 1)])
+
+
+def best_values(run):
+    return {key.removesuffix(" (best)"): value for key, value in run.summary.items() if key.endswith(" (best)")}
+
+
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_the_summary_has_the_best_value_beside_the_last(tmp_path, is_joined):
+    keys = ["metrics-val/bleu", "loss-val/ce", "wer", "lr-train/0", "range-train/loss/max"]
+    users_run = wandb.init(dir=tmp_path, settings={"console": "off"}) if is_joined else contextlib.nullcontext()
+    with users_run, TrackerLogger(tmp_path, "wandb", strict=True, tracker_timeout=90) as logger:
+        for step, value in enumerate([math.nan, 20, 31, 24]):
+            logger.log(dict.fromkeys(keys, value), step)
+    (run,) = offline_runs(tmp_path)
+    assert best_values(run) == {"metrics-val/bleu": 31, "loss-val/ce": 20, "wer": 20}
+    assert [run.summary[key] for key in keys] == [24] * 5
+
+
+def test_a_second_offline_launch_is_marked_to_continue_the_first_and_knows_its_best(tmp_path):
+    for scores in ({1: 20, 2: 31}, {3: 24}):
+        with TrackerLogger(tmp_path, ["jsonl", "wandb"], strict=True, tracker_timeout=90) as logger:
+            for step, score in scores.items():
+                logger.log({"bleu": score}, step)
+    first, second = sorted(offline_runs(tmp_path), key=lambda run: run.curve("bleu"))
+    assert (first.curve("bleu"), second.curve("bleu")) == ([(1, 20), (2, 31)], [(3, 24)])
+    assert (second.info["run_id"], second.info["resume"]) == (first.info["run_id"], True)
+    assert best_values(second) == {"bleu": 31}
+
+
+def test_a_pruned_trial_has_the_exit_code_0_and_no_alert(tmp_path):
+    trainer = echo()
+    logger = setup_tracking(tmp_path, trainer, trackers=["wandb"])
+    trainer.run([1])
+    with pytest.raises(optuna.TrialPruned), logger:
+        raise optuna.TrialPruned
+    (run,) = offline_runs(tmp_path)
+    assert ([end.get("exit_code", 0) for end in run.of("exit")], run.of("alert")) == ([0], [])

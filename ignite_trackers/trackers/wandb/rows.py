@@ -19,6 +19,7 @@ from ignite_trackers.core.record import Record
 from ignite_trackers.media.tabular import MediaCell
 from ignite_trackers.storage.disk import safe_name
 from ignite_trackers.storage.layout import FILES, MEDIA
+from ignite_trackers.trackers.wandb.best import BestValues
 
 BY_USER = "user"
 BY_IGNITE = "ignite"
@@ -41,6 +42,7 @@ class WandbRows:
 
     def __init__(self, run: Any, errors: ErrorReporter, sharing: str | None = None) -> None:
         self.run = run
+        self.best = BestValues(run.summary)
         self._errors = errors
         self._sharing = sharing
         self._began = time.time()
@@ -55,6 +57,7 @@ class WandbRows:
             if record.time > self._began - _SECONDS_OF_NEWS:  # A replay brings old news.
                 level = "ERROR" if finding["kind"] in URGENT_KINDS else "WARN"
                 self.run.alert(finding["kind"][:_LONGEST_TITLE], finding["message"][:_LONGEST_ALERT], level)
+        self.best.add(record.scalars)
         if not record.media:
             self._log(dict(record.scalars), record)
             return

@@ -14,10 +14,12 @@ from ignite_trackers.core.errors import ErrorReporter, announce, describe
 from ignite_trackers.core.libraries import import_extra, require_extra
 from ignite_trackers.core.record import Record
 from ignite_trackers.storage.layout import new_run_id
+from ignite_trackers.storage.manifest import manifest_fields
 from ignite_trackers.trackers.base import BaseTracker, RunInfo
 from ignite_trackers.trackers.wandb.rows import BY_USER, WandbRows
 
 _LEAST_FREE_BYTES = 2**20
+_RESUMES_OFFLINE_SINCE = (0, 32)
 _OFFLINE_ADVICE = 'Or log with WandbTracker(mode="offline"), or send the run later with `ignite-trackers replay`.'
 
 
@@ -78,6 +80,8 @@ class WandbTracker(BaseTracker):
             return  # W&B can't take rows back.
         self._joined = self._joined or self._active_run()
         self._rows = WandbRows(self._joined or self._start(run), run.errors, BY_USER if self._joined else None)
+        if self.run.offline and self.run.id == manifest_fields(run.folder).get("run_id"):
+            run.errors.attempt("Reading the stored run's best values", self._rows.best.add_stored, run.folder)
         if self._config:
             self._rows.write(Record(0, config=run.masker.config(self._config)))
             run.masker.announce()
@@ -94,16 +98,20 @@ class WandbTracker(BaseTracker):
                 name in options or settings.get(name) or os.environ.get(f"WANDB_{name.upper()}") for name in names
             )
 
+        mode = options.get("mode") or settings.get("mode") or wandb.setup().settings.mode
+        is_online = mode in ("online", "shared")
+        can_resume = is_online or _release(wandb) >= _RESUMES_OFFLINE_SINCE
+        # Offline too: without it, `wandb sync` writes this launch's rows over those of the one before.
+        if can_resume and not is_set("resume", "resume_from", "fork_from", "sweep_id"):
+            options["resume"] = "allow"
         # The user or a sweep may have chosen the run, and rewinding one takes its id from `resume_from`.
         if not is_set("id", "run_id", "sweep_id", "resume_from"):
-            options["id"] = run.run_id
+            options["id"] = run.run_id if can_resume else _id_for_one_launch(run, Path(options["dir"]))
         if run.masker.arguments(sys.argv) != sys.argv:  # W&B's metadata would hold the command as it was typed.
             settings["x_disable_meta"] = True
             announce("The command holds a secret, so W&B's own metadata, which includes it, is turned off.")
         try:
-            if (options.get("mode") or settings.get("mode") or wandb.setup().settings.mode) in ("online", "shared"):
-                if not is_set("resume", "resume_from", "fork_from", "sweep_id"):
-                    options["resume"] = "allow"
+            if is_online:
                 _check_key(wandb, settings)
             return wandb.init(**options, settings=settings)
         except wandb.errors.CommError as error:
@@ -133,6 +141,19 @@ class WandbTracker(BaseTracker):
         self._rows = None
         if rows and not self._joined:
             rows.run.finish(self._exit_code)
+
+
+def _release(wandb: Any) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", wandb.__version__)[:2]))
+
+
+def _id_for_one_launch(run: RunInfo, folder: Path) -> str:
+    """For a client that can't continue a run offline. Under one id, a later launch would replace the first."""
+    if not (run.resume_after or run.replaces or any(folder.glob(f"wandb/*run-*-{run.run_id}"))):
+        return run.run_id
+    own_id = f"{run.run_id}-{new_run_id()[:6]}"
+    announce(f"This W&B can't continue a run offline, so this launch is the run {own_id} there. Version 0.32 can.")
+    return own_id
 
 
 def _check_key(wandb: Any, settings: dict[str, Any]) -> None:
