@@ -70,14 +70,17 @@ class ClearMLTracker(BaseTracker):
             self._task.update_parameters({f"config/{key}": str(value) for key, value in config_rows(record.config)})
         for finding in (record.notes or {}).get("findings", ()):
             logger.report_text(f"{finding['kind']}: {finding['message']}", logging.WARNING, print_console=False)
+        iteration = self._less_the_offset(record)
         for key, value in record.scalars.items():
             title, series = _title_and_series(key)
             if math.isfinite(value):
-                logger.report_scalar(title, series, value, record.step)
+                logger.report_scalar(title, series, value, iteration)
             else:
-                logger.report_scalar(title, f"{series} (not finite)", 1, record.step)
+                logger.report_scalar(title, f"{series} (not finite)", 1, iteration)
         for key, media in record.media.items():
-            self._errors.attempt(f"Logging {key!r} to ClearML", self._report, logger, key, media, record.step)
+            self._errors.attempt(
+                f"Logging {key!r} to ClearML", self._report, logger, key, media, record.step, iteration
+            )
 
     def set_outcome(self, status: str, error: BaseException | None) -> None:
         """The task's status is ClearML's own business, but it hears of another rank's error only from here."""
@@ -89,7 +92,18 @@ class ClearMLTracker(BaseTracker):
         if self._task is not None:
             self._task.flush(wait_for_uploads=True)
 
-    def _report(self, logger: Any, key: str, media: Any, step: int) -> None:
+    def _less_the_offset(self, record: Record) -> int:
+        """A continued task adds its offset to each step. Setting that to 0 would move the user's own reports."""
+        offset = int(self._task.get_initial_iteration())
+        if offset:
+            self._errors.announce_once(
+                "ClearML's offset",
+                f"The ClearML task adds {offset} to each iteration, so that is taken off the steps that it gets. "
+                "To continue a task with no offset, pass continue_last_task=0 to Task.init.",
+            )
+        return record.step - offset
+
+    def _report(self, logger: Any, key: str, media: Any, step: int, iteration: int) -> None:
         title, series = _title_and_series(key)
         match media.kind:
             case "text":
@@ -97,18 +111,18 @@ class ClearMLTracker(BaseTracker):
             case "histogram":
                 edges = [f"{edge:.6g}" for edge in media.bins.edges[:-1]]
                 if media.bins.counts:
-                    logger.report_histogram(title, series, media.bins.counts, step, xlabels=edges)
+                    logger.report_histogram(title, series, media.bins.counts, iteration, xlabels=edges)
             case "curve":
                 curve = media.curve
                 points = [point for point in zip(curve.x, curve.y, strict=True) if math.isfinite(sum(point))]
-                logger.report_scatter2d(title, series, points, step, curve.x_label, curve.y_label)
+                logger.report_scatter2d(title, series, points, iteration, curve.x_label, curve.y_label)
             case "table":
-                logger.report_table(title, series, step, _rows_of(logger, media.table, title, series, step))
+                logger.report_table(title, series, iteration, _rows_of(logger, media.table, title, series, iteration))
             case "file":
                 self._task.upload_artifact(safe_name(key), media.data, serialization_function=bytes, preview="")
             case _:
                 data = json.dumps(media.metadata()).encode() if media.suffix is None else media.data
-                _report_file(logger, title, series, step, data, media.suffix or "json")
+                _report_file(logger, title, series, iteration, data, media.suffix or "json")
         if media.caption:
             logger.report_text(f"{key} at step {step}: {media.caption}", print_console=False)
 
