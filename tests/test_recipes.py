@@ -1,7 +1,10 @@
-"""The manual's recipes as they are printed, and what they log. The one for Slurm is among the tests of signals."""
+"""The manual's recipes as they are printed, and what they log. Slurm's is also among the tests of signals."""
 
 import math
+import os
 import shlex
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ import ignite_trackers
 from ignite_trackers import TrackerLogger, read_run
 from ignite_trackers.cli import main
 from tests.support.manual import recipes
+from tests.support.processes import free_port
 
 
 @pytest.fixture
@@ -122,3 +126,49 @@ def test_hugging_faces_trainer_also_after_a_resume(cook):
         trainer = given["Trainer"](given["model"], given["args"], **options)
         trainer.train(resume_from_checkpoint="checkpoints/checkpoint-4")
     assert_same_as(trainer)
+
+
+JOB = """
+import os, signal, time, torch
+from pathlib import Path
+from ignite.engine import Engine, Events
+
+def step(engine, batch):
+    model(torch.ones(1)).backward()
+    if engine.state.iteration == int(os.environ["PREEMPTED_AT"]):
+        torch.distributed.barrier()  # By now each worker has started, and has given a batch.
+        if rank == 0:
+            os.kill(os.getppid(), signal.SIGTERM)  # Slurm's task is torchrun.
+        while not signals:
+            time.sleep(0.01)
+    return float(engine.state.iteration)
+
+torch.distributed.init_process_group("gloo")
+rank, trainer = torch.distributed.get_rank(), Engine(step)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+loader = torch.utils.data.DataLoader(range(20), num_workers=1, persistent_workers=True)
+"""
+
+
+def test_slurms_under_torchrun_with_loader_workers(tmp_path):
+    (tmp_path / "train.py").write_text(
+        JOB + recipes()["Slurm"] + "torch.distributed.barrier()\ntorch.distributed.destroy_process_group()\n"
+    )
+    (scontrol := tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" >> asked\n')
+    scontrol.chmod(0o755)
+
+    def launch(preempted_at):
+        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+        variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "PREEMPTED_AT": str(preempted_at)}
+        variables["SLURM_LOCALID"] = "0"  # Ignite reads it.
+        command += [f"--master-port={free_port()}", "train.py"]
+        return subprocess.run(command, cwd=tmp_path, env={**os.environ, **variables}, capture_output=True, text=True)
+
+    done = launch(27)
+    assert (tmp_path / "asked").read_text() == "requeue 7\n", done.stderr
+    assert torch.load(tmp_path / "runs/a/last.pt", weights_only=False)["trainer"]["iteration"] == 27
+    assert "DataLoader worker" not in done.stderr
+    done = launch(0)  # Nothing ends this one but itself, though its workers ignore SIGTERM.
+    assert done.returncode == 0, done.stderr
+    assert read_run(tmp_path / "runs/a").scalars("loss-train/loss") == [(60, 30.5)]
