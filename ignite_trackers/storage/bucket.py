@@ -4,6 +4,7 @@ A bucket can't append. So a file that grows is stored as its beginning, under it
 named by their offset. Segments end between records, so that TensorBoard reads those of an event file as they are.
 """
 
+import contextlib
 import fnmatch
 import itertools
 import os
@@ -76,20 +77,38 @@ class _Stored:
 
 
 class Bucket:
-    """Mirrors the local `folder` to the URL. It deletes nothing there but files that it knows to have moved."""
+    """Mirrors the local `folder` to the URL. It deletes nothing there but files that it knows to have moved.
+
+    Attributes:
+        has_emptied: whether it has left an empty object where it couldn't delete one. Those count as absent.
+    """
 
     def __init__(self, url: str, folder: Path) -> None:
         self.url = SecretMasker().text(url, "the URL")
         self.folder = folder
+        self.has_emptied = False
         self._file_system, self._root = open_file_system(url)
         self._stored: dict[str, _Stored] = {}
 
-    def download(self, is_wanted: Callable[[str], bool] = lambda _: True, only_ours: bool = True) -> None:
-        """By default our own files only, since the user's checkpoints may lie beside them."""
+    def download(self, is_wanted: Callable[[str], bool] = lambda _: True, only_ours: bool = True) -> list[str]:
+        """By default our own files only, since the user's checkpoints may lie beside them. Gives those not wanted."""
+        with self._reading():
+            listed = self._list()
+            names = [name for name in listed if _is_inside(name) and (_is_ours(name) or not only_ours)]
+            for name in filter(is_wanted, names):
+                self._download(name, listed[name])
+        return [name for name in names if not is_wanted(name)]
+
+    def check(self) -> None:
+        """Raise as `download` would. Listing and reading are allowed apart, so it tries both."""
+        with self._reading():
+            if manifests := [name for name in self._list() if name.endswith(layout.MANIFEST)]:
+                self.read(manifests[0])
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            for name, offsets in self._list().items():
-                if _is_inside(name) and (_is_ours(name) or not only_ours) and is_wanted(name):
-                    self._download(name, offsets)
+            yield
         except Exception as error:  # Each driver has errors of its own.
             reason = SecretMasker().text(f"{type(error).__name__}: {error}", "the error")
             raise OSError(f"{self.url} can't be read ({reason}).") from None
@@ -112,6 +131,12 @@ class Bucket:
             self._file_system.makedirs(path.rpartition("/")[0], exist_ok=True)
         self._file_system.pipe_file(path, data)
 
+    def move(self, old: str, new: str, data: bytes) -> None:
+        """Put a file that wasn't downloaded into the local copy. The next `upload` moves it in the bucket."""
+        write_whole(self.folder / new, data)
+        if not (self.folder / old).exists():
+            self._stored[old] = _Stored([0], stamp=_stamp((self.folder / new).stat()))
+
     def divert(self, subfolder: str) -> None:
         """From now on, mirror it all to a folder inside."""
         self._root += f"/{subfolder}"
@@ -128,12 +153,20 @@ class Bucket:
     def upload(self, names: list[str], joins_segments: bool = False) -> None:
         places = {stamp[0] for _, stamp in self._stamps()}
         was_edited = any(name.endswith(layout.UNDO) for name in names)  # The journal has each edit of an event file.
+        refusals = []
         for name in sorted(names, key=lambda name: name.endswith(layout.UNDO)):
             try:
                 self._upload(name, was_edited and "tfevents" in name)
             except FileNotFoundError:
                 if (self.folder / name).exists():
                     raise
+            except PermissionError as error:
+                # A bucket that lets nothing be overwritten still takes new segments. A moved run must be safe first.
+                if name not in self._stored or "earlier-" in name:
+                    raise
+                refusals.append(error)
+        if refusals:
+            raise refusals[0]
         for name, stored in list(self._stored.items()):
             if (self.folder / name).exists():
                 self._join_segments(name, stored, joins_segments)
@@ -159,11 +192,21 @@ class Bucket:
     def _list(self) -> dict[str, list[int]]:
         self._file_system.invalidate_cache()
         offsets = defaultdict(list)
-        for path in self._file_system.find(self._root):
+        for path, details in self._find().items():
             name = path.removeprefix(self._root).lstrip("/")
+            if details.get("size") == 0 and PurePosixPath(name).parent.name != layout.FILES:
+                continue
             segment = _SEGMENT.fullmatch(name)
             offsets[segment[1] if segment else name].append(int(segment[2]) if segment else 0)
         return offsets
+
+    def _find(self) -> dict[str, dict[str, Any]]:
+        """Where a file system has folders, `find` takes one that it can't reach for an empty one. `ls` raises."""
+        found: dict[str, dict[str, Any]] = self._file_system.find(self._root, detail=True)
+        if not found and not self._file_system.async_impl:  # That of an object store would list the parent too.
+            with contextlib.suppress(FileNotFoundError):
+                self._file_system.ls(self._root)
+        return found
 
     def _download(self, name: str, offsets: list[int]) -> None:
         """A segment that another covers is left from a merge that was cut short."""
@@ -216,6 +259,9 @@ class Bucket:
                 self._file_system.rm_file(self._path(name, offset))
             except FileNotFoundError:
                 continue
+            except Exception:  # Each driver refuses in its own way. In an outage, this fails too.
+                self.write(name, b"", offset)
+                self.has_emptied = True
 
     def _path(self, name: str, offset: int) -> str:
         return f"{self._root}/{name}" + (f".{offset:012}.segment" if offset else "")

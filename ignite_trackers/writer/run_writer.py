@@ -64,7 +64,7 @@ class WriterOptions:
         if not any(overrides(tracker, "open_run") for tracker in trackers):
             return
         if url:
-            Bucket(url, path).download(is_wanted=lambda _: False)
+            Bucket(url, path).check()
         else:
             path.mkdir(parents=True, exist_ok=True)
 

@@ -13,6 +13,7 @@ from ignite_trackers.storage import layout
 from ignite_trackers.storage.bucket import Bucket, split_location
 from ignite_trackers.storage.disk import write_whole
 from ignite_trackers.storage.folder import lock_folder
+from ignite_trackers.storage.left_media import LeftMedia
 from ignite_trackers.storage.status import read_launches, status_of
 
 SECONDS_BETWEEN_UPLOADS = 10.0
@@ -20,7 +21,7 @@ _SECONDS_BETWEEN_TRIES = 2.0
 
 
 class Uploader:
-    """Making it fetches the stored run, which raises if the bucket can't be read.
+    """Making it fetches the stored run without its media, and raises if the bucket can't be read.
 
     Args:
         only_adds: whether the logger is to leave the run's main files to another job, and write a part.
@@ -32,11 +33,11 @@ class Uploader:
         self._errors = errors
         self._token = uuid.uuid4().hex[:8]
         self._has_claimed = self._is_failing = self._is_closing = self._is_over = False
-        self._asked = self._answered = 0
+        self._asked = self._answered = self._refused = 0
         self._wakeup = Wakeup()
         try:
             self._bucket = Bucket(url, self.folder)
-            self._bucket.download()
+            self._left_media = LeftMedia(self._bucket)
         except BaseException:
             shutil.rmtree(self._scratch)
             raise
@@ -49,10 +50,12 @@ class Uploader:
         self._thread.start()
 
     def flush(self, seconds: float) -> bool:
-        """Whether the bucket has it all. In an outage it doesn't wait."""
+        """Whether the bucket has it all. It waits out an outage only when closing, and a refusal never."""
         self._asked = asked = self._asked + 1
         self._wakeup.set()
-        wait_until(lambda: self._answered >= asked or (self._is_failing and not self._is_closing), seconds)
+        wait_until(
+            lambda: max(self._answered, self._refused) >= asked or (self._is_failing and not self._is_closing), seconds
+        )
         return self._answered >= asked
 
     def close(self, seconds: float) -> None:
@@ -72,7 +75,7 @@ class Uploader:
             kept = f"{self._scratch}, in the folder {self.folder.name},"
             self._errors.report(
                 "upload",
-                f"The upload to {self._bucket.url} was cut off. The whole run is in {kept} until you delete it.",
+                f"The upload to {self._bucket.url} was cut off. All that it lacks is in {kept} until you delete it.",
             )
 
     def _runs_on_this_machine(self) -> bool:
@@ -95,6 +98,8 @@ class Uploader:
                     f"The upload to {self._bucket.url} failed: {reason}\nTraining goes on, and it catches up if it can."
                 )
                 self._errors.report("bucket", message)
+                if isinstance(error, PermissionError):
+                    self._refused = asked
             else:
                 self._is_failing = False
                 self._answered = max(self._answered, asked)
@@ -105,11 +110,16 @@ class Uploader:
             write_whole(marker, b"")
             self._divert("The local copy of the run was deleted")
         marker.touch()  # So that no cleaner of old files takes it.
+        self._left_media.follow_moves()
         names = self._bucket.changed()
         if names and self._lock is None and self._is_taken():
             self._divert("Another job has begun to write to the same URL")
             names = self._bucket.changed()
         self._bucket.upload(names, joins_segments=self._is_closing and self._has_claimed)
+        if self._bucket.has_emptied:
+            self._errors.announce_once(
+                "emptied", f"{self._bucket.url} refused a delete, so files that were joined or moved leave empty ones."
+            )
 
     def _is_taken(self) -> bool:
         """A bucket has no locks. The job that came last keeps the folder."""
@@ -117,9 +127,13 @@ class Uploader:
             self._bucket.write(layout.WRITER, self._token.encode())
             self._has_claimed = True
             return False
-        return self._bucket.read(layout.WRITER) not in (None, self._token.encode())
+        try:
+            return self._bucket.read(layout.WRITER) not in (None, self._token.encode())
+        except PermissionError:  # It takes uploads only. A second job would fail at its start, on reading the run.
+            return False
 
     def _divert(self, why: str) -> None:
+        self._left_media.fetch_all()
         self._bucket.divert(f"job-{uuid.uuid4().hex[:8]}")
         self._has_claimed = False
         self._errors.report("diverted", f"{why}, so this one's run goes on in {self._bucket.url}. Read it there.")

@@ -1,6 +1,7 @@
 """Real servers on loopback, which a test can stop and start again."""
 
 import contextlib
+import re
 import socket
 import subprocess
 import sys
@@ -10,6 +11,8 @@ import psutil
 
 from ignite_trackers.core.threads import wait_until
 from tests.support.processes import free_port
+
+REFUSAL = b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
 
 
 def is_listening(port):
@@ -37,11 +40,15 @@ def serving(*arguments, cwd=None):
 
 
 class Gate:
-    """A port that passes connections on to a server's. Closing it is an outage that takes no restart."""
+    """A port that passes connections on to a server's. Closing it is an outage that takes no restart.
+
+    It lists the `requests`, as "GET /path", and answers those that `refuses` picks as S3 does without a permission.
+    """
 
     def __init__(self, server_port):
         self.server_port, self.port = server_port, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
+        self.requests, self.refuses = [], lambda request: False
         self.open()
 
     def open(self):
@@ -61,11 +68,16 @@ class Gate:
                 sockets += pair
                 for ends in (pair, pair[::-1]):
                     ends[1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=_pass_on, args=ends, daemon=True).start()
+                    threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
 
-
-def _pass_on(source, target):
-    with contextlib.suppress(OSError):
-        while data := source.recv(2**16):
-            target.sendall(data)
-        target.shutdown(socket.SHUT_WR)
+    def _pass_on(self, source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(2**16):
+                if found := re.match(rb"([A-Z]+ /\S*) HTTP/", data):
+                    self.requests.append(request := found[1].decode())
+                    if self.refuses(request):
+                        head = b"HTTP/1.1 403 Forbidden\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
+                        source.sendall(head % len(REFUSAL) + REFUSAL)
+                        return
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)

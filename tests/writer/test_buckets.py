@@ -5,17 +5,20 @@ import os
 import re
 import shlex
 import signal
-import time
+import tempfile
+import threading
 import uuid
 
 import fsspec
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 
 from ignite_trackers import Image, JsonlTracker, TrackerLogger, read_run, read_runs, setup_tracking
 from ignite_trackers.cli import main
 from ignite_trackers.core import at_exit
 from ignite_trackers.core.threads import wait_until
+from ignite_trackers.storage.bucket import Bucket
 from ignite_trackers.writer import uploader
 from tests.support.engines import echo, our_warnings
 from tests.support.events import EventFiles
@@ -141,16 +144,16 @@ def test_a_job_that_another_machine_displaces_goes_on_beside_it(monkeypatch):
 
 def killed(url, environment):
     os.environ.update(environment)
-    TrackerLogger(url).log({"a": 1}, 1)
-    time.sleep(uploader.SECONDS_BETWEEN_UPLOADS)
-    wait_until(lambda: any("metrics" in name for name in names(url)), 20)
-    time.sleep(1)
+    uploader.SECONDS_BETWEEN_UPLOADS = 0.5
+    logger = TrackerLogger(url)  # One that is collected would close.
+    logger.log({"a": 1}, 1)
+    wait_until(lambda: "metrics.jsonl" in names(url) and (run := read_run(url)).keys() and run.status == "running", 120)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 def test_a_killed_job_has_uploaded_without_being_asked(moto, tmp_path):
     url = f"s3://lab/{uuid.uuid4().hex}"
-    assert in_process(killed, url, {**moto.environment, "TMPDIR": str(tmp_path)}) == -signal.SIGKILL
+    assert in_process(killed, url, {**moto.environment, "TMPDIR": str(tmp_path)}, deadline=150) == -signal.SIGKILL
     assert (read_run(url).scalars("a"), read_run(url).status) == ([(1, 1)], "killed")
 
 
@@ -201,3 +204,170 @@ def test_the_commands_for_many_runs_take_a_url(capsys):
     assert [row["mean"] for row in json.loads(printed("compare", url, "--by", "loss", "--json"))] == [0.25, 0.75]
     assert printed("export", url).splitlines()[1:] == ["a,finished,1,0.75", "b,finished,1,0.25"]
     assert "0.25" in printed("watch", f"{url}/b")
+
+
+@pytest.fixture
+def s3(moto, tmp_path, monkeypatch):
+    """A URL. What the gate refuses, and a local copy that is kept, last for one test."""
+    monkeypatch.setattr(moto, "refuses", moto.refuses)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return f"s3://lab/{uuid.uuid4().hex}/run"
+
+
+def with_pictures(url, count):
+    with TrackerLogger(url, "jsonl", tracker_timeout=90) as logger:
+        for step in range(1, count + 1):
+            logger.log({"loss": 1, "picture": Image(torch.full((2, 2), step / 100))}, step)
+        return logger.state_dict()
+
+
+def stored_pictures(url):
+    run = read_run(url)
+    return [step for step, entry in run.media["picture"] if run.file(entry["path"]).read_bytes()[1:4] == b"PNG"]
+
+
+def test_a_resume_asks_for_no_stored_picture(moto, s3):
+    state = with_pictures(s3, 20)
+    moto.requests.clear()
+    with TrackerLogger(s3, "jsonl", tracker_timeout=90) as logger:
+        logger.load_state_dict(state)
+        assert 0 < len(moto.requests) < 10
+        logger.log({"loss": 2}, 21)
+    assert [request for request in moto.requests if ".png" in request] == []
+    assert stored_pictures(s3) == list(range(1, 21))
+
+
+def test_pictures_that_were_not_fetched_follow_their_run_aside_and_back():
+    url = f"memory://lab/{uuid.uuid4().hex}"
+    state = with_pictures(url, 3)
+    fsspec.filesystem("memory").pipe_file(f"{url}/media/users_1_0123456789ab.png", b"the user's")
+    with_pictures(url, 1)  # Its picture has the name of one that moves.
+    assert (stored_pictures(url), stored_pictures(f"{url}/earlier-1")) == ([1], [1, 2, 3])
+    assert len([name for name in names(url) if name.startswith("media/")]) == 2
+    with TrackerLogger(url, "jsonl") as logger:
+        logger.load_state_dict(state)
+        logger.log({"loss": 2}, 4)
+        logger.log({"loss": 2}, 5)
+    assert (stored_pictures(url), stored_pictures(f"{url}/earlier-2")) == ([1, 2, 3], [1])
+    assert [name for name in names(url) if "earlier-1" in name or "users" in name] == ["media/users_1_0123456789ab.png"]
+
+
+def test_a_run_that_comes_back_while_its_pictures_are_fetched_has_them_all(monkeypatch):
+    url = f"memory://lab/{uuid.uuid4().hex}"
+    state = with_pictures(url, 3)
+    read, is_fetching, is_back = Bucket.read, threading.Event(), threading.Event()
+
+    def read_when_it_is_back(bucket, name):
+        if name.endswith(".png"):
+            is_fetching.set()
+            is_back.wait(90)
+        return read(bucket, name)
+
+    monkeypatch.setattr(Bucket, "read", read_when_it_is_back)
+    monkeypatch.setattr(uploader, "SECONDS_BETWEEN_UPLOADS", 0.05)
+    trainer = echo()
+    with setup_tracking(url, trainer, None, None, 1, trackers="jsonl") as logger:
+        trainer.run([1, 1])  # A trial, which moves the stored run aside.
+        assert is_fetching.wait(90)
+        with monkeypatch.context() as patch:
+            patch.setattr(uploader.Uploader, "flush", lambda *_: True)
+            logger.load_state_dict(state)
+            trainer.load_state_dict({"iteration": 3, "epoch_length": 5, "max_epochs": 1})
+            trainer.run([2] * 5)
+            logger.flush()
+        is_back.set()
+    assert stored_pictures(url) == [1, 2, 3]
+
+
+def test_a_job_that_is_displaced_takes_the_earlier_pictures_along():
+    url = f"memory://lab/{uuid.uuid4().hex}"
+    state = with_pictures(url, 2)
+    with our_warnings() as warned, TrackerLogger(url, "jsonl") as logger:
+        logger.load_state_dict(state)
+        logger.log({"loss": 2}, 3)
+        logger.flush()
+        fsspec.filesystem("memory").pipe_file(f"{url}/.ignite_trackers.writer", b"another")
+        logger.log({"loss": 2}, 4)
+    assert stored_pictures(re.search(r"memory://\S+/job-\w+", warned[0])[0]) == stored_pictures(url) == [1, 2]
+
+
+def log_in_segments(url, value, steps):
+    """With a timeout that no test would outlast, so that `close` must end by itself."""
+    with our_warnings() as warned, TrackerLogger(url, ["jsonl", "tensorboard"], tracker_timeout=3600) as logger:
+        for step in steps:
+            logger.log({"a": value}, step)
+            logger.flush()
+    return warned
+
+
+def test_a_bucket_that_refuses_deletes_has_each_point_once(moto, s3, tmp_path, caplog):
+    moto.refuses = lambda request: request.startswith("DELETE")
+    assert log_in_segments(s3, 1, [1, 2, 3, 4]) == []
+    assert caplog.text.count("refused a delete") == 1
+    assert log_in_segments(s3, 2, [3, 4, 5]) == []
+    resumed = [(1, 1), (2, 1), (3, 2), (4, 2), (5, 2)]
+    assert read_run(s3).scalars("a") == events(s3, tmp_path / "copy").scalars("a") == resumed
+    assert log_in_segments(s3, 3, [1, 2]) == []
+    assert (read_run(s3).scalars("a"), read_run(f"{s3}/earlier-1").scalars("a")) == ([(1, 3), (2, 3)], resumed)
+
+
+def test_a_bucket_that_refuses_uploads_closes_and_the_local_copy_stays(moto, s3, tmp_path):
+    moto.refuses = lambda request: request.startswith("PUT")
+    failed, cut_off = log_in_segments(s3, 1, [1, 2])
+    (kept,) = tmp_path.glob("ignite-trackers-*")
+    assert ("Access Denied" in failed, str(kept) in cut_off) == (True, True)
+    assert read_run(kept / "run").scalars("a") == [(1, 1), (2, 1)]
+
+
+def test_a_bucket_that_refuses_to_overwrite_gets_every_point(moto, s3):
+    moto.refuses = lambda request: (
+        request.startswith("DELETE") or (request[0] == "P" and moto.requests.count(request) > 1)
+    )
+    assert "Access Denied" in log_in_segments(s3, 1, [1, 2, 3])[0]
+    assert read_run(s3).scalars("a") == [(1, 1), (2, 1), (3, 1)]
+
+
+def test_a_bucket_that_lists_only_the_runs_own_prefix_is_enough(moto, s3):
+    moto.refuses = lambda request: "list-type" in request and "%2Frun%2F" not in request
+    assert log_in_segments(s3, 1, [1]) == []
+    assert read_run(s3).scalars("a") == [(1, 1)]
+
+
+def is_a_read(request):
+    return request.startswith("GET") and "list-type" not in request
+
+
+def test_a_bucket_that_refuses_reads_takes_a_new_run(moto, s3):
+    moto.refuses = is_a_read
+    assert log_in_segments(s3, 1, [1, 2, 3]) == []
+    moto.refuses = lambda request: False
+    assert read_run(s3).scalars("a") == [(1, 1), (2, 1), (3, 1)]
+
+
+class Unreachable(MemoryFileSystem):
+    """Like those of SFTP and HDFS, it finds files by walking through folders."""
+
+    protocol = "unreachable"
+    find = fsspec.AbstractFileSystem.find
+
+    def ls(self, path, detail=True, **options):
+        raise ConnectionError("The connection was lost")
+
+
+@pytest.mark.parametrize("fault", ["no answer", "no such bucket", "no listing", "no reading", "with folders"])
+def test_a_bucket_that_cant_be_read_leaves_the_working_logger_as_it_is(moto, s3, folder, monkeypatch, fault):
+    url = {"no such bucket": "s3://missing/run", "with folders": "unreachable://lab/run"}.get(fault, s3)
+    fsspec.register_implementation("unreachable", Unreachable, clobber=True)
+    if fault == "no answer":
+        monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    elif fault == "no listing":
+        moto.refuses = lambda request: "list-type" in request
+    elif fault == "no reading":
+        with_pictures(url, 1)
+        moto.refuses = is_a_read
+    trainer = echo()
+    with setup_tracking(folder, trainer, log_every_iters=1, trackers="jsonl"):
+        with pytest.raises(OSError, match="can't be read"):
+            setup_tracking(url, trainer)
+        trainer.run([1.0, 2.0])
+    assert read_run(folder).scalars("loss-train/loss") == [(1, 1), (2, 2)]
