@@ -103,3 +103,12 @@ def config_rows(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
             yield from config_rows(value, f"{prefix}{key}/")
         else:
             yield prefix + key, value
+
+
+def with_long_numbers_as_text(value: Any) -> Any:
+    """For a destination that rounds a whole number which 64 bits with a sign can't hold, as many seeds are."""
+    if isinstance(value, dict):
+        return {key: with_long_numbers_as_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(with_long_numbers_as_text, value))
+    return str(value) if isinstance(value, int) and not -(2**63) <= value < 2**63 else value

@@ -1,8 +1,10 @@
 """The command `export`."""
 
 import csv
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TextIO
 
 from ignite_trackers.core.formatting import storable
@@ -13,6 +15,11 @@ from ignite_trackers.runs.sweep import run_names
 
 _OWN_COLUMNS = ("run", "status", "step")
 _STARTS_OF_A_FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
+_NUMBER_TYPES: list[tuple[str, set[type], int, int]] = [
+    ("int64", {int}, -(2**63), 2**63),
+    ("uint64", {int}, 0, 2**64),
+    ("float64", {int, float}, -(2**53), 2**53),
+]
 
 Rows = tuple[list[str], Iterator[list[Any]]]
 
@@ -30,12 +37,13 @@ def curve_rows(runs: Runs, patterns: Sequence[str]) -> Rows:
             for column, key in enumerate(keys):
                 if key not in own:
                     continue
+                filled: Counter[int] = Counter()  # The rows of each step that have a value of this key.
                 for step, value in run.scalars(key):
                     at_step = by_step.setdefault(step, [])
-                    row = next((each for each in at_step if each[column] is None), None)
-                    if row is None:
-                        at_step.append(row := [None] * len(keys))
-                    row[column] = value
+                    if filled[step] == len(at_step):
+                        at_step.append([None] * len(keys))
+                    at_step[filled[step]][column] = value
+                    filled[step] += 1
             yield from ([name, run.status, step, *row] for step in sorted(by_step) for row in by_step[step])
 
     return [*_OWN_COLUMNS, *(f"scalars/{key}" if key in _OWN_COLUMNS else key for key in keys)], rows()
@@ -48,7 +56,8 @@ def summary_rows(runs: Runs) -> Rows:
 
 
 def write_csv(rows: Rows, file: TextIO) -> None:
-    writer = csv.writer(file, lineterminator="\n")
+    # The writer quotes only the line breaks that its own rows end with. So it keeps "\r\n", and the file gets "\n".
+    writer = csv.writer(SimpleNamespace(write=lambda row: file.write(row.removesuffix("\r\n") + "\n")))
     writer.writerow(map(_as_text, rows[0]))
     writer.writerows(map(_as_text, row) for row in rows[1])
 
@@ -56,12 +65,21 @@ def write_csv(rows: Rows, file: TextIO) -> None:
 def write_parquet(rows: Rows, path: Path) -> None:
     """A missing value is null, and a NaN stays NaN."""
     arrow = import_extra("pyarrow", "parquet")
-    columns = [list(column) for column in zip(*rows[1], strict=True)] or [[] for _ in rows[0]]
-    for column in columns:
-        kinds = {type(cell) for cell in column} - {type(None)}
-        if not (kinds <= {int, float} or kinds == {bool}):  # A column has one type.
-            column[:] = [None if cell is None else storable(str(cell)) for cell in column]
-    import_extra("pyarrow.parquet", "parquet").write_table(arrow.table(columns, names=rows[0]), path)
+    columns = list(zip(*rows[1], strict=True)) or [() for _ in rows[0]]
+    table = arrow.table([arrow.array(*_of_one_type(column)) for column in columns], names=list(map(storable, rows[0])))
+    import_extra("pyarrow.parquet", "parquet").write_table(table, path)
+
+
+def _of_one_type(column: Sequence[Any]) -> tuple[Sequence[Any], str | None]:
+    """The cells and Arrow's name for their type. It is text if no type of number holds them all exactly."""
+    kinds = {type(cell) for cell in column} - {type(None)}
+    whole = [cell for cell in column if type(cell) is int]
+    if kinds <= {bool}:
+        return column, None
+    for name, allowed, low, high in _NUMBER_TYPES:
+        if kinds <= allowed and all(low <= cell < high for cell in whole):
+            return column, name
+    return [None if cell is None else storable(str(cell)) for cell in column], "string"
 
 
 def _as_text(cell: Any) -> Any:

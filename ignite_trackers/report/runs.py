@@ -1,9 +1,11 @@
 """Stored runs as users get them: the data, with the methods that show it."""
 
+import math
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
+from ignite_trackers.core.formatting import storable
 from ignite_trackers.core.keys import Patterns, as_patterns
 from ignite_trackers.core.libraries import import_extra
 from ignite_trackers.report.page import notebook_html
@@ -36,7 +38,7 @@ class Run(RunData):
     def to_pandas(self) -> Any:
         """A DataFrame with a row for each step and a column for each key. Of two values at a step, it has the later."""
         pandas = import_extra("pandas", "plot")
-        columns = {key: pandas.Series(*reversed(self.curve(key)), dtype=float) for key in self.keys()}
+        columns = {storable(key): pandas.Series(*reversed(self.curve(key)), dtype=float) for key in self.keys()}
         frame = pandas.DataFrame({key: column[~column.index.duplicated("last")] for key, column in columns.items()})
         return frame.sort_index().rename_axis("step")
 
@@ -102,7 +104,7 @@ class Runs(Sequence[Run]):
 
     def table(self) -> Any:
         """A DataFrame with a row for each run: its name, status and step, the settings that differ, and last values."""
-        return import_extra("pandas", "plot").DataFrame(self.rows())
+        return _frame(self.rows())
 
     def summary(self, key: str, *, over: str | None = "seed", at: str = "last", unfinished: bool = False) -> Any:
         """A DataFrame with the `mean`, `std` and `count` of each combination of settings, over the setting `over`.
@@ -123,7 +125,7 @@ class Runs(Sequence[Run]):
             for group, mean, std, count in summarize(groups, key, at)
         ]
         warn_of_left_out(groups, names)
-        return import_extra("pandas", "plot").DataFrame(rows)
+        return _frame(rows)
 
     def plot(self, key: str, *, over: str | None = None, x: str = "step", unfinished: bool = False) -> Any:
         """A Matplotlib figure with a line for each run, or with `over` the mean and a band of one standard deviation.
@@ -134,6 +136,19 @@ class Runs(Sequence[Run]):
 
     def _repr_html_(self) -> str:
         return notebook_html(self, self.skipped)
+
+
+def _frame(rows: list[dict[str, Any]]) -> Any:
+    """Beside a gap or a float, pandas would make a float of a 64-bit seed, and so round it."""
+    pandas = import_extra("pandas", "plot")
+    columns = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        given = (row.get(name, math.nan) for row in rows)
+        cells = [storable(cell) if isinstance(cell, str) else cell for cell in given]  # Its text has to be UTF-8.
+        whole = [cell for cell in cells if type(cell) is int]
+        would_round = len(whole) < len(cells) and any(abs(cell) > 2**53 for cell in whole)
+        columns[storable(name)] = pandas.Series(cells, dtype=object if would_round else None)
+    return pandas.DataFrame(columns)
 
 
 def _column(setting: str, keys: Any) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ignite_trackers.core.config import with_long_numbers_as_text
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.finding import URGENT_KINDS
 from ignite_trackers.core.record import Record
@@ -51,7 +52,7 @@ class WandbRows:
 
     def write(self, record: Record) -> None:
         if record.config is not None:
-            self.run.config.update(record.config, allow_val_change=True)
+            self.run.config.update(with_long_numbers_as_text(record.config), allow_val_change=True)
         for finding in (record.notes or {}).get("findings", ()):
             self.run.summary[f"findings/{finding['kind']}"] = finding["message"]
             if record.time > self._began - _SECONDS_OF_NEWS:  # A replay brings old news.
