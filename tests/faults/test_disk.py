@@ -92,6 +92,7 @@ def test_the_settings_of_a_deleted_folder_are_written_again(tmp_path, trackers):
         before = read_run(folder)
         folder.rename(tmp_path / "gone")  # At once, so that no heartbeat can come between.
         logger.log({"a": 3}, 3)
+        logger.flush()
     run = read_run(folder)
     assert (run.config, run.run_id, run.status) == ({"lr": 1, "depth": 2}, before.run_id, "finished")
     assert run.environment == before.environment

@@ -19,16 +19,27 @@ from ignite_trackers import Histogram, Image, Table, TrackerLogger, read_runs, s
 from ignite_trackers.cli import main
 from ignite_trackers.trackers.tensorboard.event_file import Event, framed, frames
 
+TESTS = Path(__file__).parent.parent
+# Their bytes never change, so a seed always does the same damage.
+STORED = [
+    TESTS / "runs/format_1",
+    TESTS / "compatibility/release_0_2/plain_loop",
+    TESTS / "compatibility/release_0_2/run",
+]
 DEEP = "nested lists"  # Stands for JSON that is too deep to be made by `json.dumps`.
 WRONG = [None, True, 0, -1, 0.5, 5e-324, 2**63 - 1, -(2**63), 10**400, 1.7e308, -1.7e308, math.nan, math.inf, DEEP]
 WRONG += ["", "x", "NaN", "\ud800\0\r", [], [None], [[1]], ["x"], {}, {"x": None}, {"\ud800": 1}, {"kind": "file"}]
 
 
-def store(folder, trackers):
+def store(folder):
     """A run with each kind of line: a resume, settings, media, findings and a failure."""
     for resumes in (False, True):
         trainer = Engine(lambda engine, batch: {"loss": math.nan if batch == 5 else 1 / batch})
-        options = {"trackers": trackers, "log_every_iters": 1, "config": {"seed": 2, "model": {"sizes": [1]}}}
+        options = {
+            "trackers": ["jsonl", "tensorboard"],
+            "log_every_iters": 1,
+            "config": {"seed": 2, "model": {"sizes": [1]}},
+        }
         with contextlib.suppress(ZeroDivisionError), setup_tracking(folder, trainer, **options) as logger:
             if resumes:
                 trainer.load_state_dict({"iteration": 2, "epoch_length": 7, "max_epochs": 1})
@@ -37,15 +48,6 @@ def store(folder, trackers):
             logger.log({"val/loss": 2, "text": "a", **media}, 7)
             logger.log_file(__file__)
             _ = 1 / (not resumes)
-
-
-def make_originals(root):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        store(root / "lines", ["jsonl"])
-        store(root / "events", ["tensorboard"])
-        with TrackerLogger(root / "good", ["jsonl"], config={"seed": 1}) as logger:
-            logger.log({"val/loss": 0.125}, 1)
 
 
 def changed_bytes(data, draw):
@@ -104,9 +106,12 @@ def wrong_events(data, draw):
 
 
 def damage(folder, draw):
-    names = ["metrics.jsonl", "metrics.jsonl", "*tfevents*", "*.status", "*.json", "*.files"]
-    path = draw.choice([path for name in names for path in sorted(folder.glob(name))])
-    in_its_format = wrong_events if "tfevents" in path.name else wrong_types
+    names = ["metrics.jsonl", "*tfevents*", ".*.status", "*.json", "*.files"]
+    path = draw.choice(draw.choice([paths for name in names if (paths := sorted(folder.glob(name)))]))
+    in_its_format = wrong_types
+    if "tfevents" in path.name:
+        in_its_format = wrong_events
+        (folder / "metrics.jsonl").unlink()  # Else the events aren't read.
     path.write_bytes(draw.choice([changed_bytes, cut, in_its_format, in_its_format])(path.read_bytes(), draw))
 
 
@@ -122,10 +127,11 @@ def try_seed(originals, scratch, seed, with_page=True):
     """Every command must still show the good run, and the damaged one must take more records."""
     draw = random.Random(seed)
     shutil.rmtree(scratch, ignore_errors=True)
-    bad = shutil.copytree(originals / draw.choice(["lines", "lines", "events"]), scratch / "bad")
-    trackers = ["jsonl"] if (bad / "metrics.jsonl").exists() else ["tensorboard"]
+    bad = shutil.copytree(draw.choice(originals), scratch / "bad")
     damage(bad, draw)
-    runs = [bad, originals / "good"]
+    with TrackerLogger(scratch / "good", ["jsonl"], config={"seed": 1}) as logger:
+        logger.log({"val/loss": 0.125}, 1)
+    runs = [bad, scratch / "good"]
     for command, *options in [
         ["ls"],
         ["ls", "--json"],
@@ -148,16 +154,16 @@ def try_seed(originals, scratch, seed, with_page=True):
             printed("watch", bad, "--once")
             read[0].to_pandas()
         with TrackerLogger(
-            bad, trackers, config={"a": 1}, on_existing=draw.choice(["auto", "append", "new"]), strict=True
+            bad, config={"a": 1}, on_existing=draw.choice(["auto", "append", "new"]), strict=True
         ) as logger:
             logger.log({"val/loss": 1}, 3)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        make_originals(Path(temporary))
+        store(fresh := Path(temporary, "fresh"))
         for number in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
             try:
-                try_seed(Path(temporary), Path(temporary, "scratch"), number)
+                try_seed([*STORED, fresh, fresh, fresh], Path(temporary, "scratch"), number)
             except Exception:
                 print(f"Seed {number}: {traceback.format_exc(-3)}", flush=True)

@@ -10,21 +10,15 @@ from ignite_trackers import TrackerLogger, TrackerWarning, read_run, read_runs
 from ignite_trackers.cli import main
 from ignite_trackers.runs import reader
 from ignite_trackers.trackers.tensorboard.event_file import framed, frames
-from tests.runs.damage import make_originals, try_seed
+from tests.runs.damage import STORED, try_seed
 from tests.support.stored import flat, loop
 
 COMMANDS = ["ls", "ls --json", "watch --once", "report", "report --json", "compare --by a", "export"]
 
 
-@pytest.fixture(scope="module")
-def originals(tmp_path_factory):
-    make_originals(root := tmp_path_factory.mktemp("originals"))
-    return root
-
-
 @pytest.mark.parametrize("seed", range(30))
-def test_random_damage(originals, tmp_path, seed):
-    try_seed(originals, tmp_path, seed, with_page=seed % 5 == 0)
+def test_random_damage(tmp_path, seed):
+    try_seed(STORED, tmp_path, seed, with_page=seed % 5 == 0)
 
 
 @pytest.fixture
