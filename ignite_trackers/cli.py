@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
 
+from ignite_trackers.core.directions import Directions
 from ignite_trackers.core.errors import TrackerWarning, as_shown
 from ignite_trackers.core.formatting import printable
 from ignite_trackers.core.libraries import import_extra
@@ -20,7 +21,6 @@ from ignite_trackers.report.runs import read_runs
 from ignite_trackers.report.terminal import show
 from ignite_trackers.report.text import as_json, as_text
 from ignite_trackers.runs.discovery import read_each
-from ignite_trackers.runs.keys import Directions
 from ignite_trackers.runs.reader import read_history
 from ignite_trackers.runs.replay import replay
 from ignite_trackers.runs.restore import restore_before, restore_from

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
@@ -15,6 +15,10 @@ MAX_KEYS = 100_000
 
 _WORD = re.compile(r"mAP|m?IoU|[A-Z]+\d*(?![a-z])|[A-Z]?[a-z]+\d*")
 _DIAGNOSTIC = re.compile(r"(range|timing|throughput|grad|health)-|(system|timing)/")
+_OFTEN_UNDEFINED = re.compile(
+    r"\b(m?a[pr]\d*|m?iou|jaccard|dice|hausdorff|hd\d*|precision|recall|f\d|fscore|sensitivity|specificity|auc|auroc"
+    r"|r2|explained|corr|correlation|pearson|spearman|mcc|kappa|rew|rewards?|returns?|episodes?|episodic|ep)\b"
+)
 _EVALUATION = re.compile(r"(?<![a-z])(val|valid|validation|test|testing|eval|evaluation|evaluator|dev)(?![a-z])", re.I)
 
 
@@ -54,6 +58,13 @@ def is_diagnostic(key: str) -> bool:
     return _DIAGNOSTIC.match(key) is not None
 
 
+def may_be_undefined(key: str) -> bool:
+    """Whether it is a score that is NaN in healthy runs: for a class with no example, or before an episode ends."""
+    name = re.sub(r"^loss-[^/]*/", "", key)  # All numbers of a plain dict are logged there.
+    words = words_of(re.sub(r"\b(A[PR])[sml]\b", r"\1", name))  # COCO's APs would be split after its A.
+    return "loss" not in words and _OFTEN_UNDEFINED.search(words) is not None
+
+
 def sounds_like_evaluation(name: str) -> bool:
     """Whether a key or a tag has a word such as "val" or "test" in it."""
     return _EVALUATION.search(name) is not None
@@ -86,3 +97,8 @@ def as_class_names(class_names: Iterable[Any] | None) -> tuple[str, ...]:
         names[index] = f"{name} ({index})" if name in seen else name
         seen.add(name)
     return tuple(names)
+
+
+def chosen_keys(keys: Iterable[str], patterns: Sequence[str] | None = None) -> list[str]:
+    """Those that match `patterns`; by default all but those of timers and monitors."""
+    return [key for key in keys if (not is_diagnostic(key) if patterns is None else matches(key, patterns))]

@@ -8,6 +8,8 @@ from typing import TextIO
 
 WIDTH_OF_A_NOTEBOOK = 160
 
+open_bars: set[int] = set()  # The ids of the consoles that are showing one.
+
 
 def is_terminal(stream: TextIO) -> bool:
     """A script's own class that copies its output to a file often has only `write` and `flush`."""

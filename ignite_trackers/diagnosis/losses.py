@@ -7,8 +7,9 @@ from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from ignite_trackers.core.finding import Finding
-from ignite_trackers.core.keys import words_of
-from ignite_trackers.diagnosis.curves import LossCurve
+from ignite_trackers.core.keys import may_be_undefined, words_of
+from ignite_trackers.diagnosis.curves import RECOVERED, LossCurve
+from ignite_trackers.diagnosis.rates import RateLog
 
 _MOST_SPIKES = 5
 _MOST_CURVES = 32
@@ -26,9 +27,13 @@ class LossWatch:
 
     Args:
         unit: what the steps count, for the messages.
+
+    Attributes:
+        rates: the run's learning rate, as far as it is known.
     """
 
     def __init__(self, unit: str = "iteration") -> None:
+        self.rates = RateLog()
         self._unit = unit
         self._curves: dict[str, LossCurve] = {}
         self._spikes: list[int] = []
@@ -59,7 +64,7 @@ class LossWatch:
             if len(self._curves) >= _MOST_CURVES:
                 return
             self._curves[key] = LossCurve(key)
-        for finding in self._curves[key].see(steps, values, short):
+        for finding in self._curves[key].see(steps, values, self.rates.at(steps), short):
             where = self._where(finding.step, rank if finding.kind == "spike" else None)
             message = where.join(finding.message.rsplit("{where}", 1))
             yield finding._replace(message=message, rank=rank)
@@ -71,6 +76,9 @@ class LossWatch:
             if len(self._spikes) >= _MOST_SPIKES or any(abs(step - known) <= _ONE_INCIDENT for known in self._spikes):
                 return False
             self._spikes.append(step)
+        elif finding.kind == RECOVERED:  # Should it diverge again, that is news.
+            self._drifts = [kind for kind in self._drifts if kind != "diverged"]
+            return False
         elif finding.kind in self._drifts:
             return False
         else:
@@ -79,6 +87,8 @@ class LossWatch:
 
     def nonfinite(self, key: str, is_loss: bool, step: int, rank: int | None, where: str = "") -> Finding | None:
         """The first NaN. After one in a metric or an evaluation, which can be harmless, also the first in a loss."""
+        if may_be_undefined(key):
+            return None
         hit = "loss" if is_loss else "other"
         if is_gradient_norm(key):
             hit = "norm"
@@ -87,13 +97,18 @@ class LossWatch:
         known.setdefault(hit, step)
         if not is_news:
             return None
-        advice = (
-            "Under AMP that is normal now and then: the scaler skips the step. To keep the curve finite, log the norm "
-            "only for steps that were taken."
-            if hit == "norm"
-            else "Look at that batch, and at divisions and logarithms in the loss; then try a lower learning rate or "
-            "clipping."
-        )
+        if hit == "norm":
+            advice = (
+                "Under AMP that is normal now and then: the scaler skips the step. To keep the curve finite, log the "
+                "norm only for steps that were taken."
+            )
+        elif is_loss or "loss" in key.lower():
+            advice = (
+                "Look at that batch, and at divisions and logarithms in the loss; then try a lower learning rate or "
+                "clipping."
+            )
+        else:
+            advice = "If it can be undefined there, as a mean of nothing is, leave it out or give it the weight 0."
         message = f"{key!r} first became NaN or infinite {where or f'at {self._where(step, rank)}'}. {advice}"
         return Finding("nonfinite", message, step, key, rank)
 

@@ -220,5 +220,6 @@ class Attachment(RemovableEventHandle):
     def remove(self) -> None:
         while self._undo:
             self._undo.pop()()
+        self.owner = None  # It often holds this, and would keep all that it has until the next collection.
         if (engine := self.engine()) is not None:
             _keep_order(engine)

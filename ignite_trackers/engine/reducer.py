@@ -25,7 +25,7 @@ from ignite_trackers.windows.outputs import TIMING, Group
 from ignite_trackers.windows.parser import OutputParser, Reductions
 from ignite_trackers.windows.stats import MetricKey
 from ignite_trackers.windows.totals import RunningTotals
-from ignite_trackers.windows.window import Window
+from ignite_trackers.windows.window import RUN, Window
 from ignite_trackers.writer import foreground_sink
 
 # Who attached a reducer. One for monitors alone is hidden, and the handlers go on logging current values.
@@ -192,6 +192,8 @@ class Reducer:
         """What was measured since the last step, such as an epoch's time. Alone it would make no window."""
         if self._open and engine:
             call_each(self._context.monitors, hook, self._errors, engine)
+            if self._closes_only_at_end and self._began_at:
+                self._context.measure(RUN, {"began_at": self._began_at})
             if (peak := peak_gpu_bytes()) is not None:
                 self._context.measure(_PEAKS, {"gpu_peak_memory_gib": peak / 2**30})
             groups = self._measured(engine.state.iteration)

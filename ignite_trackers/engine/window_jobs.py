@@ -3,6 +3,7 @@
 import functools
 
 from ignite_trackers.core.errors import ErrorReporter, announce
+from ignite_trackers.core.keys import may_be_undefined
 from ignite_trackers.core.ranks import global_rank
 from ignite_trackers.core.threads import Job
 from ignite_trackers.diagnosis.losses import is_gradient_norm
@@ -45,11 +46,13 @@ def check_window(window: Window, name: str | None, has_views: bool, errors: Erro
 
 
 def _check_numbers(window: Window, name: str | None, errors: ErrorReporter) -> None:
-    of = "" if name in (None, "train") else f" of {name!r}"
     for key, iteration, rank in window.nonfinite():
-        if is_gradient_norm(key):
+        if is_gradient_norm(key) or may_be_undefined(key):
             continue
-        message = f"{key!r} was NaN or infinite at iteration {iteration}{of} on rank {rank}."
+        where = f"at iteration {iteration}"
+        if name not in (None, "train"):
+            where = f"at iteration {window.batch_number(iteration, rank)} of {name!r}"
+        message = f"{key!r} was NaN or infinite {where} on rank {rank}."
         errors.report(("nonfinite", name, key), f"{message} Look at that batch, and at divisions and logarithms.")
 
 

@@ -76,6 +76,7 @@ def setup_tracking(
     on_existing: str = "auto",
     mask: Patterns = (),
     unmask: Patterns = (),
+    capture_output: bool = False,
     trainer_metric_names: str | Iterable[str] | None = "all",
     evaluator_metric_names: str | Iterable[str] | None = "all",
     **tensorboard_options: Any,
@@ -103,7 +104,7 @@ def setup_tracking(
         local_evaluators: the tags of evaluators that run on the writing rank alone.
         group, timeout, backend, batch_size, reductions: as for `DistributedReducer`.
         serve: also start TensorBoard's server. A dict gives the options of `TrackerLogger.serve`.
-        trackers, config, name, rank, strict, on_existing, mask, unmask: as for `TrackerLogger`.
+        trackers, config, name, rank, strict, on_existing, mask, unmask, capture_output: as for `TrackerLogger`.
         trainer_metric_names, evaluator_metric_names: the entries of `state.metrics` to log.
         tensorboard_options: `flush_secs`, `filename_suffix` and `purge_step`, as for `TensorboardLogger`.
 
@@ -183,6 +184,7 @@ def setup_tracking(
         on_existing=on_existing,
         mask=mask,
         unmask=unmask,
+        capture_output=capture_output,
     )
     tracking.on_remove(logger.close)
     attachments = attachments_of(logger)

@@ -11,10 +11,12 @@ import torch
 from ignite.engine import Engine, Events
 
 from ignite_trackers.core.finding import Finding
+from ignite_trackers.core.keys import may_be_undefined
 from ignite_trackers.core.ranks import global_rank
-from ignite_trackers.diagnosis.curves import is_a_loss
+from ignite_trackers.diagnosis.curves import is_a_loss, is_reinforcement_learning
 from ignite_trackers.diagnosis.losses import LossWatch, is_gradient_norm
 from ignite_trackers.diagnosis.memory import MemoryGrowth
+from ignite_trackers.diagnosis.rates import is_a_rate
 from ignite_trackers.diagnosis.skipped_steps import SkippedSteps
 from ignite_trackers.diagnosis.slowdown import Slowdown
 from ignite_trackers.diagnosis.waiting import Waiting
@@ -31,6 +33,7 @@ from ignite_trackers.windows.tap import Row, RowTap
 
 _TICKS_LEFT_TO_THE_WINDOW = 8  # Rows that have waited this long for their window are looked at without it.
 _SECONDS_FOR_THE_LOCK = 1.0
+_MOST_NAMES = 1000
 _KINDS = ["nonfinite", "spike", "diverged", "collapsed", "data_bound", "slowdown"]
 
 
@@ -61,6 +64,7 @@ class HealthMonitor(SingleMonitor):
         self._of_windows: list[Any] = []
         self._tap = RowTap()
         self._last_weight = 0.0
+        self._names: set[str] = set()  # Of the step's losses and metrics.
         self._own_rank: int | None = None  # None in a process that is on its own.
         self._ticks: deque[float] = deque(maxlen=_TICKS_LEFT_TO_THE_WINDOW)
         self._lock = threading.RLock()
@@ -75,8 +79,8 @@ class HealthMonitor(SingleMonitor):
         attachment.on(RUN_ENDS, self._look_before_the_last_window, Order.MEASURE)
         attachment.on(RUN_ENDS, self._end, Order.LAST_MEASURE)
         attachment.on_remove(context.drop_tap)
-        for optimizer in filter(None, map(hookable, self.optimizers.values())):
-            attachment.on_remove(optimizer.register_step_pre_hook(functools.partial(_on_step, self)).remove)
+        for index, optimizer in enumerate(filter(None, map(hookable, self.optimizers.values()))):
+            attachment.on_remove(optimizer.register_step_pre_hook(functools.partial(_on_step, self, not index)).remove)
 
     def on_evaluator(self, trainer: Engine, tag: str, evaluator: Engine) -> Attachment:
         """Its NaN becomes one of this monitor's findings."""
@@ -87,7 +91,9 @@ class HealthMonitor(SingleMonitor):
         with self._lock:
             # The window knows on which rank a NaN came first.
             found = [
-                self._losses.nonfinite(key, key in window.section("loss"), iteration, self._named(rank))
+                self._losses.nonfinite(
+                    key, key in window.section("loss") and is_a_loss(key), iteration, self._named(rank)
+                )
                 for key, iteration, rank in window.nonfinite()
             ]
             found += self._look(self._tap.take(window.iteration))
@@ -159,12 +165,19 @@ class HealthMonitor(SingleMonitor):
         found: list[Finding | None] = []
         curves: defaultdict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
         short = set()
+        last_layout = None
         for layout, numbers, weight, iteration in rows:
             if not weight:  # A batch with nothing to score.
                 continue
             if not math.isfinite(sum(numbers)):
                 found += self._nonfinite_in(layout, numbers, iteration)
-            if losses := _losses_in(layout):
+            if layout is not last_layout:
+                last_layout = layout
+                losses, rate_column, names = _columns_of(layout)
+                self._names.update(names if len(self._names) < _MOST_NAMES else ())
+            if rate_column is not None and not self.optimizers:
+                self._losses.rates.note(iteration, numbers[rate_column])
+            if losses:
                 if 3 * weight < self._last_weight:
                     short.add(iteration)
                 self._last_weight = weight
@@ -174,16 +187,31 @@ class HealthMonitor(SingleMonitor):
                     values.append(numbers[column])
                 if self.optimizers and (finding := self._skipped.see(iteration)):
                     found.append(finding)
-        for name, (steps, values) in curves.items():
-            found += self._losses.see(name, steps, values, self._own_rank, short)
+        shapes = [
+            finding
+            for name, (steps, values) in curves.items()
+            for finding in self._losses.see(name, steps, values, self._own_rank, short)
+        ]
+        if shapes and not is_reinforcement_learning(self._names_in_the_run()):
+            found += shapes
         in_order = sorted(filter(None, found), key=lambda finding: finding.step or 0)
         return [finding for finding in in_order if finding.kind == "nonfinite" or self._losses.is_news(finding)]
+
+    def _names_in_the_run(self) -> list[str]:
+        engine = self._engine()
+        if engine is None:
+            return []
+        context = context_of(engine)
+        names = [*self._names, *(name for _, name in list(context.recorded))]
+        return [*names, *(key for writer in list(context.writers) for key in list(writer.plain_keys))]
 
     def _nonfinite_in(self, layout: Layout, numbers: list[float], iteration: int) -> Iterable[Finding | None]:
         for section in ("loss", "metrics"):  # If both are hit, the finding names the loss.
             for key, value in zip(layout.keys, numbers, strict=True):
                 if key.section == section and not math.isfinite(value):
-                    yield self._losses.nonfinite(key.name, section == "loss", iteration, self._own_rank)
+                    yield self._losses.nonfinite(
+                        key.name, section == "loss" and is_a_loss(key.name), iteration, self._own_rank
+                    )
 
     def on_rank_message(self, content: list[Any]) -> None:
         finding = Finding(*content[0])
@@ -212,18 +240,27 @@ class HealthMonitor(SingleMonitor):
 
 
 @functools.lru_cache(maxsize=256)
-def _losses_in(layout: Layout) -> list[tuple[int, str]]:
-    """The columns and names of the losses whose shape is watched. Of a name that several handlers see, one counts."""
+def _columns_of(layout: Layout) -> tuple[list[tuple[int, str]], int | None, list[str]]:
+    """The columns and names of the losses whose shape is watched, the column of a learning rate, and all names.
+
+    Of a loss that several handlers see, one counts.
+    """
     columns = {}
+    names = {key.name: column for column, key in enumerate(layout.keys) if key.section in ("loss", "metrics")}
     for column, key in enumerate(layout.keys):
         if key.section == "loss" and key.reduction == "mean" and not key.is_share and is_a_loss(key.name):
             columns[key.name] = column
-    return [(column, name) for name, column in columns.items()]
+    rate_column = next((column for name, column in names.items() if is_a_rate(name)), None)
+    return [(column, name) for name, column in columns.items()], rate_column, list(names)
 
 
-def _on_step(monitor: HealthMonitor, optimizer: Any, args: Any, kwargs: Any) -> None:
+def _on_step(monitor: HealthMonitor, is_first: bool, optimizer: Any, args: Any, kwargs: Any) -> None:
     if not torch.compiler.is_compiling() and (engine := monitor._engine()) is not None:
-        monitor._skipped.on_step(engine.state.iteration, optimizer)
+        iteration = engine.state.iteration
+        monitor._skipped.on_step(iteration, optimizer)
+        rate = optimizer.param_groups[-1].get("lr")  # The first group is often a backbone that is held still.
+        if is_first and (isinstance(rate, (int, float)) or getattr(rate, "is_cpu", False)):
+            monitor._losses.rates.note(iteration, float(rate))
 
 
 class _EvaluatorHealth(Monitor):
@@ -241,7 +278,8 @@ class _EvaluatorHealth(Monitor):
     def on_window(self, means: Means) -> None:
         health = self._health
         iteration = int(means.section("trainer").get("iteration", self._trainer.state.iteration))
-        for key, batch, rank in means.window.nonfinite()[:1]:
+        for key, at, rank in [each for each in means.window.nonfinite() if not may_be_undefined(each.key)][:1]:
+            batch = means.window.batch_number(at, rank)
             on_rank = f" on rank {rank}" if len(means.window.ranks) > 1 else ""
             where = f"in batch {batch} of {self._tag!r}{on_rank}, after iteration {iteration}"
             with health._lock:

@@ -9,14 +9,14 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
+from ignite_trackers.core.directions import Directions
 from ignite_trackers.core.errors import as_shown
 from ignite_trackers.core.failures import failure_message
 from ignite_trackers.core.formatting import encode_float, number, printable, shortened
-from ignite_trackers.core.keys import sounds_like_evaluation, sounds_like_training_loss
+from ignite_trackers.core.keys import chosen_keys, sounds_like_evaluation, sounds_like_training_loss
 from ignite_trackers.report.terminal import show, table, terminal_width
 from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.discovery import read_each
-from ignite_trackers.runs.keys import Directions, chosen_keys
 from ignite_trackers.runs.reader import RunReader
 from ignite_trackers.runs.sweep import run_names
 from ignite_trackers.storage.source import Tail

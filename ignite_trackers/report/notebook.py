@@ -4,12 +4,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ignite_trackers.core.keys import Patterns, as_patterns
+from ignite_trackers.core.keys import Patterns, as_patterns, chosen_keys
 from ignite_trackers.core.libraries import import_extra, require_extra
 from ignite_trackers.core.record import Record
 from ignite_trackers.report.plots import plot_run
 from ignite_trackers.runs.data import RunData
-from ignite_trackers.runs.keys import chosen_keys
 from ignite_trackers.storage.history import History
 from ignite_trackers.trackers.base import BaseTracker
 

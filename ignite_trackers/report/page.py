@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ignite_trackers.core.config import config_rows
+from ignite_trackers.core.directions import Directions
 from ignite_trackers.core.formatting import distinct_hue, number, short_time
 from ignite_trackers.core.libraries import require_extra
 from ignite_trackers.report import text
 from ignite_trackers.report.page_curves import chart_data
 from ignite_trackers.report.page_media import media_data
 from ignite_trackers.runs.data import RunData
-from ignite_trackers.runs.keys import Directions
 from ignite_trackers.runs.sweep import differing_settings, run_names
 
 _MOST_SETTINGS = 6

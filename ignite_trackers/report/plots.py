@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from ignite_trackers.core.directions import split_key
 from ignite_trackers.core.errors import announce
 from ignite_trackers.core.formatting import distinct_hue, printable
-from ignite_trackers.core.keys import is_diagnostic
+from ignite_trackers.core.keys import chosen_keys, is_diagnostic
 from ignite_trackers.core.libraries import import_extra
 from ignite_trackers.runs.data import RunData
-from ignite_trackers.runs.keys import chosen_keys, split_key
 from ignite_trackers.runs.sweep import Group
 
 Array = npt.NDArray[Any]

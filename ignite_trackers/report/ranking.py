@@ -5,11 +5,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ignite_trackers.core.directions import Directions
 from ignite_trackers.core.errors import announce
 from ignite_trackers.core.formatting import encode_float, number
 from ignite_trackers.report.terminal import table
 from ignite_trackers.runs.data import RunData
-from ignite_trackers.runs.keys import Directions
 from ignite_trackers.runs.sweep import Group, group_runs, run_names, summarize
 
 

@@ -6,13 +6,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
 from ignite_trackers.core.formatting import storable
-from ignite_trackers.core.keys import Patterns, as_patterns
+from ignite_trackers.core.keys import Patterns, as_patterns, chosen_keys
 from ignite_trackers.core.libraries import import_extra
 from ignite_trackers.report.page import notebook_html
 from ignite_trackers.report.plots import plot_groups, plot_run
 from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.discovery import Location, read_each
-from ignite_trackers.runs.keys import chosen_keys
 from ignite_trackers.runs.reader import read_history
 from ignite_trackers.runs.sweep import differing_settings, group_runs, run_names, summarize, warn_of_left_out
 

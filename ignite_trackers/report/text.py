@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ignite_trackers.core.config import config_rows
+from ignite_trackers.core.directions import Directions
 from ignite_trackers.core.formatting import encode_float, number, padded, printable, short_time, width_of
-from ignite_trackers.core.keys import under
+from ignite_trackers.core.keys import chosen_keys, under
+from ignite_trackers.diagnosis.curves import is_reinforcement_learning
 from ignite_trackers.runs.data import RunData
-from ignite_trackers.runs.keys import Directions, chosen_keys
 from ignite_trackers.runs.sweep import run_names
 from ignite_trackers.storage.status import that_trained
 
@@ -98,6 +99,8 @@ def _time(seconds: Any) -> str:
 def _checked(run: RunData) -> str:
     if not run.checked:
         return "nothing, since the run has no curves"
+    if run.checked == ["nonfinite"] and is_reinforcement_learning(run.keys()):
+        return "only for NaN, since losses may rise and jump in reinforcement learning"
     if run.checked == ["nonfinite"]:
         return 'only for NaN, since no curve has "loss" in its name'
     source = "while training" if "data_bound" in run.checked else "in the stored curves alone"

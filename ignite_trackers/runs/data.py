@@ -1,6 +1,7 @@
 """The curves, media and notes of a stored run, as they are after every resume."""
 
 import functools
+import re
 import shutil
 import tempfile
 import weakref
@@ -12,9 +13,10 @@ import numpy as np
 
 from ignite_trackers.core.failures import failure_message
 from ignite_trackers.core.finding import Finding
-from ignite_trackers.runs.findings import CURVE_KINDS, findings_in_curves, stored_findings, training_losses
+from ignite_trackers.runs.findings import all_findings, checked_kinds, stored_findings
 from ignite_trackers.storage.disk import write_whole
 from ignite_trackers.storage.history import History
+from ignite_trackers.storage.run_format import OUTPUT_TAG
 from ignite_trackers.storage.status import read_launches, status_of, that_trained
 
 
@@ -143,8 +145,7 @@ class RunData:
 
     @functools.cached_property
     def _findings(self) -> list[Finding]:
-        findings = self.stored_findings
-        findings += findings_in_curves(self._scalars, findings, was_watched=bool(self._noted("checked")))
+        findings = all_findings(self._scalars, self.stored_findings, was_watched=bool(self._noted("checked")))
         if self.status == "failed":
             error = self.error or {}
             findings.append(Finding("failed", failure_message(error), error.get("step"), None, error.get("rank")))
@@ -157,10 +158,15 @@ class RunData:
         return list(noted[-1]) if noted else []
 
     @property
+    def output(self) -> str:
+        """What its launches printed, if they were started with `capture_output=True`."""
+        as_blocks = (re.sub(r"(?m)^    ", "", entry.get("text", "")) for _, entry in self.media.get(OUTPUT_TAG, ()))
+        return "".join(self._noted("output") or as_blocks)
+
+    @property
     def checked(self) -> list[str]:
         """The kinds of finding that were looked for."""
-        in_curves = CURVE_KINDS if training_losses(self.keys()) else CURVE_KINDS[: bool(self._scalars)]
-        return list(dict.fromkeys([*in_curves, *(kind for kinds in self._noted("checked") for kind in kinds)]))
+        return checked_kinds(self.keys(), (kind for kinds in self._noted("checked") for kind in kinds))
 
     @property
     def resumes(self) -> list[int]:

@@ -198,7 +198,9 @@ class History:
         hidden = set(last_first)
         first = last_first[-1]
         last = last_first[0]
-        for series in (*self._scalars.values(), *self._media.values(), *self.notes.values()):
+        # What a launch printed stays, since its last words say why it had to be resumed.
+        notes = [series for name, series in self.notes.items() if name != "output"]
+        for series in (*self._scalars.values(), *self._media.values(), *notes):
             series.drop(series.in_lines(hidden, first, last))
         span = slice(bisect.bisect_left(self.lines, first), bisect.bisect(self.lines, last))
         self.lines[span] = array("q", [number for number in self.lines[span] if number not in hidden])

@@ -15,6 +15,7 @@ POINTS = "points"  # The stored point at its step.
 TAILS = "tails"  # That one and all later ones, unless the curve has no earlier point.
 # These are logged without a step, so a later one is another version and replaces no point.
 UNSTEPPED_KINDS = ("file", "graph")
+OUTPUT_TAG = "captured output"  # In event files, the text that the note "output" is in `metrics.jsonl`.
 
 _to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 

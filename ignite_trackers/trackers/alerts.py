@@ -8,7 +8,7 @@ from typing import Any
 
 from ignite_trackers.core.errors import describe
 from ignite_trackers.core.finding import URGENT_KINDS, Finding, stored_finding
-from ignite_trackers.core.keys import as_patterns, is_diagnostic
+from ignite_trackers.core.keys import as_patterns, is_diagnostic, may_be_undefined
 from ignite_trackers.core.libraries import import_extra
 from ignite_trackers.core.record import Record
 from ignite_trackers.trackers.base import BaseTracker
@@ -154,6 +154,6 @@ class _Target:
 def _first_nonfinite(record: Record) -> list[Finding]:
     """For values that no monitor watches, such as those of `logger.log`."""
     for key, value in record.scalars.items():
-        if not math.isfinite(value) and not is_diagnostic(key) and "norm" not in key:
+        if not math.isfinite(value) and not (is_diagnostic(key) or may_be_undefined(key) or "norm" in key):
             return [Finding("nonfinite", f"{key!r} became NaN or infinite at step {record.step}.", record.step, key)]
     return []

@@ -17,6 +17,7 @@ from ignite_trackers.windows.stats import (
     MIN,
     TOTAL,
     WEIGHT,
+    MetricKey,
     MetricStats,
     Piece,
     combine,
@@ -24,6 +25,8 @@ from ignite_trackers.windows.stats import (
     fold_pieces,
     merge,
 )
+
+RUN = MetricKey("run", reduction="max")
 
 
 class Occurrence(NamedTuple):
@@ -199,6 +202,10 @@ class Window:
                 rank = self.ranks[self.rank_stats[BAD_AT, :, column].argmin()]
                 found.append(Occurrence(self.keys[column].name, int(self.stats[BAD_AT, column]), rank))
         return sorted(found, key=lambda occurrence: occurrence.iteration)
+
+    def batch_number(self, iteration: int, rank: int) -> int:
+        """Within that rank's run. A `LoopEngine` counts its iterations on from one evaluation to the next."""
+        return iteration - int(self.by_rank(RUN.section, "began_at").get(rank, 0))
 
 
 def _with_arrays(piece: Piece, by_id: dict[int, Array]) -> Piece:

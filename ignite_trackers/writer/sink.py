@@ -13,11 +13,16 @@ from ignite_trackers.core.secrets import SecretMasker
 from ignite_trackers.trackers.tensorboard.graph import trace_graph
 from ignite_trackers.writer.pending import PendingRecord
 
+_MOST_PLAIN_KEYS = 1000
 _YEAR_10000 = 253_402_200_000
 
 
 class Sink:
-    """Takes records. This class itself writes nothing, and subclasses write through `is_active` and `submit`."""
+    """Takes records. This class itself writes nothing, and subclasses write through `is_active` and `submit`.
+
+    Attributes:
+        plain_keys: the first keys that were logged by hand, which tell the findings what kind of run this is.
+    """
 
     has_trackers = False
 
@@ -25,6 +30,7 @@ class Sink:
         self.errors = errors
         self.log_dir = log_dir
         self.masker = SecretMasker()
+        self.plain_keys: set[str] = set()
         self._last_step = 0
         self._config: dict[str, Any] = {}
 
@@ -51,7 +57,12 @@ class Sink:
                 message = f"walltime={walltime} is no date, so the present time is used. Pass seconds since 1970."
                 self.errors.report("walltime", message)
             pending.add("", values)
+            self.note_keys(pending)
             self.submit(pending, has_step)
+
+    def note_keys(self, pending: PendingRecord) -> None:
+        if len(self.plain_keys) < _MOST_PLAIN_KEYS:
+            self.plain_keys.update(pending.record.scalars)
 
     def log_config(self, config: Any) -> None:
         if self.is_active():

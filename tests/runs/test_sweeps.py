@@ -10,8 +10,8 @@ from ignite.engine import Events
 
 from ignite_trackers import JsonlTracker, Record, TrackerLogger, TrackerWarning, read_runs, setup_tracking
 from ignite_trackers.cli import main
+from ignite_trackers.core.directions import Directions
 from ignite_trackers.report.listing import read_end
-from ignite_trackers.runs.keys import Directions
 from tests.support.engines import echo, our_warnings
 from tests.support.waiting import eventually
 

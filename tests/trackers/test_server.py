@@ -81,9 +81,12 @@ def test_the_servers_flags():
     assert server_flags("127.0.0.1", {"load_fast": False, "samples_per_plugin": {"images": 5}}) == [
         "--host=127.0.0.1",
         "--load_fast=false",
-        "--samples_per_plugin=images=5",
+        "--samples_per_plugin=images=5,text=1000000",
     ]
-    assert server_flags("127.0.0.1", {"bind_all": True}) == ["--bind_all", "--samples_per_plugin=images=1000000"]
+    assert server_flags("127.0.0.1", {"bind_all": True}) == [
+        "--bind_all",
+        "--samples_per_plugin=images=1000000,text=1000000",
+    ]
     assert server_flags("::1", {"samples_per_plugin": "images=2,text=0"})[1].endswith("=images=2,text=1000000")
     with pytest.raises(TypeError, match="logdir"):
         server_flags("127.0.0.1", {"logdir": "elsewhere"})

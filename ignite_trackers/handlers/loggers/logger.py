@@ -30,6 +30,7 @@ from ignite_trackers.media.files import File, read_bounded
 from ignite_trackers.trackers.registry import Trackers, make_trackers
 from ignite_trackers.trackers.tensorboard.server import Server, is_disabled, server_flags
 from ignite_trackers.windows.stopwatch import Spans
+from ignite_trackers.writer.output import OutputCapture
 from ignite_trackers.writer.pending import PendingRecord
 from ignite_trackers.writer.run_writer import RunWriter, WriterOptions
 from ignite_trackers.writer.summary_writer import SummaryWriterAdapter
@@ -59,6 +60,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         max_queue_bytes: how much may wait for one tracker.
         mask, unmask: tokens, passwords and keys in the config and the command are logged as `***`. These glob
             patterns name further settings to mask, and ones to leave. `unmask="*"` masks nothing.
+        capture_output: keep what the writing process prints with the run, as `run.output`.
 
     Attributes:
         writer: takes `SummaryWriter`'s `add_*` calls.
@@ -83,6 +85,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         max_queue_bytes: int = 256 * 2**20,
         mask: Patterns = (),
         unmask: Patterns = (),
+        capture_output: bool = False,
     ) -> None:
         options = WriterOptions(
             log_dir, name, rank, on_existing, tracker_timeout, max_queue_bytes, SecretMasker(mask, unmask)
@@ -99,6 +102,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         self._sink.progress = self._follower.progress
         self._sink.on_resume = self._restart_server
         self._ending = Ending(self._sink, self._follower)
+        self._output = OutputCapture(self._sink) if capture_output else None
         options.masker.remember([secret for tracker in made for secret in tracker.secrets])
         self.writer: Any = SummaryWriterAdapter(self._sink)
         if self._sink.has_trackers:
@@ -142,6 +146,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
             pending = PendingRecord(step, self._errors)
             pending.add("", values)
             pending.add("timing/", times)
+            self._sink.note_keys(pending)
             self._sink.submit(pending)
 
     def timed(self, name: str) -> AbstractContextManager[None]:
@@ -171,8 +176,8 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         The port is by default `TENSORBOARD_PORT`, or else a free one. The result's `wait()` gives the address. It is
         None on ranks that don't write, and with `DISABLE_TENSORBOARD=1`.
 
-        Other keywords are TensorBoard's flags, such as `reload_interval=1`. It keeps every image, unless
-        `samples_per_plugin`, a string or a dict, gives a number for `images`.
+        Other keywords are TensorBoard's flags, such as `reload_interval=1`. It keeps every image and text, unless
+        `samples_per_plugin`, a string or a dict, gives a number for `images` or `text`.
         """
         flags = server_flags(host, options)
         if self._follower.server is None and not is_disabled() and self._sink.is_active():
@@ -182,6 +187,8 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
     def flush(self) -> None:
         """Wait until every tracker has all that was logged, or has failed."""
         left_loops.finish()
+        if self._output:
+            self._output.write()
         self._sink.flush()
 
     def close(self) -> None:
@@ -209,6 +216,8 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         self._sink.reopen = None
         self._sink.open()
         self._ending.begin()
+        if self._output:
+            self._output.start()
         at_exit.close_at_exit(self, TrackerLogger._close_at_exit)
 
     def _displace_earlier_loggers(self) -> None:
@@ -290,6 +299,8 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
                 self._follower.server = None
                 if server:
                     server.stop()
+                if self._output:
+                    self._errors.attempt("Storing the output", self._output.stop)
                 self._sink.close(status, error)
                 if is_drained:  # Else the device hangs, and can't be read.
                     attachments.keep_last_state()

@@ -6,7 +6,7 @@ from typing import Any, TextIO
 
 from ignite_trackers.core.formatting import clock_time, encodable, printable
 from ignite_trackers.core.record import Progress, Record
-from ignite_trackers.core.streams import WIDTH_OF_A_NOTEBOOK, dated_in_a_file, is_terminal, watched_width
+from ignite_trackers.core.streams import WIDTH_OF_A_NOTEBOOK, dated_in_a_file, is_terminal, open_bars, watched_width
 from ignite_trackers.trackers.base import BaseTracker
 from ignite_trackers.trackers.console import cells
 from ignite_trackers.trackers.console.columns import Cell, Columns, fitted, wrapped
@@ -88,6 +88,7 @@ class ConsoleTracker(BaseTracker):
     def show_progress(self, progress: Progress) -> None:
         if self._bar is None:
             self._bar = _new_bar(self._stream)
+            open_bars.add(id(self))
         room = (watched_width(self._stream) or WIDTH_OF_A_NOTEBOOK) - 1  # In the last column, the cursor would wrap.
         parts = [f"{progress.phase} {cells.epoch(progress).text}", _gauge(progress, self._stream, room)]
         parts += [cell.text for cell in (*cells.pace(progress, self._latest), *self._latest)]
@@ -104,6 +105,7 @@ class ConsoleTracker(BaseTracker):
         self._bar = None
         if bar is not None:
             bar.close()
+            open_bars.discard(id(self))
         if self._status:
             self._say(self._outcome(self._status))
             self._status = None

@@ -34,13 +34,13 @@ def is_disabled() -> bool:
 
 
 def server_flags(host: str, options: Mapping[str, Any]) -> list[str]:
-    """By default TensorBoard keeps only ten images of each key."""
+    """By default TensorBoard keeps only ten images and texts of each key."""
     if taken := options.keys() & {"logdir", "logdir_spec"}:
         raise TypeError(f"The server shows the run's folder, so it takes no {taken.pop()}")
     samples = options.get("samples_per_plugin") or {}
     if isinstance(samples, str):
         samples = dict(pair.strip().partition("=")[::2] for pair in samples.split(","))
-    samples = {"images": 0, **samples}
+    samples = {"images": 0, "text": 0, **samples}
     listed = ",".join(f"{plugin}={int(count) or _ALL_SAMPLES}" for plugin, count in samples.items())
     flags = {**options, "samples_per_plugin": listed}
     # The one flag that takes no value stands in place of the host.

@@ -17,6 +17,7 @@ from ignite_trackers.core.record import Record
 from ignite_trackers.media.encoding import EncodedImage
 from ignite_trackers.media.tabular import MediaCell, cell_text
 from ignite_trackers.storage.media_files import store_media
+from ignite_trackers.storage.run_format import OUTPUT_TAG
 
 Value = dict[str, Any]
 
@@ -55,6 +56,9 @@ def record_values(record: Record, folder: Path, errors: ErrorReporter) -> list[V
         values.append(_table("environment", dict(config_rows(notes["environment"]))))
     if "findings" in notes:
         values.append(_text("findings", "\n\n".join(literal(finding["message"]) for finding in notes["findings"])))
+    if "output" in notes:
+        # Indented, it is a block of code whatever it holds.
+        values.append(_text(OUTPUT_TAG, re.sub(r"(?m)^", "    ", notes["output"])))
     return values
 
 

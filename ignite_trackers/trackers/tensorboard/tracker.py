@@ -43,6 +43,7 @@ class TensorboardTracker(FileTracker):
         super().__init__(log_dir, flush_secs=flush_secs, keep_open=keep_open)
         self._split_phases = split_phases
         self._suffix = filename_suffix
+        self._output_step = -1
         self._editors: dict[str, Any] = {}
 
     def flush(self) -> None:
@@ -96,6 +97,10 @@ class TensorboardTracker(FileTracker):
         if trial := (record.notes or {}).get("trial"):
             self._write_trial(trial["name"], dataclasses.replace(record, config=trial["config"]))
             return
+        if "output" in (record.notes or {}):
+            # Of several texts at one step, TensorBoard shows only the last.
+            self._output_step = max(record.step, self._output_step + 1)
+            record = dataclasses.replace(record, step=self._output_step)
         if phase:
             record = _without_phase(record, phase)
         events = self._events(record)
