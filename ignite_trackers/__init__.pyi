@@ -26,10 +26,12 @@ from .media.text import Text as Text
 from .media.video import Video as Video
 from .meters.metric_logger import MetricLogger as MetricLogger
 from .meters.smoothed_value import SmoothedValue as SmoothedValue
+from .monitors.activations import ActivationMonitor as ActivationMonitor
 from .monitors.base import Monitor as Monitor
 from .monitors.environment import EnvironmentMonitor as EnvironmentMonitor
 from .monitors.gradients import GradientMonitor as GradientMonitor
 from .monitors.health import HealthMonitor as HealthMonitor
+from .monitors.setup import SetupMonitor as SetupMonitor
 from .monitors.stall import StallMonitor as StallMonitor
 from .monitors.system import SystemMonitor as SystemMonitor
 from .monitors.throughput import ThroughputMonitor as ThroughputMonitor

@@ -5,6 +5,12 @@ from typing import Any, NamedTuple
 
 from ignite_trackers.core.formatting import printable
 
+# Those that our own monitors look for.
+KINDS = (
+    *("nonfinite", "spike", "diverged", "collapsed", "overfitting", "skipped_steps", "no_update", "stale_gradients"),
+    *("wrong_mode", "double_softmax", "same_order", "same_data", "replicas_differ", "slow_handler", "slowdown"),
+    *("data_bound", "straggler", "memory_growth", "stall"),
+)
 URGENT_KINDS = ("nonfinite", "failed", "stall")
 
 
@@ -27,6 +33,14 @@ class Finding(NamedTuple):
     step: int | None = None
     key: str | None = None
     rank: int | None = None
+
+
+class Cause(NamedTuple):
+    """The iteration in which a NaN was born, and the message, with `{key}` and `{where}` in its opening."""
+
+    iteration: int
+    opening: str
+    details: str
 
 
 def stored_finding(entry: Mapping[str, Any]) -> Finding:

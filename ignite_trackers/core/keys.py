@@ -102,3 +102,8 @@ def as_class_names(class_names: Iterable[Any] | None) -> tuple[str, ...]:
 def chosen_keys(keys: Iterable[str], patterns: Sequence[str] | None = None) -> list[str]:
     """Those that match `patterns`; by default all but those of timers and monitors."""
     return [key for key in keys if (not is_diagnostic(key) if patterns is None else matches(key, patterns))]
+
+
+def plain_name(name: str) -> str:
+    """A module's or a parameter's, without what `torch.compile` and `DistributedDataParallel` put before it."""
+    return name.replace("_orig_mod.", "").removeprefix("module.")

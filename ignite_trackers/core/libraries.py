@@ -1,6 +1,7 @@
 """Libraries that are optional, or too slow to import before they are needed."""
 
 import functools
+import gc
 import importlib
 import importlib.util
 import sys
@@ -33,3 +34,11 @@ def require_extra(package: str, extra: str) -> None:
 def import_extra(module: str, extra: str) -> Any:
     require_extra(module.partition(".")[0], extra)
     return importlib.import_module(module)
+
+
+def instances_of(kind: type) -> list[Any]:
+    """All that exist, also of its subclasses. It goes through the whole heap, so it is for rare questions."""
+    kinds = [kind]
+    for each in kinds:
+        kinds += each.__subclasses__()
+    return [each for each in gc.get_referrers(*kinds) if type(each) in kinds]

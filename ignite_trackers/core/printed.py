@@ -4,22 +4,25 @@ It wraps the `write` of the stream objects, and doesn't replace them. Logging ha
 libraries ask them whether they are a terminal. What C code and other processes write never passes here.
 """
 
-import contextlib
 import os
 import re
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
-from ignite_trackers.core.libraries import if_imported
 from ignite_trackers.core.streams import open_bars
 
 _LONGEST_LINE = 10_000
 _ESCAPE_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_SECONDS_FOR_AN_OPEN_LINE = 5.0
+_SECONDS_FOR_THE_TERMINAL = 1.0
 
-_lock = threading.RLock()  # One for both streams, which share a terminal.
+_lock = threading.RLock()  # For the listeners and their lines. No code of another's runs under it.
+_terminal = threading.RLock()  # So that the bar isn't drawn between its clearing and a printed line.
 _wrapped: dict[int, "_Stream"] = {}
+_writing: set[int] = set()  # The threads that are in a `write`. One stream may pass its text on to another.
 
 
 class _Stream:
@@ -27,7 +30,8 @@ class _Stream:
 
     def __init__(self, stream: Any) -> None:
         self.listeners: list[Callable[[str], object]] = []
-        self.line = ""  # What has been printed since the last line's end.
+        self._line = ""  # What has been printed since the last line's end.
+        self._open_since: float | None = None  # Since when the cursor has stood behind that.
         self._stream = stream
         self._pid = os.getpid()
         self._had_own_write = "write" in vars(stream)
@@ -44,34 +48,57 @@ class _Stream:
             del self._stream.write
 
     def write(self, text: Any) -> Any:
-        if not self.listeners or self._pid != os.getpid() or not isinstance(text, str):
+        thread = threading.get_ident()
+        if not self.listeners or self._pid != os.getpid() or thread in _writing or not isinstance(text, str):
             return self._write(text)
-        is_tqdms = str(sys._getframe(1).f_globals.get("__name__")).startswith("tqdm.")
-        with _lock:
-            if is_tqdms and text.startswith("\r"):  # A bar is drawn or cleared. Ours waits for an open line's end.
-                return len(text) if open_bars and any(each.line for each in _wrapped.values()) else self._write(text)
-            if is_tqdms and not self.line and not _ESCAPE_CODES.sub("", text).strip():  # It moves between its bars.
-                return self._write(text)
-            with contextlib.ExitStack() as above_the_bar:
-                if open_bars and not is_tqdms:
-                    # Without tqdm's lock, since a thread that holds that may be waiting for ours.
-                    mode = if_imported("tqdm", "tqdm").external_write_mode(self._stream, nolock=True)
-                    with contextlib.suppress(RuntimeError):  # Another thread has just made or closed a bar.
-                        above_the_bar.enter_context(mode)
-                written = self._write(text)
-                self._hear(text)
-                return written
+        caller = sys._getframe().f_back  # There is none when Python itself prints a traceback.
+        is_tqdms = caller is not None and str(caller.f_globals.get("__name__")).startswith("tqdm.")
+        # Not for ever: a stream that hands its text to `logging` takes the two locks in the other order.
+        has_terminal = bool(open_bars) and _terminal.acquire(timeout=_SECONDS_FOR_THE_TERMINAL)
+        try:
+            _writing.add(thread)
+            return self._write_for_tqdm(text) if is_tqdms else self._write_above_the_bar(text)
+        finally:
+            _writing.discard(thread)
+            if has_terminal:
+                _terminal.release()
+
+    def _write_for_tqdm(self, text: str) -> Any:
+        if text.startswith("\r"):  # A bar is drawn or cleared. It waits a while for the end of an open line.
+            is_free = not open_bars or all(each.leave_line(_SECONDS_FOR_AN_OPEN_LINE) for each in [*_wrapped.values()])
+            return self._write(text) if is_free else len(text)
+        if self._line or _ESCAPE_CODES.sub("", text).strip():  # Else it only moves between its bars.
+            self._hear(text)
+        return self._write(text)
+
+    def _write_above_the_bar(self, text: str) -> Any:
+        """The console draws its bar again within a moment."""
+        if all(each._open_since is None for each in [*_wrapped.values()]):
+            for bar in list(open_bars.values()):
+                bar.clear(nolock=True)  # A thread that holds tqdm's lock may be waiting for the terminal.
+        self._hear(text)
+        return self._write(text)
+
+    def leave_line(self, seconds: float) -> bool:
+        """Whether the cursor is at a line's start. A line that has been open for that long is ended first."""
+        if self._open_since is not None and time.monotonic() >= self._open_since + seconds:
+            self._open_since = None
+            self._write("\n")
+        return self._open_since is None
 
     def end_line(self) -> None:
-        if self.line:
+        if self._line:
             self._hear("\n")
 
     def _hear(self, text: str) -> None:
-        *lines, rest = (self.line + text).split("\n")
-        self.line = rest[max(rest.rfind("\r", 0, -1), 0) :][: _LONGEST_LINE + 1]
-        for line in map(_as_it_looks, lines):
-            for listener in self.listeners:
-                listener(line)
+        with _lock:
+            *lines, rest = (self._line + text).split("\n")
+            self._line = rest[max(rest.rfind("\r", 0, -1), 0) :][: _LONGEST_LINE + 1]
+            if text:
+                self._open_since = time.monotonic() if rest else None
+            for line in map(_as_it_looks, lines):
+                for listener in self.listeners:
+                    listener(line)
 
 
 def _as_it_looks(line: str) -> str:
@@ -83,13 +110,15 @@ def _as_it_looks(line: str) -> str:
 def listen(listener: Callable[[str], object]) -> None:
     """It gets each line, on the thread that prints. This raises for a stream that takes no attribute."""
     with _lock:
-        for stream in filter(None, [sys.stdout, sys.stderr]):
+        for stream in filter(None, [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]):
             wrapped = _wrapped[id(stream)] = _wrapped.get(id(stream)) or _Stream(stream)
             if listener not in wrapped.listeners:
                 wrapped.listeners.append(listener)
 
 
 def stop_listening(listener: Callable[[str], object]) -> None:
+    for wrapped in list(_wrapped.values()) if open_bars else ():
+        wrapped.leave_line(0)  # The bar is drawn once more.
     with _lock:
         for key, wrapped in list(_wrapped.items()):
             if listener in wrapped.listeners:

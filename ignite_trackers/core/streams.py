@@ -4,11 +4,11 @@ import contextlib
 import os
 import shutil
 import time
-from typing import TextIO
+from typing import Any, TextIO
 
 WIDTH_OF_A_NOTEBOOK = 160
 
-open_bars: set[int] = set()  # The ids of the consoles that are showing one.
+open_bars: dict[int, Any] = {}  # The tqdm bars that consoles are showing, by their ids.
 
 
 def is_terminal(stream: TextIO) -> bool:

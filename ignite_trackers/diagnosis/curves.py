@@ -32,18 +32,19 @@ _MAY_DRIFT = re.compile(
     r"\b(kl|kld|reg|penalty|gp|aux|commit|commitment|g|d|gen|generator|disc|discriminator|adv|gan|policy|pg|actor"
     r"|critic|value|vf|q|td|alpha|(?<!cross )entropy)\b"
 )
-# Preference tuning logs rewards too, as `rewards/chosen`, and its loss is an ordinary one.
 _OF_REINFORCEMENT_LEARNING = re.compile(
-    r"\b(rew|rewards?|(ep|episode|episodic|mean|avg) returns?|returns?$|ep len|approx ?kl|explained var\w*"
-    r"|clip ?frac\w*|(policy|policy gradient|pg|actor|qf\d*|td) (loss|error)|loss (policy|pg|actor)|q values?)\b"
-    r"(?! (chosen|rejected|margins?|accuracies))"
+    r"\b((rew|rewards?|(?<!num )returns?)( (mean|avg|max|min|std|sum|total))?$"
+    r"|(ep|episode|episodic) (returns?|rewards?|len)|rewards? \w+ (mean|std)|approx ?kl|explained var\w*"
+    r"|(policy|policy gradient|pg|actor|qf\d*|td) (loss|error)|loss (policy|pg|actor)|q values?)\b"
 )
+_OF_PREFERENCE_TUNING = re.compile(r"\b(chosen|rejected)\b")  # It logs rewards too, and its loss is an ordinary one.
 RECOVERED = "recovered"  # The kind that `LossCurve` gives when a loss is back after diverging. It is no finding.
 
 
 def is_reinforcement_learning(keys: Iterable[str]) -> bool:
     """Then the shape of a loss says nothing: its targets grow with the reward."""
-    return any(_OF_REINFORCEMENT_LEARNING.search(words_of(key)) for key in keys if not is_diagnostic(key))
+    names = [words_of(key) for key in keys if not is_diagnostic(key)]
+    return any(map(_OF_REINFORCEMENT_LEARNING.search, names)) and not any(map(_OF_PREFERENCE_TUNING.search, names))
 
 
 def is_a_loss(key: str) -> bool:

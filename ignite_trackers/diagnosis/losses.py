@@ -3,23 +3,36 @@
 import copy
 import dataclasses
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from typing import Any
 
-from ignite_trackers.core.finding import Finding
+from ignite_trackers.core.finding import Cause, Finding
 from ignite_trackers.core.keys import may_be_undefined, words_of
-from ignite_trackers.diagnosis.curves import RECOVERED, LossCurve
+from ignite_trackers.diagnosis.curves import RECOVERED, LossCurve, is_a_loss
 from ignite_trackers.diagnosis.rates import RateLog
 
 _MOST_SPIKES = 5
 _MOST_CURVES = 32
 _ONE_INCIDENT = 100
+_SCORE_OR_LOSS = re.compile(r"\b(dice|m?iou|jaccard|f1|hausdorff|ssim|psnr|corr|pearson)\b")
 _GRADIENT_NORM = re.compile(r"\b(grad|grads|gradient|gradients|g) ?norm\b|\bnorm\b.*\bgrad")
 
 
 def is_gradient_norm(key: str) -> bool:
     """Under AMP it is infinite on each step that is skipped, which is no fault."""
     return _GRADIENT_NORM.search(words_of(key)) is not None
+
+
+def counts_as_a_loss(key: str, losses: Collection[str]) -> bool:
+    """`losses` are the names in that section, where a plain dict also puts its scores. `dice` may be either."""
+    if key not in losses:
+        return False
+    is_unnamed = not any("loss" in name.lower() for name in losses)
+    return (is_a_loss(key) and not may_be_undefined(key)) or (is_unnamed and bool(_SCORE_OR_LOSS.search(words_of(key))))
+
+
+def is_harmless_nan(key: str, losses: Collection[str]) -> bool:
+    return may_be_undefined(key) and not counts_as_a_loss(key, losses)
 
 
 class LossWatch:
@@ -85,10 +98,17 @@ class LossWatch:
             self._drifts.append(finding.kind)
         return True
 
+    def explained(self, key: str, cause: Cause, rank: int | None) -> Finding | None:
+        """The first NaN in a loss, with its cause. That is news also after a finding on it that had none."""
+        known = self._nonfinite
+        if "cause" in known or not 0 <= known.setdefault("loss", cause.iteration) - cause.iteration <= 1:
+            return None
+        known["cause"] = cause.iteration
+        opening = cause.opening.format(key=repr(key), where=self._where(cause.iteration, rank))
+        return Finding("nonfinite", f"{opening} {cause.details}", cause.iteration, key, rank)
+
     def nonfinite(self, key: str, is_loss: bool, step: int, rank: int | None, where: str = "") -> Finding | None:
         """The first NaN. After one in a metric or an evaluation, which can be harmless, also the first in a loss."""
-        if may_be_undefined(key):
-            return None
         hit = "loss" if is_loss else "other"
         if is_gradient_norm(key):
             hit = "norm"
@@ -111,6 +131,10 @@ class LossWatch:
             advice = "If it can be undefined there, as a mean of nothing is, leave it out or give it the weight 0."
         message = f"{key!r} first became NaN or infinite {where or f'at {self._where(step, rank)}'}. {advice}"
         return Finding("nonfinite", message, step, key, rank)
+
+    def is_first_in_a_loss(self, step: int) -> bool:
+        """Whether a loss's NaN at that step may be the first, and has no cause yet."""
+        return "cause" not in self._nonfinite and step <= self._nonfinite.get("loss", step)
 
     def has_nonfinite_loss(self) -> bool:
         return "loss" in self._nonfinite

@@ -1,6 +1,5 @@
 """An optimizer that no longer steps, as when AMP finds an overflow in every gradient."""
 
-import gc
 import math
 from collections import deque
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 
 from ignite_trackers.core.device import HostCopy, is_capturing
 from ignite_trackers.core.finding import Finding
+from ignite_trackers.core.libraries import instances_of
 
 _FEWEST_SKIPPED = 50  # A new scaler takes up to 16 to find its scale.
 _STEPS_PER_SAMPLE = 8
@@ -18,6 +18,7 @@ class SkippedSteps:
     """Told of each optimizer step by the training thread, and of each iteration with a loss by another."""
 
     def __init__(self) -> None:
+        self.has_seen_a_step = False
         self._steps: deque[tuple[int, HostCopy | None]] = deque(maxlen=2**16)
         self._fused_calls = 0
         self._taken = 0
@@ -31,6 +32,7 @@ class SkippedSteps:
         self._is_unseen = self._is_unseen or is_capturing() or bool(optimizer.param_groups[0].get("capturable"))
         if self._is_unseen:
             return
+        self.has_seen_a_step = True
         overflowed = optimizer.__dict__.get("found_inf")
         if overflowed is None:
             self._steps.append((iteration, None))
@@ -58,7 +60,7 @@ class SkippedSteps:
         if self._idle < max(_FEWEST_SKIPPED, 10 * self._longest_idle):
             return None
         is_due = self._idle % _FEWEST_SKIPPED == 0 and (self._idle // _FEWEST_SKIPPED).bit_count() == 1
-        if not (self._taken > 1 or (is_due and _has_collapsed_scaler())):
+        if not (self._taken > 1 or (is_due and has_scaler_backed_off(30))):
             return None
         self._found = True
         message = (
@@ -69,8 +71,7 @@ class SkippedSteps:
         return Finding("skipped_steps", message, self._idle_from)
 
 
-def _has_collapsed_scaler() -> bool:
+def has_scaler_backed_off(skips: int) -> bool:
     """Before the first step, only the user's scaler can tell skipping from accumulating. Each skip halves its scale."""
-    kinds = [torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__()]
-    scalers = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
-    return any(each.is_enabled() and not each.get_scale() > math.ldexp(each._init_scale, -30) for each in scalers)
+    scalers = instances_of(torch.amp.GradScaler)
+    return any(each.is_enabled() and not each.get_scale() > math.ldexp(each._init_scale, -skips) for each in scalers)

@@ -194,6 +194,35 @@ class Attachment(RemovableEventHandle):
             self._undo.append(functools.partial(_remove, handler))
         _keep_order(engine)
 
+    def after_each_handler(
+        self, event: Event, before_all: Callable[[], object], make: Callable[[Any], Callable[[], object]]
+    ) -> None:
+        """Have what `make` gives for each of the user's present handlers called right after that one."""
+        engine = self.engine()
+        assert engine is not None
+        entries: list[Any] = []
+        has_begun = False
+
+        def add(function: Callable[[], object]) -> None:
+            mark = _Handler(function)
+            mark.event = event
+            mark.engine = self.engine
+            entries.append((mark, (), {}))
+            self._undo.append(functools.partial(_remove, mark))
+
+        for entry in _private(engine, "_event_handlers").get(event, ()):
+            is_ours = isinstance(entry[0], _Handler)
+            handler = entry[0].stands_for if is_ours else getattr(entry[0], "__wrapped__", entry[0])
+            is_users = not is_ours or (entry[0].order == Order.AS_ATTACHED and handler is not None)
+            if is_users and not has_begun:
+                add(before_all)
+            has_begun = is_users
+            entries.append(entry)
+            if is_users:
+                add(make(handler))
+        if entries:
+            _private(engine, "_event_handlers")[event] = entries
+
     def _filtered_and_timed(self, event: Any, action: Any, args: tuple[Any, ...]) -> Callable[[], None]:
         """It applies the event's filter itself, in a tenth of the time that Ignite's wrapper takes."""
         passes = getattr(event, "filter", None)

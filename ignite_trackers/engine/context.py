@@ -48,6 +48,7 @@ class EngineContext:
         attachments: those that have a name, of which an engine has one each, such as "reducer".
         writers: those of our loggers that have handlers here, once for each handler.
         findings: those of its monitors that are to be repeated when the run ends.
+        ignored_findings: the kinds that its monitors don't report.
         exchange: None unless the engine's windows are combined over ranks.
         subscriptions: the reducer's windows for the handlers, from the time that it first sees a run.
         totals: the running totals of the reducer's windows.
@@ -72,6 +73,7 @@ class EngineContext:
         self.writers: list[RunWriter] = []
         self.monitors: list[MonitorHooks] = []
         self.findings: list[Finding] = []
+        self.ignored_findings: list[str] = []
         self.parser = OutputParser(MetricAccumulator(), Reductions(None))
         self.pipeline = Pipeline()
         self.exchange: Exchange | None = None

@@ -1,13 +1,16 @@
 """When each entry of `state.metrics` was computed, so that it is written once, at that step.
 
 An entry stays there until it is computed again, and Ignite doesn't note when that was. So we look after each event. An
-entry is fresh if it is another object than before, or if one of Ignite's metrics computes it at every such event.
+entry is fresh if it holds another object than before, or if one of Ignite's metrics computes it at every such event.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from ignite.engine import Engine, Events
 from ignite.handlers.base_logger import BaseHandler
 from ignite.metrics import Metric
@@ -15,6 +18,8 @@ from ignite.metrics import Metric
 from ignite_trackers.engine.attachment import counts_iterations, plain_handlers
 
 _ITERATION = Events.ITERATION_COMPLETED
+_DEEPEST = 3
+_MOST_ITEMS = 256
 
 
 class FreshMetrics:
@@ -26,7 +31,8 @@ class FreshMetrics:
 
     def __init__(self, engine: Engine) -> None:
         has_run = engine.last_event_name in (Events.COMPLETED, Events.TERMINATE)
-        self._seen: dict[Any, Any] = dict(engine.state.metrics) if has_run else {}
+        metrics = engine.state.metrics if has_run else {}
+        self._seen = {name: _contents(value) for name, value in metrics.items()}
         self._sampled: set[Any] = set()
         # Set by hand from the start, and not changed since. The step may be setting the same constant each time.
         self._constant: set[Any] = set()
@@ -39,10 +45,7 @@ class FreshMetrics:
         self._taken_at: dict[Any, int] = {}
         self._asked_at = self._completed_at = -1
         self.find_metrics(engine)
-        for name, value in engine.state.metrics.items():
-            if name not in self._of_ignite and not self._was_seen(name, value):
-                self._constant.add(name)
-        self._seen = dict(engine.state.metrics)
+        self._constant |= self._changed(engine.state.metrics) - self._of_ignite
 
     def find_metrics(self, engine: Engine) -> None:
         self._computed_at, self._of_ignite = _ignites_metrics(engine)
@@ -72,14 +75,23 @@ class FreshMetrics:
             return self._take(engine, fresh)
         return self._take(engine, {*fresh, *self._sampled, *self._constant})
 
-    def _was_seen(self, name: Any, value: Any) -> bool:
-        return name in self._seen and self._seen[name] is value
+    def _changed(self, metrics: Mapping[Any, Any]) -> set[Any]:
+        """Ignite's metrics give a new object each time. A program may change its own entries in place."""
+        changed = set()
+        for name, value in metrics.items():
+            now = [value] if type(value) is float or name in self._of_ignite else _contents(value)
+            before = self._seen.get(name, ())
+            if len(now) != len(before) or not all(map(_is_same, now, before)):
+                changed.add(name)
+                self._seen[name] = now
+        return changed
 
     def _look(self, engine: Engine, computed: Any) -> set[Any]:
         """The names of the fresh entries."""
         metrics = engine.state.metrics
-        fresh = {name for name, value in metrics.items() if not self._was_seen(name, value)}
-        self._seen = dict(metrics)
+        if engine.last_event_name == Events.EPOCH_STARTED:  # What a program sets then, its steps go on to fill.
+            metrics = {name: value for name, value in metrics.items() if name in self._of_ignite}
+        fresh = self._changed(metrics)
         for name in fresh:
             self._taken_at.pop(name, None)
         fresh |= _with_their_keys(computed, metrics)
@@ -102,10 +114,27 @@ class FreshMetrics:
         if not names:
             return {}
         iteration = engine.state.iteration
-        due = {name: value for name, value in self._seen.items() if name in names}
+        due = {name: value for name, value in engine.state.metrics.items() if name in names}
         due = {name: value for name, value in due.items() if self._taken_at.get(name) != iteration}
         self._taken_at.update(dict.fromkeys(due, iteration))
         return due
+
+
+def _contents(value: Any, depth: int = _DEEPEST) -> list[Any]:
+    """The value, and what shows a change within it."""
+    if isinstance(value, torch.Tensor):
+        return [value] if value.is_inference() else [value, value._version]
+    if isinstance(value, np.ndarray):
+        return [value, hash(value.flat[:_MOST_ITEMS].tobytes())]
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
+    inner = [
+        each for item in itertools.islice(items, _MOST_ITEMS if depth else 0) for each in _contents(item, depth - 1)
+    ]
+    return [value, *inner]
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    return first is second or (type(first) is type(second) is int and first == second)
 
 
 def without_stale_scores(engine: Engine) -> Mapping[Any, Any]:

@@ -76,7 +76,7 @@ def _record(section: str, key: str, value: Any, weight: Any, reduction: str) -> 
 def _observe(section: str, key: str, value: Any, weight: Any, reduction: str) -> None:
     left_loops.finish()
     engine = running.stepping_engine()
-    if engine is None or value is None or _is_replay():
+    if engine is None or value is None or is_replay():
         return
     context = context_of(engine)
     with context.lock:
@@ -113,7 +113,7 @@ def _check_closure(context: EngineContext, places: dict[Any, list[int]], section
         )
 
 
-def _is_replay() -> bool:
+def is_replay() -> bool:
     """Whether this forward pass is traced, or run again for activation checkpointing. A gradient's hook is neither."""
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return True

@@ -162,8 +162,8 @@ class Reducer:
             context.observations = None
             self._parser.feed_observations(observations, weight, state.iteration, self._errors)
         self._last_iteration = state.iteration
-        if tap is not None and tap.on_device:
-            tap.copy_if_due()
+        if tap is not None and (tap.on_device or tap.nonfinite):
+            tap.end_iteration(state.batch)
         if foreground_sink.waiting:
             foreground_sink.write_finished()
         for passes in self._closing_filters:
@@ -276,7 +276,7 @@ class Reducer:
             return
         context = self._context
         check = functools.partial(
-            check_window, window, self._options.name, bool(self._subscriptions.views), self._errors
+            check_window, context, window, self._options.name, bool(self._subscriptions.views), self._errors
         )
         jobs: Iterator[Job] | None = None
         is_ready = False

@@ -3,10 +3,9 @@
 import functools
 
 from ignite_trackers.core.errors import ErrorReporter, announce
-from ignite_trackers.core.keys import may_be_undefined
 from ignite_trackers.core.ranks import global_rank
 from ignite_trackers.core.threads import Job
-from ignite_trackers.diagnosis.losses import is_gradient_norm
+from ignite_trackers.diagnosis.losses import is_gradient_norm, is_harmless_nan
 from ignite_trackers.engine.context import EngineContext
 from ignite_trackers.engine.monitor_hooks import overrides, show_window
 from ignite_trackers.windows.stats import COUNT
@@ -36,24 +35,27 @@ def window_jobs(context: EngineContext, window: Window, check: Job | None, error
     return [*jobs, functools.partial(setattr, window, "is_processed", True)]
 
 
-def check_window(window: Window, name: str | None, has_views: bool, errors: ErrorReporter) -> None:
+def check_window(
+    context: EngineContext, window: Window, name: str | None, has_views: bool, errors: ErrorReporter
+) -> None:
     """Warn if a mean is not what it seems. One rank warns for all, but under `strict` each raises."""
     if window.is_read and (errors.strict or window.is_reporting_rank):
         _check_resume(window)
-        _check_numbers(window, name, errors)
+        if "nonfinite" not in context.ignored_findings:
+            _check_numbers(window, name, errors)
         if has_views:
             _check_views(window, errors)
 
 
 def _check_numbers(window: Window, name: str | None, errors: ErrorReporter) -> None:
     for key, iteration, rank in window.nonfinite():
-        if is_gradient_norm(key) or may_be_undefined(key):
+        if is_gradient_norm(key) or is_harmless_nan(key, window.section("loss")):
             continue
         where = f"at iteration {iteration}"
         if name not in (None, "train"):
             where = f"at iteration {window.batch_number(iteration, rank)} of {name!r}"
         message = f"{key!r} was NaN or infinite {where} on rank {rank}."
-        errors.report(("nonfinite", name, key), f"{message} Look at that batch, and at divisions and logarithms.")
+        errors.report(("nonfinite", name, key), f"{message} Look at that step, and at the update before it.")
 
 
 def _check_views(window: Window, errors: ErrorReporter) -> None:

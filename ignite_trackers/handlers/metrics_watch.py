@@ -5,12 +5,12 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
-from ignite_trackers.engine.attachment import RUN_ENDS, Order, attached_handlers
+from ignite_trackers.engine.attachment import Order, attached_handlers
 from ignite_trackers.engine.context import context_of, new_attachment
 from ignite_trackers.engine.fresh_metrics import FreshMetrics
 from ignite_trackers.writer.sink import Sink
 
-_EPOCH_EVENTS = Events.EPOCH_STARTED | Events.EPOCH_COMPLETED
+_OTHER_EVENTS = Events.STARTED | Events.EPOCH_STARTED | Events.EPOCH_COMPLETED | Events.TERMINATE | Events.COMPLETED
 
 
 class MetricsWatch:
@@ -32,8 +32,7 @@ class MetricsWatch:
         attachment.on(Events.STARTED, self.fresh.begin_run, Order.REDUCE)
         attachment.on(Events.EPOCH_STARTED, self.fresh.find_metrics, Order.LAST_MEASURE)
         attachment.on(Events.ITERATION_COMPLETED, self._after_iteration, Order.LAST_MEASURE, tiny=True)
-        for events in (_EPOCH_EVENTS, RUN_ENDS):
-            attachment.on(events, self._after_event, Order.LAST_MEASURE)
+        attachment.on(_OTHER_EVENTS, self._after_event, Order.LAST_MEASURE)
 
     @staticmethod
     def of(engine: Engine, handler: object, sink: Sink) -> "MetricsWatch | None":

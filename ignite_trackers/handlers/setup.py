@@ -9,6 +9,7 @@ from ignite.engine import Engine, Events
 from ignite_trackers.core.checks import as_step, check_function, check_name, check_seconds
 from ignite_trackers.core.config import as_mapping
 from ignite_trackers.core.errors import ErrorReporter, announce
+from ignite_trackers.core.finding import KINDS
 from ignite_trackers.core.keys import Patterns, as_patterns
 from ignite_trackers.core.ranks import global_rank
 from ignite_trackers.core.secrets import SecretMasker
@@ -29,6 +30,7 @@ from ignite_trackers.monitors.base import Monitor
 from ignite_trackers.monitors.environment import EnvironmentMonitor
 from ignite_trackers.monitors.gradients import GradientMonitor
 from ignite_trackers.monitors.health import HealthMonitor
+from ignite_trackers.monitors.setup import SetupMonitor
 from ignite_trackers.monitors.stall import StallMonitor
 from ignite_trackers.monitors.system import SystemMonitor
 from ignite_trackers.monitors.throughput import ThroughputMonitor
@@ -77,6 +79,7 @@ def setup_tracking(
     mask: Patterns = (),
     unmask: Patterns = (),
     capture_output: bool = False,
+    ignore_findings: str | Iterable[str] = (),
     trainer_metric_names: str | Iterable[str] | None = "all",
     evaluator_metric_names: str | Iterable[str] | None = "all",
     **tensorboard_options: Any,
@@ -93,7 +96,7 @@ def setup_tracking(
             at the trainer's step. One that you tag "train" is logged as "train_eval".
         log_every_iters: the length of a window.
         log_every_secs: the length of a window in seconds, in place of `log_every_iters`.
-        model: also log the norms of its gradients and weights.
+        model: also log the norms of its gradients and weights, check its mode, and say where a NaN was born.
         monitors: your own, and configured ones of ours, each in place of the default of its kind.
         global_step_transform: the trainer's step, such as `lambda engine, _: (engine.state.iteration + 3) // 4`.
         output_transform: reshapes the trainer's output, as for `MetricLoggingHandler`.
@@ -105,6 +108,7 @@ def setup_tracking(
         group, timeout, backend, batch_size, reductions: as for `DistributedReducer`.
         serve: also start TensorBoard's server. A dict gives the options of `TrackerLogger.serve`.
         trackers, config, name, rank, strict, on_existing, mask, unmask, capture_output: as for `TrackerLogger`.
+        ignore_findings: the kinds of finding not to look for. The report says that they were not checked.
         trainer_metric_names, evaluator_metric_names: the entries of `state.metrics` to log.
         tensorboard_options: `flush_secs`, `filename_suffix` and `purge_step`, as for `TensorboardLogger`.
 
@@ -137,6 +141,7 @@ def setup_tracking(
     server_flags("", server_options)  # It raises for a wrong one.
     trackers = make_trackers(trackers, tensorboard=_tracker_options(tensorboard_options))
     monitors = _choose_monitors(monitors, model, optimizers, ErrorReporter(strict))
+    ignored = _check_kinds(ignore_findings, monitors)
     exclude = as_patterns(exclude, "exclude")
     if class_names is not None and not isinstance(class_names, Collection):
         class_names = list(class_names)
@@ -197,6 +202,7 @@ def setup_tracking(
     # Handlers write last, so that they see the metrics and learning rates of those that the user attaches later.
     for handler, event in zip(handlers[_TRAIN], (cadence, Events.EPOCH_COMPLETED), strict=False):
         attachments.attach(trainer, handler, event, Order.LAST_WRITE)
+    attachments.ignore_findings(ignored, engines.values())
     for monitor in monitors:
         attachments.keep(monitor.attach(trainer))
     for tag, evaluator in list(engines.items())[1:]:
@@ -232,7 +238,7 @@ def _tracker_options(options: dict[str, Any]) -> dict[str, Any]:
 
 def _choose_monitors(given: Iterable[Monitor], model: Any, optimizers: Any, errors: ErrorReporter) -> list[Monitor]:
     chosen: list[Monitor] = [TimeMonitor(), ThroughputMonitor(), SystemMonitor(), EnvironmentMonitor()]
-    chosen += [HealthMonitor(), StallMonitor()]
+    chosen += [HealthMonitor(), StallMonitor(), SetupMonitor(model)]
     if model is not None:
         chosen.append(GradientMonitor(model, optimizers))
     for default in chosen:
@@ -246,9 +252,19 @@ def _choose_monitors(given: Iterable[Monitor], model: Any, optimizers: Any, erro
             errors.report(kind, f"Two {kind}s would log the same keys, so only the later one is attached. Pass one.")
         chosen = [earlier for earlier in chosen if not any(earlier is other for other in replaced)] + [monitor]
     for monitor in chosen:
-        if isinstance(monitor, HealthMonitor) and not monitor.optimizers:
+        if isinstance(monitor, (HealthMonitor, SetupMonitor)) and not monitor.optimizers:
             monitor.optimizers = as_optimizers(optimizers)
     return chosen
+
+
+def _check_kinds(kinds: str | Iterable[str], monitors: list[Monitor]) -> list[str]:
+    """A monitor of the user's may have any."""
+    listed = list(as_patterns(kinds, "ignore_findings"))
+    are_all_ours = all(type(monitor).__module__.startswith("ignite_trackers.") for monitor in monitors)
+    for kind in listed:
+        if kind == "failed" or (are_all_ours and kind not in KINDS):
+            raise ValueError(f"ignore_findings takes some of {', '.join(KINDS)}, and not {kind!r}")
+    return listed
 
 
 def _tag_engines(trainer: Engine, evaluators: Engine | Mapping[str, Engine] | None) -> dict[str, Engine]:

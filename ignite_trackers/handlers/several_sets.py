@@ -1,6 +1,7 @@
 """Notices one evaluator that is run on several data sets, whose scores then share its curves."""
 
-from collections.abc import Sequence, Sized
+import contextlib
+from collections.abc import Sized
 from typing import Any
 
 from ignite.engine import Engine, Events
@@ -13,15 +14,21 @@ def warn_of_several_sets(evaluator: Engine, tag: str, trainer: Engine) -> Attach
     """Other data at the same step shows it, and so does going back to earlier data. A set that is made anew doesn't."""
     earlier: list[Any] = []  # The last two sets.
     last_iteration = -1
+    is_last_kept = False  # Whether the program has used the last one twice, and so doesn't make its sets anew.
 
     def check(engine: Engine) -> None:
-        nonlocal last_iteration
+        nonlocal last_iteration, is_last_kept
         data = _data_set(engine.state.dataloader)
         is_at_the_same_step = trainer.state.iteration == last_iteration
         last_iteration = trainer.state.iteration
-        if data is None or (earlier and data is earlier[-1]):
+        if data is None:
             return
-        if earlier and (data is earlier[0] or (is_at_the_same_step and _differ(data, earlier[-1]))):
+        if earlier and data is earlier[-1]:
+            is_last_kept = True
+            return
+        is_other = earlier and (is_last_kept or _length(data) != _length(earlier[-1]))
+        is_last_kept = False
+        if earlier and (data is earlier[0] or (is_at_the_same_step and is_other)):
             context_of(engine).errors.report(
                 ("several sets", tag),
                 f"The evaluator {tag!r} is run on more than one data set, and all their scores share its curves. To "
@@ -42,6 +49,8 @@ def _data_set(loader: Any) -> Any:
     return data if data is not loader or isinstance(data, Sized) else None
 
 
-def _differ(first: Any, second: Any) -> bool:
-    """Two lists or ranges of one length may be the same data, made twice."""
-    return not (isinstance(first, Sequence) and isinstance(second, Sequence)) or len(first) != len(second)
+def _length(data: Any) -> int | None:
+    """An iterable data set may have a `__len__` that raises."""
+    with contextlib.suppress(TypeError, NotImplementedError):
+        return len(data)
+    return None

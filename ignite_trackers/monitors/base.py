@@ -43,6 +43,7 @@ class Monitor(MonitorHooks):
 
     findings: list[Finding]
     _reported: set[Any]
+    _checked: set[str]
     _context: EngineContext | None = None
     _listening: Messages | None = None
 
@@ -51,6 +52,7 @@ class Monitor(MonitorHooks):
         monitor = super().__new__(cls)
         monitor.findings = []
         monitor._reported = set()
+        monitor._checked = set()
         return monitor
 
     def __init__(self) -> None:
@@ -103,6 +105,14 @@ class Monitor(MonitorHooks):
         for subscription in self._context.subscriptions.all() if self._context and self._context.subscriptions else ():
             subscription.notes[name] = content
 
+    def note_checked(self, *kinds: str) -> None:
+        """Have the run list these kinds of finding as checked. Call it once they really could have been found."""
+        subscriptions = self._context.subscriptions if self._context else None
+        new = [kind for kind in kinds if kind not in self._checked]
+        for subscription in subscriptions.all() if subscriptions and new else ():
+            subscription.notes["checked"] = [*subscription.notes.get("checked", ()), *new]
+            self._checked.update(new)
+
     def report(
         self,
         kind: str,
@@ -122,7 +132,8 @@ class Monitor(MonitorHooks):
         """
         check_name(kind, "kind")
         check_name(message, "message")
-        if (kind, key, step) in self._reported and not repeats:
+        is_ignored = self._context is not None and kind in self._context.ignored_findings
+        if is_ignored or ((kind, key, step) in self._reported and not repeats):
             return
         self._reported.add((kind, key, step))
         window = shown.window
@@ -165,6 +176,7 @@ class Monitor(MonitorHooks):
             self._listening = None
 
     def _forget_at_a_fresh_start(self, engine: Engine) -> None:
+        self._checked.clear()  # The notes of an earlier run may be hidden or moved.
         if not engine.state.iteration:
             self._reported.clear()
 

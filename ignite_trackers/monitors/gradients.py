@@ -12,6 +12,7 @@ from ignite_trackers.core.checks import check_name
 from ignite_trackers.core.device import is_capturing, is_dtensor
 from ignite_trackers.core.errors import announce
 from ignite_trackers.core.keys import Patterns, as_patterns, matches
+from ignite_trackers.diagnosis.nan_origin import GRADIENT_SUMS
 from ignite_trackers.engine.attachment import RUN_ENDS, Attachment
 from ignite_trackers.engine.context import EngineContext, context_of
 from ignite_trackers.engine.optimizers import as_optimizers, hookable
@@ -20,7 +21,6 @@ from ignite_trackers.monitors.base import Monitor
 from ignite_trackers.windows.means import Means
 
 # Checkpoints store these names.
-_SUMS = "gradient sums"
 _STEPS = "gradient steps"
 _READY = "gradient values"
 
@@ -103,7 +103,7 @@ class GradientMonitor(Monitor):
         for prefix, optimizer in self._optimizers.items():
             # A plain optimizer that never ran its hook simply took no step.
             is_plain = hookable(optimizer) is optimizer and type(optimizer).__module__.startswith("torch.optim")
-            if prefix not in self._measured and (not is_plain or self._foreign):
+            if prefix not in self._measured and not is_plain:
                 context_of(engine).errors.report(
                     ("no gradients", prefix),
                     f"No gradient norm was logged: {type(optimizer).__name__} showed no step on the model's "
@@ -150,6 +150,8 @@ class GradientMonitor(Monitor):
             self._find_parameters()
             self._foreign.update(id(weight) for weight in weights if weight not in self._names)
         gradients = {self._names[weight]: weight.grad for weight in weights if weight in self._names}
+        # An optimizer may step on copies of the weights in full precision. Those have no names.
+        gradients = gradients or {f"#{index}": weight.grad for index, weight in enumerate(weights)}
         if not gradients:
             return
         self._measured.add(optimizer_prefix)
@@ -159,7 +161,7 @@ class GradientMonitor(Monitor):
         overflowed = getattr(optimizer, "found_inf", None)
         norms = self._norms(f"{prefix}norm", gradients, scale, overflowed)
         steps = {f"{prefix}norm": 1.0 if overflowed is None else (overflowed == 0).reshape(())}
-        self.measure(_SUMS, norms, "sum", self._sharded)
+        self.measure(GRADIENT_SUMS, norms, "sum", self._sharded)
         self.measure(_STEPS, steps, "sum", self._sharded)
         if not self._sharded:
             self.measure(_READY, {f"{prefix}norm_max": norms[f"{prefix}norm"]}, "max")
@@ -174,7 +176,7 @@ class GradientMonitor(Monitor):
         self, key: str, tensors: Mapping[str, torch.Tensor], scale: Any = None, overflowed: Any = None
     ) -> dict[str, torch.Tensor]:
         """If sharded, squares in place of norms, scaled so that their mean over the ranks is the whole's."""
-        each = _norm_of_each([_dense(tensor) for tensor in tensors.values()])
+        each = norm_of_each([_dense(tensor) for tensor in tensors.values()])
         each = each if scale is None else each / scale
         each = each if overflowed is None else torch.where(overflowed > 0, 0, each)
         if self._sharded:
@@ -209,7 +211,9 @@ class GradientMonitor(Monitor):
         for prefix in self._optimizers:
             key = f"{self._prefix(prefix)}norm"
             if steps := means.section(_STEPS).get(key):
-                values.update({name: total / steps for name, total in _with_layers(means.section(_SUMS), key).items()})
+                values.update(
+                    {name: total / steps for name, total in _with_layers(means.section(GRADIENT_SUMS), key).items()}
+                )
                 values.update(_with_layers(ready, f"{key}_max"))
         return {f"grad-{tag}": {key: math.sqrt(value) if self._sharded else value for key, value in values.items()}}
 
@@ -242,7 +246,7 @@ def _shards(tensor: Any) -> int:
     return math.prod(tensor.device_mesh.size(axis) for axis, placement in placements if not placement.is_replicate())
 
 
-def _norm_of_each(tensors: list[torch.Tensor]) -> torch.Tensor:
+def norm_of_each(tensors: list[torch.Tensor]) -> torch.Tensor:
     """The private `_foreach_norm`, which gradient clipping uses too, takes all tensors in a few kernels."""
     narrow = all(tensor.element_size() <= 4 and not tensor.is_complex() for tensor in tensors)
     norms = torch._foreach_norm(tensors, 2, dtype=torch.float32 if narrow else None)  # A half would overflow.

@@ -4,18 +4,18 @@ import functools
 import math
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from ignite.engine import Engine, Events
 
-from ignite_trackers.core.finding import Finding
-from ignite_trackers.core.keys import may_be_undefined
+from ignite_trackers.core.finding import Cause, Finding
 from ignite_trackers.core.ranks import global_rank
 from ignite_trackers.diagnosis.curves import is_a_loss, is_reinforcement_learning
-from ignite_trackers.diagnosis.losses import LossWatch, is_gradient_norm
+from ignite_trackers.diagnosis.losses import LossWatch, counts_as_a_loss, is_gradient_norm, is_harmless_nan
 from ignite_trackers.diagnosis.memory import MemoryGrowth
+from ignite_trackers.diagnosis.nan_origin import NanOrigin
 from ignite_trackers.diagnosis.rates import is_a_rate
 from ignite_trackers.diagnosis.skipped_steps import SkippedSteps
 from ignite_trackers.diagnosis.slowdown import Slowdown
@@ -23,7 +23,9 @@ from ignite_trackers.diagnosis.waiting import Waiting
 from ignite_trackers.engine.attachment import RUN_ENDS, Attachment, Order
 from ignite_trackers.engine.context import context_of
 from ignite_trackers.engine.optimizers import as_optimizers, hookable
-from ignite_trackers.monitors.base import Monitor, SingleMonitor
+from ignite_trackers.monitors.activations import ActivationMonitor
+from ignite_trackers.monitors.base import SingleMonitor
+from ignite_trackers.monitors.evaluations import EvaluatorHealth
 from ignite_trackers.monitors.stall import StallMonitor
 from ignite_trackers.monitors.system import SystemMonitor
 from ignite_trackers.monitors.wall_clock import WallClock
@@ -62,7 +64,10 @@ class HealthMonitor(SingleMonitor):
         self._losses = LossWatch()
         self._skipped = SkippedSteps()
         self._of_windows: list[Any] = []
-        self._tap = RowTap()
+        self._origin = NanOrigin()
+        self._tap = RowTap(self._origin.look_at_batch)
+        self._explained: Finding | None = None
+        self._training: dict[str, tuple[float, int]] = {}  # Each loss's sum, and of how many iterations.
         self._last_weight = 0.0
         self._names: set[str] = set()  # Of the step's losses and metrics.
         self._own_rank: int | None = None  # None in a process that is on its own.
@@ -83,20 +88,35 @@ class HealthMonitor(SingleMonitor):
             attachment.on_remove(optimizer.register_step_pre_hook(functools.partial(_on_step, self, not index)).remove)
 
     def on_evaluator(self, trainer: Engine, tag: str, evaluator: Engine) -> Attachment:
-        """Its NaN becomes one of this monitor's findings."""
-        return _EvaluatorHealth(self, tag, trainer).attach(evaluator)
+        """What is found in its results becomes one of this monitor's findings."""
+        watching = EvaluatorHealth(tag, trainer, self._on_evaluators_nan, self._on_overfitting, self._training_up_to)
+        watching.is_default = self.is_default
+        return watching.attach(evaluator)
+
+    def _on_evaluators_nan(self, key: str, iteration: int, rank: int, where: str) -> None:
+        with self._lock:
+            self._report_all([self._losses.nonfinite(key, False, iteration, rank, where)], is_warned_of=True)
+
+    def _on_overfitting(self, finding: Finding) -> None:
+        with self._lock:
+            if not is_reinforcement_learning(self._names_in_the_run()) and self._losses.is_news(finding):
+                self._report_all([finding])
+
+    def _training_up_to(self, iteration: int) -> dict[str, tuple[float, int]]:
+        self._look_now(iteration)
+        return dict(self._training)
 
     def on_window(self, means: Means) -> None:
         window = means.window
         with self._lock:
+            rows = list(self._tap.take(window.iteration))
+            self._origin.see_gradients(rows, window)
             # The window knows on which rank a NaN came first.
             found = [
-                self._losses.nonfinite(
-                    key, key in window.section("loss") and is_a_loss(key), iteration, self._named(rank)
-                )
+                self._nonfinite(key, window.section("loss"), iteration, self._named(rank), knows_all_ranks=True)
                 for key, iteration, rank in window.nonfinite()
             ]
-            found += self._look(self._tap.take(window.iteration))
+            found += self._look(rows)
             found += [finding for detector in self._of_windows for finding in detector.see(window)]
             self._report_all(found, is_warned_of=True)
 
@@ -117,6 +137,7 @@ class HealthMonitor(SingleMonitor):
             if not engine.state.iteration:
                 self._losses = LossWatch()
                 self._skipped = SkippedSteps()
+                self._origin.forget()
             if not self._of_windows or not engine.state.iteration:
                 self._of_windows = [Waiting(context_of(engine).spans), Slowdown(), MemoryGrowth()]
 
@@ -126,12 +147,15 @@ class HealthMonitor(SingleMonitor):
         self._ticks.clear()
         monitors = context.monitors
         optional = {
-            "skipped_steps": self.optimizers,
             "straggler": context.exchange,
             "memory_growth": any(isinstance(monitor, SystemMonitor) for monitor in monitors),
             "stall": any(isinstance(monitor, StallMonitor) for monitor in monitors),
         }
-        self.note("checked", [*_KINDS, *(kind for kind, is_checked in optional.items() if is_checked)])
+        self.note_checked(*_KINDS, *(kind for kind, is_checked in optional.items() if is_checked))
+
+    def before_close(self, engine: Engine) -> None:
+        if self._skipped.has_seen_a_step:
+            self.note_checked("skipped_steps")
 
     def on_clock_tick(self) -> None:
         rows = self._tap.on_host
@@ -144,7 +168,7 @@ class HealthMonitor(SingleMonitor):
     def _look_before_the_last_window(self, engine: Engine) -> None:
         """What another rank finds then reaches the writer before it closes."""
         self._tap.copy()
-        if not self.reads_windows():
+        if not self.reads_windows() or self._own_rank:
             self._look_now(math.inf)
 
     def _end(self, engine: Engine) -> None:
@@ -156,7 +180,9 @@ class HealthMonitor(SingleMonitor):
     def _look_now(self, up_to: float, waits: bool = False) -> None:
         if self._lock.acquire(timeout=_SECONDS_FOR_THE_LOCK):
             try:
-                self._report_all(self._look(self._tap.take(up_to, waits)))
+                rows = list(self._tap.take(up_to, waits))
+                self._origin.see_gradients(rows)
+                self._report_all(self._look(rows))
             finally:
                 self._lock.release()
 
@@ -187,6 +213,10 @@ class HealthMonitor(SingleMonitor):
                     values.append(numbers[column])
                 if self.optimizers and (finding := self._skipped.see(iteration)):
                     found.append(finding)
+        for name, (_, values) in curves.items():
+            total, count = self._training.get(name, (0, 0))
+            if count or len(self._training) < _MOST_NAMES:
+                self._training[name] = (total + sum(values), count + len(values))
         shapes = [
             finding
             for name, (steps, values) in curves.items()
@@ -207,21 +237,43 @@ class HealthMonitor(SingleMonitor):
 
     def _nonfinite_in(self, layout: Layout, numbers: list[float], iteration: int) -> Iterable[Finding | None]:
         for section in ("loss", "metrics"):  # If both are hit, the finding names the loss.
+            losses = [key.name for key in layout.keys if key.section == section == "loss"]
             for key, value in zip(layout.keys, numbers, strict=True):
                 if key.section == section and not math.isfinite(value):
-                    yield self._losses.nonfinite(
-                        key.name, section == "loss" and is_a_loss(key.name), iteration, self._own_rank
-                    )
+                    yield self._nonfinite(key.name, losses, iteration, self._own_rank, self._own_rank is None)
+
+    def _nonfinite(
+        self, key: str, losses: Collection[str], iteration: int, rank: int | None, knows_all_ranks: bool
+    ) -> Finding | None:
+        if is_harmless_nan(key, losses):
+            return None
+        is_loss = counts_as_a_loss(key, losses)
+        if is_loss and self._losses.is_first_in_a_loss(iteration):
+            engine = self._engine()
+            monitors = context_of(engine).monitors if engine else []
+            activations = next((each for each in monitors if isinstance(each, ActivationMonitor)), None)
+            if cause := self._origin.cause(iteration, rank == self._own_rank, knows_all_ranks, activations):
+                # Averaged gradients don't say on which rank theirs was born.
+                return self._explain(key, cause, rank if cause.iteration == iteration else None)
+        return self._losses.nonfinite(key, is_loss, iteration, rank)
+
+    def _explain(self, key: str, cause: Cause, rank: int | None) -> Finding | None:
+        finding = self._losses.explained(key, cause, rank)
+        self._explained = finding or self._explained
+        if finding and rank is not None and rank == self._own_rank:  # No other rank can know it.
+            self.send_to_readers([finding, True, cause])
+        return finding
 
     def on_rank_message(self, content: list[Any]) -> None:
         finding = Finding(*content[0])
         if finding.rank == self._own_rank:
             return
+        key = finding.key or ""
         with self._lock:
-            if finding.kind == "nonfinite":
-                self._report_all(
-                    [self._losses.nonfinite(finding.key or "", content[1], finding.step or 0, finding.rank)]
-                )
+            if content[2:]:
+                self._report_all([self._explain(key, Cause(*content[2]), finding.rank)])
+            elif finding.kind == "nonfinite":
+                self._report_all([self._losses.nonfinite(key, content[1], finding.step or 0, finding.rank)])
             elif self._losses.is_news(finding):
                 self._report_all([finding])
 
@@ -231,12 +283,13 @@ class HealthMonitor(SingleMonitor):
     def _report_all(self, findings: Iterable[Finding | None], is_warned_of: bool = False) -> None:
         for finding in sorted(filter(None, findings), key=lambda finding: finding.step or 0):
             kind, message, step, key, rank = finding
-            if not self.reads_windows():
+            is_explained = finding is self._explained
+            if not self.reads_windows() and not is_explained:
                 self.send_to_readers([finding, self._losses.has_nonfinite_loss()])
-            # The reducer warns of a window's NaN.
-            quiet = is_warned_of and kind == "nonfinite" and not is_gradient_norm(key or "")
-            rank = global_rank() if rank is None and kind in ("nonfinite", "spike") else rank
-            self.report(kind, message, key, step=step, rank=rank, quiet=quiet)
+            # The reducer warns of a window's NaN, though it doesn't know the cause.
+            quiet = is_warned_of and kind == "nonfinite" and not is_gradient_norm(key or "") and not is_explained
+            rank = global_rank() if self._own_rank is None and kind in ("nonfinite", "spike") else rank
+            self.report(kind, message, key, step=step, rank=rank, quiet=quiet, repeats=is_explained)
 
 
 @functools.lru_cache(maxsize=256)
@@ -261,26 +314,3 @@ def _on_step(monitor: HealthMonitor, is_first: bool, optimizer: Any, args: Any, 
         rate = optimizer.param_groups[-1].get("lr")  # The first group is often a backbone that is held still.
         if is_first and (isinstance(rate, (int, float)) or getattr(rate, "is_cpu", False)):
             monitor._losses.rates.note(iteration, float(rate))
-
-
-class _EvaluatorHealth(Monitor):
-    def __init__(self, health: HealthMonitor, tag: str, trainer: Engine) -> None:
-        self.is_default = health.is_default
-        self._health = health
-        self._tag = tag
-        self._trainer = trainer
-
-    def before_close(self, engine: Engine) -> None:
-        self.measure("trainer", {"iteration": self._trainer.state.iteration}, "max")
-
-    before_save = before_close
-
-    def on_window(self, means: Means) -> None:
-        health = self._health
-        iteration = int(means.section("trainer").get("iteration", self._trainer.state.iteration))
-        for key, at, rank in [each for each in means.window.nonfinite() if not may_be_undefined(each.key)][:1]:
-            batch = means.window.batch_number(at, rank)
-            on_rank = f" on rank {rank}" if len(means.window.ranks) > 1 else ""
-            where = f"in batch {batch} of {self._tag!r}{on_rank}, after iteration {iteration}"
-            with health._lock:
-                health._report_all([health._losses.nonfinite(key, False, iteration, rank, where)], is_warned_of=True)

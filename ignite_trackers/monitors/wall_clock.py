@@ -24,6 +24,7 @@ class WallClock(SingleMonitor):
         return clock
 
     def __init__(self) -> None:
+        self.all_evaluation = 0.0  # Its seconds since this clock was made.
         self._users = 0
         self._attachment: Attachment | None = None
         self._since: float | None = None
@@ -56,6 +57,7 @@ class WallClock(SingleMonitor):
         if (since := self._evaluating_since.pop(id(evaluator), None)) is not None:
             seconds = time.perf_counter() - since
             self._evaluation += seconds
+            self.all_evaluation += seconds
             if any(name == "iter" and timer.running for (name, _, _), timer in self._timers.items()):
                 self._evaluation_in_step += seconds
 

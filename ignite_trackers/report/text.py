@@ -61,6 +61,8 @@ class Share(NamedTuple):
 
 def outcome_rows(run: RunData) -> dict[str, str]:
     rows = {"Status": _status(run), "Checked": _checked(run)}
+    if run.ignored:
+        rows["Not checked"] = f"for {', '.join(run.ignored)}, as ignore_findings asked"
     if run.resumes:
         earlier = [launch["status"] for launch in that_trained(run.launches)][:-1]
         endings = f"; the earlier launches ended as {', '.join(earlier)}" if earlier else ""
@@ -184,6 +186,8 @@ def as_json(runs: Sequence[RunData], directions: Directions = _BY_NAME) -> str:
             "error": run.error,
             "launches": run.launches,
             "checked": run.checked,
+            "ignored": run.ignored,
+            "model": run.model,
             "resumes": run.resumes,
             "damage": run.damage,
             "findings": run.findings,
@@ -216,6 +220,7 @@ def as_text(runs: Sequence[RunData], directions: Directions = _BY_NAME) -> str:
             for value in values_of(run, directions)
         ]
         lines += _section("Last and best values", rows)
+        lines += _section("Model", [[row["module"], f"{row['parameters']:,}", row["state"]] for row in run.model])
         budget = [["  " * s.within_step + s.label, short_time(s.seconds), f"{s.share:.1%}"] for s in time_budget(run)]
         lines += [*_section(f"Time: {short_time(run.seconds.get('wall', 0))}", budget), ""]
     if len(runs) > 1 and (differences := config_table(runs)):

@@ -145,7 +145,9 @@ class RunData:
 
     @functools.cached_property
     def _findings(self) -> list[Finding]:
-        findings = all_findings(self._scalars, self.stored_findings, was_watched=bool(self._noted("checked")))
+        was_watched = any("spike" in kinds for kinds in self._noted("checked"))
+        findings = all_findings(self._scalars, self._history.positions, self.stored_findings, was_watched)
+        findings = [finding for finding in findings if finding.kind not in self.ignored]
         if self.status == "failed":
             error = self.error or {}
             findings.append(Finding("failed", failure_message(error), error.get("step"), None, error.get("rank")))
@@ -166,7 +168,19 @@ class RunData:
     @property
     def checked(self) -> list[str]:
         """The kinds of finding that were looked for."""
-        return checked_kinds(self.keys(), (kind for kinds in self._noted("checked") for kind in kinds))
+        kinds = checked_kinds(self._scalars, (kind for kinds in self._noted("checked") for kind in kinds))
+        return [kind for kind in kinds if kind not in self.ignored]
+
+    @property
+    def ignored(self) -> list[str]:
+        """The kinds of finding that `ignore_findings` had left unchecked."""
+        return list(dict.fromkeys(kind for kinds in self._noted("ignored") for kind in kinds))
+
+    @property
+    def model(self) -> list[dict[str, Any]]:
+        """Its parts, each with its `module`, its number of `parameters` and their `state`, such as "frozen"."""
+        noted = self._noted("model")
+        return list(noted[-1]) if noted else []
 
     @property
     def resumes(self) -> list[int]:

@@ -10,10 +10,12 @@ import numpy as np
 from ignite_trackers.core.directions import split_key
 from ignite_trackers.core.finding import Finding, stored_finding
 from ignite_trackers.core.formatting import number
-from ignite_trackers.core.keys import is_diagnostic, sounds_like_evaluation, sounds_like_training_loss
-from ignite_trackers.diagnosis.curves import is_a_loss, is_back, is_reinforcement_learning
-from ignite_trackers.diagnosis.losses import LossWatch
+from ignite_trackers.core.keys import is_diagnostic, sounds_like_evaluation, under
+from ignite_trackers.diagnosis import overfitting
+from ignite_trackers.diagnosis.curves import is_back, is_reinforcement_learning
+from ignite_trackers.diagnosis.losses import LossWatch, counts_as_a_loss, is_harmless_nan
 from ignite_trackers.diagnosis.rates import RateLog, is_a_rate
+from ignite_trackers.runs.curves import Array, evaluations_in, training_losses, with_overfitting
 from ignite_trackers.storage.history import History
 from ignite_trackers.storage.series import Series
 
@@ -35,6 +37,8 @@ def stored_findings(history: History) -> list[Finding]:
             if first_found_in.setdefault(identity, start) != start or finding in findings or finding.kind == "failed":
                 continue
             stalls = [index for index, each in enumerate(findings) if (each.kind, each.step) == ("stall", finding.step)]
+            if finding.kind == "nonfinite":  # One that names the cause may follow, as from the rank that knows it.
+                findings = [each for each in findings if not _is_explained_by(each, finding)]
             if finding.kind == "stall" and stalls:  # It says that training went on.
                 stall = findings[stalls[-1]]
                 findings[stalls[-1]] = stall._replace(message=f"{stall.message} ({finding.message})")
@@ -43,42 +47,40 @@ def stored_findings(history: History) -> list[Finding]:
     return findings
 
 
-def training_losses(keys: Sequence[str]) -> list[str]:
-    """The curves whose shape is checked. A validation loss may rise in a healthy run."""
-
-    def is_checked(key: str) -> bool:
-        section, phase, name = split_key(key)
-        if section:
-            return section == "loss" and not sounds_like_evaluation(phase) and is_a_loss(name)
-        return sounds_like_training_loss(key) and not is_diagnostic(key) and "scale" not in key
-
-    return list(filter(is_checked, keys))
+def _is_explained_by(earlier: Finding, later: Finding) -> bool:
+    is_same_loss = (earlier.kind, earlier.key) == (later.kind, later.key)
+    return is_same_loss and 0 <= _step(earlier) - _step(later) <= 1
 
 
-def checked_kinds(keys: Sequence[str], while_training: Iterable[str]) -> list[str]:
+def checked_kinds(scalars: Mapping[str, Series], while_training: Iterable[str]) -> list[str]:
     """Only those that could have been found."""
+    keys = list(scalars)
     kinds = [*(CURVE_KINDS if training_losses(keys) else CURVE_KINDS[: bool(keys)]), *while_training]
+    kinds += [overfitting.KIND for evaluations in evaluations_in(scalars).values() if evaluations.loss_name()]
     skipped = CURVE_KINDS[1:] if is_reinforcement_learning(keys) else ()
     return [kind for kind in dict.fromkeys(kinds) if kind not in skipped]
 
 
-def all_findings(scalars: Mapping[str, Series], stored: Sequence[Finding], was_watched: bool) -> list[Finding]:
+def all_findings(
+    scalars: Mapping[str, Series], positions: Sequence[float], stored: Sequence[Finding], was_watched: bool
+) -> list[Finding]:
     """The stored ones, as they stand at the run's end, and then those in the curves.
 
-    If a `HealthMonitor` watched the trainer, it has seen every iteration of the handlers' losses.
+    If a `HealthMonitor` watched the trainer, it has seen every iteration of the handlers' losses. Its findings count
+    iterations, so they are placed on a curve by the `positions` of the lines, whatever the curve's own steps count.
     """
     watch = LossWatch("step")
     losses = training_losses(list(scalars))
     if rate := next((key for key in scalars if is_a_rate(key) and not is_diagnostic(key)), None):
         watch.rates = RateLog(scalars[rate].steps, scalars[rate].values)
+    first_nans = sorted(_first_nonfinite(scalars))
+    nan_losses = [*losses, *(key for _, key, is_loss in first_nans if is_loss)]
     for finding in stored:
         if finding.kind == "nonfinite":
-            watch.nonfinite(finding.key or "", bool(_curve_of(finding, losses)), finding.step or 0, None)
+            watch.nonfinite(finding.key or "", bool(_curve_of(finding, nan_losses)), finding.step or 0, None)
         elif finding.kind in CURVE_KINDS:
             watch.is_news(finding)
-    found: list[Any] = [
-        watch.nonfinite(key, key in losses, step, None) for step, key in sorted(_first_nonfinite(scalars))
-    ]
+    found: list[Any] = [watch.nonfinite(key, is_loss, step, None) for step, key, is_loss in first_nans]
     shapes = [
         finding
         for key in ([] if is_reinforcement_learning(scalars) else losses)
@@ -87,9 +89,20 @@ def all_findings(scalars: Mapping[str, Series], stored: Sequence[Finding], was_w
     ]
     found += filter(watch.is_news, sorted(shapes, key=_step))
     found = sorted(filter(None, found), key=_step)
-    # What was said while training stays. A rise that was never reported and has passed is not worth a finding.
-    lasting = [each for each in found if each.kind != "diverged" or not _level_if_back(each, found, scalars, losses)]
-    return [_at_the_end(finding, [*stored, *found], scalars, losses) for finding in [*stored, *lasting]]
+    at_the_end = []
+    for finding in [*stored, *found]:
+        key = _curve_of(finding, losses) if finding.kind in ("diverged", "collapsed") else None
+        is_stored = finding in stored
+        if key is not None:
+            series = scalars[key]
+            steps = np.asarray(positions)[np.asarray(series.lines)] if is_stored else np.asarray(series.steps)
+            level = _level_if_back(finding, stored if is_stored else found, steps, np.asarray(series.values))
+            # What was said while training stays. A rise that was never reported, and has passed, is no finding.
+            if level is not None and finding.kind == "diverged" and not is_stored:
+                continue
+            finding = finding if level is None else _as_passed(finding, level, "iteration" if is_stored else "step")
+        at_the_end.append(finding)
+    return with_overfitting(at_the_end, scalars)
 
 
 def _curve_of(finding: Finding, losses: Sequence[str]) -> str | None:
@@ -97,14 +110,10 @@ def _curve_of(finding: Finding, losses: Sequence[str]) -> str | None:
     return next((key for key in losses if finding.key in (key, split_key(key).name)), None)
 
 
-def _level_if_back(
-    finding: Finding, findings: Sequence[Finding], scalars: Mapping[str, Series], losses: Sequence[str]
-) -> str | None:
+def _level_if_back(finding: Finding, findings: Sequence[Finding], steps: Array, values: Array) -> str | None:
     """As text, where a loss that had diverged or collapsed stood in the end, or before it did so again."""
-    key = _curve_of(finding, losses)
-    if key is None or finding.step is None:
+    if finding.step is None:
         return None
-    steps, values = np.asarray(scalars[key].steps), np.asarray(scalars[key].values)
     again = [_step(each) for each in findings if each.kind == finding.kind and _step(each) > finding.step]
     before = values[(steps < finding.step) & np.isfinite(values)]
     after = values[(steps > finding.step) & (steps < min(again, default=math.inf))]
@@ -123,23 +132,22 @@ def _last_part(values: Any) -> Any:
     return values[-max(1, min(len(values) // 10, _LONGEST_END)) :]
 
 
-def _at_the_end(
-    finding: Finding, findings: Sequence[Finding], scalars: Mapping[str, Series], losses: Sequence[str]
-) -> Finding:
-    level = _level_if_back(finding, findings, scalars, losses) if finding.kind in ("diverged", "collapsed") else None
-    if level is None:
-        return finding
+def _as_passed(finding: Finding, level: str, unit: str) -> Finding:
+    since = f"for a while from about {unit} {finding.step}, and came back to {level}"
     if finding.kind == "collapsed":
-        said = f"was exactly 0 for a while from step {finding.step}, and came back to {level}. Look at those batches."
-        return finding._replace(message=f"{finding.key!r} {said}")
-    said = f"rose for a while from about step {finding.step}, and came back to {level}. It has not diverged after all."
-    return finding._replace(kind="spike", message=f"{finding.key!r} {said}")
+        return finding._replace(message=f"{finding.key!r} was exactly 0 {since}. Look at those batches.")
+    return finding._replace(kind="spike", message=f"{finding.key!r} rose {since}. It has not diverged after all.")
 
 
-def _first_nonfinite(scalars: Mapping[str, Series]) -> Iterator[tuple[int, str]]:
+def _first_nonfinite(scalars: Mapping[str, Series]) -> Iterator[tuple[int, str, bool]]:
+    """With whether it is a training loss."""
     for key, series in scalars.items():
         if not is_diagnostic(key) and len(bad := np.flatnonzero(~np.isfinite(series.values))):
-            yield series.steps[bad[0]], key
+            section, phase, name = split_key(key)
+            losses = under(f"loss-{phase}/", scalars) if section == "loss" else {}
+            is_loss = counts_as_a_loss(name, losses) and not sounds_like_evaluation(phase)
+            if not is_harmless_nan(name, losses):
+                yield series.steps[bad[0]], key, is_loss or bool(training_losses([key]))
 
 
 def _step(finding: Finding) -> float:

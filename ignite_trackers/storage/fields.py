@@ -118,7 +118,9 @@ _NOTES: dict[str, Check] = {
     "seconds": lambda value: {name: _checked(name, _finite, seconds) for name, seconds in _mapping(value).items()},
     "findings": _list_of(_FINDING),
     "checked": _list_of(_text),
+    "ignored": _list_of(_text),
     "output": _text,
+    "model": _list_of(_object({"module": _text, "state": _text, "parameters": _whole}, {})),
     "trial": _object({"name": _text, "config": _settings}, {}),
     "stacks": _list_of(_object({"rank": _whole, "phase": _text, "line": _text, "stack": _text}, {})),
 }

@@ -52,6 +52,7 @@ class AlertTracker(BaseTracker):
     def write(self, record: Record) -> None:
         """Queue the record's findings, which `flush` sends."""
         findings = [stored_finding(each) for each in (record.notes or {}).get("findings", ())]
+        self._seen.update((record.notes or {}).get("ignored", ()))
         # A monitor's finding on a record's NaN says more, and may come just behind that record.
         if "nonfinite" not in self._seen and not self._unexplained:
             self._unexplained = _first_nonfinite(record)

@@ -57,8 +57,7 @@ class MetricAccumulator:
         row = (layout, numbers, weight, iteration)
         self._rows.append(row)
         if self.tap is not None:
-            is_on_host = type(numbers) is list and type(weight) in (int, float)
-            (self.tap.on_host if is_on_host else self.tap.on_device).append(row)
+            self.tap.add(row)
         if len(self._rows) >= _ROWS_PER_FOLD:
             self.stats()
 

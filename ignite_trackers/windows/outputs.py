@@ -1,5 +1,6 @@
 """Finds the losses, metrics and timings in what a step returned, and touches nothing else there."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from ignite_trackers.core.device import widest_float
 from ignite_trackers.core.errors import SEE_THE_TRACEBACK, ErrorReporter, describe
 from ignite_trackers.core.flatten import PLAIN_TENSORS, as_scalar
+from ignite_trackers.core.keys import words_of
 from ignite_trackers.core.shapes import named_values
 from ignite_trackers.windows.stats import MetricKey
 
@@ -21,7 +23,7 @@ METRICS = MetricKey("metrics")
 TIMING = MetricKey("timing")
 SECTIONS = {"loss_dict": LOSS, "metrics_dict": METRICS, "timings_dict": TIMING}
 _SECTION_ITEMS = tuple(SECTIONS.items())
-_GOES_WITH_A_LOSS = re.compile(r"mask|weights?$|scale|ind(ex|ices)", re.IGNORECASE)
+_LOSSES = re.compile(r"\bloss(es|\d*)\b(?!.* (masks?|weights?|scales?|index|indices|logits)$)")
 
 
 def find_groups(
@@ -102,9 +104,15 @@ def _scalar_entries(output: Mapping[Any, Any], batch_keys: set[Any]) -> dict[Any
     return scalars
 
 
+@functools.lru_cache(maxsize=256)
+def _names_losses(key: str) -> bool:
+    """Unlike `loss_mask` or `gloss`."""
+    return _LOSSES.search(words_of(key)) is not None
+
+
 def _mean_of_losses(key: str, value: Any) -> Any:
     """Of a loss for each sample, or for each device as `DataParallel` gives it. None for all else."""
-    if _GOES_WITH_A_LOSS.search(key):
+    if not _names_losses(key):
         return None
     if type(value) in PLAIN_TENSORS and value.is_floating_point() and value.layout == torch.strided and value.numel():
         return value.detach().mean(dtype=widest_float(value.device))

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -25,18 +25,34 @@ class _Copy(NamedTuple):
 class RowTap:
     """The training thread adds rows, and one other at a time takes them. A device's are copied once a second."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_nonfinite: Callable[[list[Row], Any], object]) -> None:
         self.on_host: deque[Row] = deque(maxlen=_MOST_ROWS)
         self.on_device: list[Row] = []
+        self.nonfinite: list[Row] = []
+        self._on_nonfinite = on_nonfinite
         self._copies: deque[_Copy] = deque(maxlen=_MOST_ROWS // _MOST_ROWS_PER_COPY)
         self._next_copy = 0.0
 
     def __bool__(self) -> bool:
         return bool(self.on_host or self._copies)
 
-    def copy_if_due(self) -> None:
-        """Called between iterations, so that the rows of one travel together."""
-        if time.monotonic() >= self._next_copy or len(self.on_device) >= _MOST_ROWS_PER_COPY:
+    def add(self, row: Row) -> None:
+        _, numbers, weight, _ = row
+        if type(numbers) is not list or type(weight) not in (int, float):
+            self.on_device.append(row)
+        elif math.isfinite(sum(numbers)):
+            self.on_host.append(row)
+        else:
+            self.nonfinite.append(row)
+
+    def end_iteration(self, batch: Any) -> None:
+        """So that its rows travel together. Those with a NaN are shown beside their batch, while that is there."""
+        if rows := self.nonfinite:
+            self.nonfinite = []
+            self._on_nonfinite(rows, batch)
+            self.on_host.extend(rows)
+        is_due = time.monotonic() >= self._next_copy or len(self.on_device) >= _MOST_ROWS_PER_COPY
+        if is_due and self.on_device:
             self.copy()
 
     def copy(self) -> None:

@@ -7,7 +7,6 @@ from collections import deque
 from ignite_trackers.core import printed
 from ignite_trackers.core.formatting import storable
 from ignite_trackers.core.threads import start_ticking, stop_ticking
-from ignite_trackers.writer.pending import PendingRecord
 from ignite_trackers.writer.run_writer import RunWriter
 
 _FIRST_CHARACTERS = 2**20
@@ -52,9 +51,7 @@ class OutputCapture:
             self._next_write = time.monotonic() + _SECONDS_BETWEEN_WRITES
             text = storable(writer.masker.text("".join(lines), "the output"))
             writer.masker.announce()
-            pending = PendingRecord(writer.last_step or 0, writer.errors)
-            pending.record.notes = {"output": text}
-            writer.submit(pending, has_step=False)
+            writer.log_note("output", text)
 
     def _tick(self) -> None:
         if time.monotonic() >= self._next_write:

@@ -64,6 +64,13 @@ class Sink:
         if len(self.plain_keys) < _MOST_PLAIN_KEYS:
             self.plain_keys.update(pending.record.scalars)
 
+    def log_note(self, name: str, content: Any) -> None:
+        """Plain data, in a record of its own at the last step."""
+        if self.is_active():
+            pending = PendingRecord(self._last_step, self.errors)
+            pending.record.notes = {name: content}
+            self.submit(pending, has_step=False)
+
     def log_config(self, config: Any) -> None:
         if self.is_active():
             pending = PendingRecord(self._last_step, self.errors)

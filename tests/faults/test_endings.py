@@ -154,7 +154,9 @@ def test_a_run_without_a_usable_status_is_unknown(folder, content):
     with TrackerLogger(folder, "jsonl") as logger:
         logger.log({"loss": 1}, 1)
     (folder / STATUS).unlink() if content is None else (folder / STATUS).write_text(content)
-    assert (read_run(folder).status, read_run(folder).error) == ("unknown", None)
+    with our_warnings() as warned:
+        run = read_run(folder)
+    assert (run.status, run.error, len(warned)) == ("unknown", None, content is not None)
 
 
 def test_a_resume_ends_the_failure_and_a_scoring_job_does_not(folder, capsys):

@@ -9,7 +9,7 @@ from ignite.engine import DeterministicEngine, Engine, Events, create_supervised
 from ignite.handlers import Checkpoint, EarlyStopping, TensorboardLogger
 from ignite.metrics import Accuracy, Frequency, Loss, Metric, MetricUsage, Precision, Recall, RunningAverage
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from ignite_trackers import (
     DistributedReducer,
@@ -232,7 +232,7 @@ def test_one_set_in_a_new_loader_each_time_gets_no_warning(folder):
     model, _, _, val = classifier()
     trainer, evaluator = echo(), create_supervised_evaluator(model, {"acc": Accuracy()})
     trainer.add_event_handler(
-        Events.EPOCH_COMPLETED | Events.COMPLETED, lambda: evaluator.run(DataLoader(val.dataset, 8))
+        Events.EPOCH_COMPLETED | Events.COMPLETED, lambda: evaluator.run(DataLoader(Subset(val.dataset, range(16)), 8))
     )
     with setup_tracking(folder, trainer, None, evaluator, trackers="jsonl", strict=True):
         trainer.run([1], max_epochs=2)
@@ -252,3 +252,29 @@ def test_an_evaluation_that_is_terminated_does_not_repeat_the_last_score(folder)
     with setup_tracking(folder, trainer, None, evaluator, trackers="jsonl"):
         trainer.run([1], max_epochs=3)
     assert read_run(folder).scalars("metrics-val/score") == [(1, math.pi), (3, math.pi)]
+
+
+def test_entries_that_a_program_changes_in_place(folder):
+    def step(engine, batch):
+        engine.state.metrics["seen"] += 1
+        return 1.0
+
+    trainer = Engine(step)
+    metrics = trainer.state.metrics
+    trainer.add_event_handler(Events.EPOCH_STARTED, lambda: metrics.update(seen=torch.zeros(())))
+    trainer.add_event_handler(
+        Events.EPOCH_COMPLETED, lambda: metrics.setdefault("val", {}).update(acc=trainer.state.epoch / 4)
+    )
+    with setup_tracking(folder, trainer, None, None, 4, trackers="jsonl"):
+        trainer.run(range(10), max_epochs=2)
+    run = read_run(folder)
+    assert run.scalars("metrics-train/seen") == [(4, 4), (8, 8), (12, 2), (16, 6), (20, 10)]
+    assert run.scalars("metrics-train/val/acc") == [(10, 0.25), (20, 0.5)]
+
+
+def test_a_metric_of_every_other_iteration_does_not_flood_a_log_file(folder, capsys):
+    trainer = echo()
+    Noted(trainer).attach(trainer, "often", on(ITERATION(every=2)))
+    with setup_tracking(folder, trainer, trackers=["console", "jsonl"]):
+        trainer.run([1] * 200)
+    assert (len(read_run(folder).scalars("metrics-train/often")), capsys.readouterr().out.count("often")) == (100, 2)

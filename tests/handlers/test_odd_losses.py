@@ -44,13 +44,13 @@ def test_nor_does_it_in_a_meters_mean():
 )
 def test_the_mean_of_a_loss_for_each_sample_or_device_is_the_curve(folder, losses):
     trainer = echo()
-    output = {"loss": losses, "aux_loss": losses, "loss_mask": torch.ones(2), "y_pred": torch.ones(2)}
+    output = {"loss": losses, "masked_lm_loss": losses, "loss_mask": torch.ones(2), "gloss": torch.ones(2)}
     with setup_tracking(folder, trainer, trackers="jsonl", strict=True):
         trainer.run([output])
     run = read_run(folder)
     assert {key: run.scalars(key) for key in run.keys() if key.startswith("loss-")} == {  # noqa: SIM118
         "loss-train/loss": [(1, 2)],
-        "loss-train/aux_loss": [(1, 2)],
+        "loss-train/masked_lm_loss": [(1, 2)],
     }
 
 

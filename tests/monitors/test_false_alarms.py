@@ -88,10 +88,11 @@ def test_in_reinforcement_learning_a_loss_may_rise(folder, key, way):
     assert (run.findings, "diverged" in run.checked, "nonfinite" in run.checked) == ([], False, True)
 
 
-def test_preference_tuning_is_no_reinforcement_learning(folder):
+@pytest.mark.parametrize("key", ["rewards/chosen", "chosen_rewards", "reward_accuracy", "grad_clip_fraction"])
+def test_not_every_reward_is_reinforcement_learning(folder, key):
     with TrackerLogger(folder, "jsonl") as logger:
         for step, loss in enumerate(RISING):
-            logger.log({"loss": loss, "rewards/chosen": 1, "rewards/margins": 1}, step)
+            logger.log({"loss": loss, key: 1}, step)
     assert "diverged" in [finding["kind"] for finding in read_run(folder).findings]
 
 
@@ -151,3 +152,24 @@ def test_a_loop_engines_batches_are_numbered_within_the_evaluation(folder):
     (finding,) = read_run(folder).findings
     assert "in batch 1 of 'val', after iteration 3" in finding["message"]
     assert ["at iteration 1 of 'val'" in message for message in warned] == [True]
+
+
+@pytest.mark.parametrize("key", ["dice", "dice_ce", "iou"])
+def test_a_loss_with_the_name_of_a_score_may_not_be_nan(folder, key):
+    trainer = echo()
+    with our_warnings() as warned, setup_tracking(folder, trainer, trackers="jsonl"):
+        trainer.run([{"loss_dict": {key: value}} for value in (1, math.nan)])
+    assert ([(each["kind"], each["step"]) for each in read_run(folder).findings], len(warned)) == (
+        [("nonfinite", 2)],
+        1,
+    )
+
+
+@pytest.mark.parametrize("samples", [32, 0.25])
+@pytest.mark.parametrize(("end", "kind"), [(4.8, "diverged"), (2.3, "spike")])
+def test_the_ending_is_judged_whatever_the_steps_count(folder, samples, end, kind):
+    trainer = echo()
+    step = lambda engine, _: int(engine.state.iteration * samples)  # noqa: E731
+    with setup_tracking(folder, trainer, trackers="jsonl", global_step_transform=step):
+        trainer.run(noisy(2.5, 400) + noisy(4.8, 400) + noisy(end, 400))
+    assert [finding["kind"] for finding in read_run(folder).findings] == [kind]

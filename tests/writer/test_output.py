@@ -4,6 +4,7 @@ import io
 import logging
 import random
 import re
+import subprocess
 import sys
 import threading
 
@@ -47,7 +48,7 @@ def test_prints_and_logs_are_kept_in_order_and_masked(folder, capsys, trackers):
     assert printed.out == "before\nbatch 1\nbatch 2\n10%\r50%\r100%\nno endafter\n"
     assert "hunter2hunter2" in printed.err
     assert not any(b"hunter2" in path.read_bytes() for path in folder.iterdir() if path.is_file())
-    assert "write" not in vars(sys.stdout)
+    assert "ignite_trackers" not in repr(vars(sys.stdout).get("write"))
 
 
 def test_it_is_off_by_default(folder):
@@ -103,7 +104,7 @@ def test_two_loggers_may_close_in_either_order(tmp_path):
     print("second")
     second.close()
     assert [read_run(tmp_path / name).output for name in "ab"] == ["both\n", "both\nsecond\n"]
-    assert "write" not in vars(sys.stdout)
+    assert "ignite_trackers" not in repr(vars(sys.stdout).get("write"))
 
 
 def test_a_stream_that_cannot_be_wrapped_costs_one_warning(folder, monkeypatch):
@@ -169,3 +170,31 @@ def test_tensorboard_shows_each_part_as_plain_text(folder):
             "# first &lt;b&gt;",
             "![second](x.png)",
         ]
+
+
+SCRIPT = """
+import logging, sys, threading
+from ignite_trackers import TrackerLogger
+
+class ToLogging:
+    flush = staticmethod(lambda: None)
+    write = lambda self, text: text.strip() and logging.warning(text)
+
+logging.basicConfig(format="%(message)s")
+sys.stdout = ToLogging()
+logger = TrackerLogger(sys.argv[1], "jsonl", capture_output=True)
+thread = threading.Thread(target=lambda: [logging.warning("logged") for _ in range(2000)])
+thread.start()
+for _ in range(2000):
+    print("printed")
+thread.join()
+raise ValueError("the end")
+"""
+
+
+def test_output_that_goes_through_logging_is_kept_once_and_a_crash_keeps_its_traceback(folder):
+    ended = subprocess.run([sys.executable, "-c", SCRIPT, folder], capture_output=True, text=True, timeout=120)
+    output = read_run(folder).output
+    assert (output.count("printed"), output.count("logged")) == (2000, 2000)
+    assert ended.stderr.endswith("ValueError: the end\n")
+    assert output.endswith("ValueError: the end\n")

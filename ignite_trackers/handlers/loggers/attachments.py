@@ -3,7 +3,7 @@
 import contextlib
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -135,6 +135,14 @@ class LoggerAttachments:
     def hide_after(self, position: int | None) -> None:
         """Have the launch hide what the folder's run logged after that, as `purge_step` asks."""
         self._writer.launch.purge_after = position
+
+    def ignore_findings(self, kinds: list[str], engines: Iterable[Engine]) -> None:
+        """Have the engines' monitors leave those kinds out until the logger closes, and have the run say so."""
+        for engine in engines if kinds else ():
+            ignored = context_of(engine).ignored_findings = list(kinds)
+            self.keep(new_attachment(engine)).on_remove(ignored.clear)
+        if kinds:
+            self._writer.log_note("ignored", kinds)
 
     def keep(self, attachment: Attachment) -> Attachment:
         """Have it removed when the logger closes."""

@@ -43,6 +43,7 @@ class ConsoleTracker(BaseTracker):
         self._bar: Any = None
         self._columns = Columns()
         self._latest: list[Cell] = []
+        self._metrics_shown: set[tuple[int, str]] = set()
         self._began = self._reminded_at = time.monotonic()
         self._made_at: float | None = time.time()
         self._step: int | None = None
@@ -75,7 +76,8 @@ class ConsoleTracker(BaseTracker):
             self._latest = cells.on_the_bar(self._latest, values)
             self.show_progress(progress)
         elif progress and is_training:
-            self._print_values(record, [*cells.position(record, True), *values, *cells.pace(progress, values)])
+            if not self._is_a_repeat(record, values, progress):
+                self._print_values(record, [*cells.position(record, True), *values, *cells.pace(progress, values)])
         elif values:
             self._print_values(record, [*cells.position(record, False), *values])
         for finding in (record.notes or {}).get("findings", ()):
@@ -85,10 +87,20 @@ class ConsoleTracker(BaseTracker):
             self._reminded_at = time.monotonic()
             self._say(f"TensorBoard is at {progress.dashboard}")
 
+    def _is_a_repeat(self, record: Record, values: list[Cell], progress: Progress) -> bool:
+        """A metric that is computed every few iterations gets a line only once in each window and epoch."""
+        if not all(key.startswith("metrics-") for key in record.scalars):
+            self._metrics_shown.clear()
+            return False
+        shown = {(progress.epoch, cell.name) for cell in values}
+        is_repeat = bool(shown) and shown <= self._metrics_shown
+        self._metrics_shown |= shown
+        return is_repeat
+
     def show_progress(self, progress: Progress) -> None:
         if self._bar is None:
             self._bar = _new_bar(self._stream)
-            open_bars.add(id(self))
+            open_bars[id(self._bar)] = self._bar
         room = (watched_width(self._stream) or WIDTH_OF_A_NOTEBOOK) - 1  # In the last column, the cursor would wrap.
         parts = [f"{progress.phase} {cells.epoch(progress).text}", _gauge(progress, self._stream, room)]
         parts += [cell.text for cell in (*cells.pace(progress, self._latest), *self._latest)]
@@ -104,8 +116,8 @@ class ConsoleTracker(BaseTracker):
         bar = self._bar
         self._bar = None
         if bar is not None:
+            open_bars.pop(id(bar), None)
             bar.close()
-            open_bars.discard(id(self))
         if self._status:
             self._say(self._outcome(self._status))
             self._status = None

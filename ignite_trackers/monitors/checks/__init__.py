@@ -1,0 +1,1 @@
+"""The checks of `SetupMonitor`, one for each kind of silent bug."""

@@ -1,0 +1,146 @@
+"""`same_data` and `replicas_differ`: under DDP the ranks' batches must differ, and their weights must not.
+
+Each rank puts checksums into the window, so the comparison costs no collective of its own.
+"""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from ignite.engine import Engine, Events
+from torch.nn.parallel import DistributedDataParallel
+
+from ignite_trackers.core.device import is_dtensor
+from ignite_trackers.core.formatting import rank_names
+from ignite_trackers.core.libraries import if_imported, instances_of
+from ignite_trackers.diagnosis.tensors import sample_of, tensors_in
+from ignite_trackers.engine.attachment import Attachment
+from ignite_trackers.engine.context import context_of
+from ignite_trackers.monitors.checks.base import Check, guarded, weights_of
+from ignite_trackers.monitors.gradients import norm_of_each
+from ignite_trackers.windows.means import Means
+
+_BATCHES = "batch checksums"
+_WEIGHTS = "weight checksum"
+_FIRST_BATCHES = 3
+_MOST_TENSORS = 8
+_FIRST_LOOK = 4
+_MOST_BETWEEN_LOOKS = 256
+_ROUNDING = 2e-6  # Two kinds of GPU may add up the same weights differently.
+
+
+class ReplicaCheck(Check):
+    """Only DDP says which ranks are replicas. Those of tensor or pipeline parallelism share batches and not weights."""
+
+    def on_attach(self, engine: Engine, attachment: Attachment) -> None:
+        super().on_attach(engine, attachment)
+        self._ddp: Any = None
+        self._iterations = self._epoch_began = 0
+        self._next_look = _FIRST_LOOK
+        self._batches: defaultdict[int, list[float]] = defaultdict(list)  # By rank.
+        self._losses: defaultdict[int, float] = defaultdict(float)
+        self._has_compared_batches = self._have_weights_differed = False
+        self.listen(Events.ITERATION_COMPLETED, self._after_iteration)
+        self.listen(Events.EPOCH_STARTED, lambda engine: setattr(self, "_epoch_began", engine.state.iteration))
+
+    @guarded
+    def _after_iteration(self, engine: Engine) -> None:
+        self._iterations += 1
+        if self._iterations == 1:
+            self._ddp = self._find_ddp() if context_of(engine).exchange else None
+            if self._ddp is None:
+                self.finish()
+                return
+            self._replicas = dist.get_process_group_ranks(self._ddp.process_group)
+        if self._iterations <= _FIRST_BATCHES and (checksum := _checksum(engine.state.batch)) is not None:
+            self.measure(_BATCHES, {str(self._iterations): checksum}, "last")
+        # After a forward pass under `no_sync`, as in local SGD, the weights may differ by design.
+        if self._iterations >= self._next_look and self._ddp.require_forward_param_sync:
+            self._next_look = self._iterations + min(self._iterations, _MOST_BETWEEN_LOOKS)
+            place = {"iteration": engine.state.iteration, "epoch": engine.state.epoch, "began": self._epoch_began}
+            self.measure(_WEIGHTS, {"sum": self._sum_of_norms(), **place}, "last")
+
+    def _find_ddp(self) -> DistributedDataParallel | None:
+        """The user may have given the model that is inside it, or only the optimizer."""
+        modules = list(self.model.modules()) if self.model is not None else []
+        if given := [module for module in modules if isinstance(module, DistributedDataParallel)]:
+            return given[0]
+        weights = [weight for optimizer in self.optimizers.values() for weight in weights_of(optimizer)]
+        weights += self.model.parameters() if self.model is not None else []
+        known = {id(weight) for weight in weights if not is_dtensor(weight)}
+        wrappers = instances_of(DistributedDataParallel) if known else []
+        return next((each for each in wrappers if not known.isdisjoint(map(id, each.parameters()))), None)
+
+    @torch.no_grad()
+    def _sum_of_norms(self) -> torch.Tensor:
+        """Buffers are left out, since batch norm's differ between two forward passes."""
+        ignored = self._ddp.parameters_to_ignore
+        named = self._ddp.module.named_parameters()
+        weights = [w for name, w in named if w.requires_grad and name not in ignored and not is_dtensor(w)]
+        return norm_of_each(weights).sum()
+
+    @guarded
+    def on_window(self, means: Means) -> None:
+        if self._ddp is None or means.partial:
+            return
+        if means.section(_BATCHES) and not self._has_compared_batches:
+            self._compare_batches(means)
+        if means.section(_WEIGHTS) and not self._have_weights_differed:
+            self._compare_weights(means)
+
+    def _by_replica(self, means: Means, section: str, name: str) -> dict[int, float]:
+        return {rank: value for rank, value in means.window.by_rank(section, name).items() if rank in self._replicas}
+
+    def _compare_batches(self, means: Means) -> None:
+        """Equal batches with different losses may be split within the step, or be indices into different shards."""
+        for name in means.section(_BATCHES):
+            for rank, checksum in self._by_replica(means, _BATCHES, name).items():
+                self._batches[rank].append(checksum)
+        for name in means.losses:
+            for rank, loss in self._by_replica(means, "loss", name).items():
+                self._losses[rank] += loss
+        if len(self._batches) < 2 or min(map(len, self._batches.values())) < _FIRST_BATCHES:
+            return
+        self._has_compared_batches = True
+        self.note_checked("same_data")
+        for rank, own in self._batches.items():
+            same = [other for other, theirs in self._batches.items() if theirs == own]
+            same = [other for other in same if math.isclose(self._losses[other], self._losses[rank], rel_tol=1e-3)]
+            if len(same) > 1 and len(set(own)) > 1:
+                message = (
+                    f"The first batches are the same on {rank_names(same)}, which average their gradients, so all but "
+                    "one of them work for nothing. Give the loader sampler=DistributedSampler(dataset), or split an "
+                    "iterable data set by rank."
+                )
+                self.report("same_data", message, rank=same[1])
+                return
+
+    def _compare_weights(self, means: Means) -> None:
+        """With uneven shards, ranks may have taken different numbers of steps. Then their places differ too."""
+        sums = self._by_replica(means, _WEIGHTS, "sum")
+        places = [self._by_replica(means, _WEIGHTS, name) for name in ("iteration", "epoch", "began")]
+        if len(sums) < 2 or any(len(set(place.values())) > 1 for place in places):
+            return
+        self.note_checked("replicas_differ")
+        first = min(sums)
+        others = [rank for rank, own in sums.items() if abs(own - sums[first]) > _ROUNDING * sums[first]]
+        self._have_weights_differed = bool(others)
+        averager = if_imported("torch.distributed.algorithms.model_averaging.averagers", "ModelAverager")
+        if others and not (averager and instances_of(averager)):
+            iteration = int(places[0][first])
+            message = (
+                f"The weights of {rank_names(others)} differ from those of rank {first} at iteration {iteration}, so "
+                "the ranks train different models. Call the DistributedDataParallel model itself, as in model(x) and "
+                "not model.module(x), and give all ranks the same optimizer, rate, clipping and loaded weights."
+            )
+            self.report("replicas_differ", message, step=iteration, rank=others[0])
+
+
+def _checksum(batch: Any) -> torch.Tensor | None:
+    """Of all its tensors together, so that a constant mask alone makes no two batches equal."""
+    tensors = [tensor for _, tensor in tensors_in(batch) if tensor.numel() and not tensor.is_complex()][:_MOST_TENSORS]
+    samples = [sample_of(tensor).nan_to_num(0, 0, 0) for tensor in tensors]
+    sums = [(sample * torch.arange(1, len(sample) + 1, device=sample.device).sqrt()).sum() for sample in samples]
+    return torch.stack([each.to(sums[0].device) for each in sums]).sum() if sums else None
