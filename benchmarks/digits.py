@@ -1,6 +1,7 @@
 """The digits example's training with `setup_tracking`'s defaults, beside no logging."""
 
 import contextlib
+import functools
 import io
 import statistics
 import tempfile
@@ -12,9 +13,21 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from benchmarks.harness import in_turn
 from ignite_trackers import read_run, setup_tracking
 
 TURN, WINDOW, WARM_UP, WINDOWS = 10, 100, 2, 120
+ITERATIONS = 20_000
+CHECKS = [
+    "no_update",
+    "stale_gradients",
+    "wrong_mode",
+    "double_softmax",
+    "same_order",
+    "same_data",
+    "replicas_differ",
+    "slow_handler",
+]
 
 
 def digits_training():
@@ -36,7 +49,7 @@ def digits_training():
         scheduler.step()
         return {"loss_dict": {"cross_entropy": loss}}
 
-    return step, optimizer, DataLoader(samples, batch_size=32, shuffle=True, drop_last=True)
+    return step, model, optimizer, DataLoader(samples, batch_size=32, shuffle=True, drop_last=True)
 
 
 def slowdown(folder, step, optimizer, loader, attach):
@@ -69,9 +82,30 @@ def slowdown(folder, step, optimizer, loader, attach):
     return statistics.mean(ratios), statistics.median(seconds[bare] for seconds in windows) / WINDOW
 
 
+def cost_of_the_checks():
+    """The seconds that `SetupMonitor` adds to an iteration. Beside a real step they would be lost in the noise."""
+
+    def seconds(folder, **options):
+        step, model, optimizer, loader = digits_training()
+        batch = next(iter(loader))
+        # The first steps are real, so that the checks end as they do in training.
+        engine = Engine(lambda engine, _: step(engine, batch) if engine.state.iteration <= 5 else 1.0)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: None)  # Each handler of the user's is timed.
+        with setup_tracking(folder, engine, optimizer, model=model, trackers="jsonl", **options):
+            began = time.process_time()
+            engine.run(range(ITERATIONS))
+        return (time.process_time() - began) / ITERATIONS
+
+    figures = in_turn({"with": seconds, "without": functools.partial(seconds, ignore_findings=CHECKS)})
+    return min(figures["with"]) - min(figures["without"])
+
+
 def main():
     print(f"\n{__doc__}")
     for name, attach in {"setup_tracking": setup_tracking, "nothing, as a control": lambda *_: None}.items():
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            ratio, seconds = slowdown(folder, *digits_training(), attach)
+            step, _, optimizer, loader = digits_training()
+            ratio, seconds = slowdown(folder, step, optimizer, loader, attach)
         print(f"  {name:<24}{ratio:+.1%} on {seconds * 1e3:.2f} ms")
+    added = cost_of_the_checks()
+    print(f"  {'SetupMonitor alone':<24}{added / seconds:+.2%}, or {added * 1e6:.1f} µs")

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from ignite.engine import Engine, Events
 
 from ignite_trackers import (
+    ActivationMonitor,
     DistributedReducer,
     Histogram,
     MetricLogger,
@@ -301,3 +302,32 @@ def test_recording_never_waits_for_the_device(folder):
     assert on_standin(recorded_on_the_device, folder) == [[]]
     keys = ("loss-train/by batch", "loss-train/by weight", "metrics-train/return", "metrics-train/most")
     assert [read_run(folder).scalars(key) for key in keys] == [[(2, value)] for value in (1, 7.5, 20, 30)]
+
+
+def with_bugs(rank, folder):
+    put = standin.install()
+    torch.autograd.set_multithreading_enabled(False)  # So that a wait in a gradient's hook is noticed too.
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Threshold(math.inf, 1))
+    model[0].weight, model[0].bias = (torch.nn.Parameter(put(torch.ones(*shape))) for shape in ((2, 2), (2,)))
+    optimizer = torch.optim.SGD(model.parameters(), 0, foreach=False)
+    batches = [put(torch.ones(1, 2))] * 12
+
+    def step(engine, batch):
+        model[1].value = math.nan if engine.state.iteration == 23 else 1
+        loss = model[0](batch).sum() + model(batch).sum()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    trainer = Engine(step)
+    options = {"trackers": "jsonl", "model": model, "monitors": [ActivationMonitor(model, keep_batch=True)]}
+    with our_warnings(), setup_tracking(folder, trainer, optimizer, **options):
+        trainer.run(batches, max_epochs=2)
+        return list(stats.waits)
+
+
+def test_the_checks_and_the_activation_monitor_wait_for_nothing(folder):
+    assert on_standin(with_bugs, folder) == [[]]
+    found = {finding["kind"]: finding["message"] for finding in read_run(folder).findings}
+    assert found.keys() >= {"stale_gradients", "no_update", "nonfinite"}
+    assert "at iteration 23. It was born in the forward pass of '1' (Threshold)" in found["nonfinite"]
