@@ -25,7 +25,7 @@ def test_optional_libraries_load_on_first_use():
         name.partition(".")[0] for name in subprocess.check_output([sys.executable, "-c", code], text=True).split()
     }
     assert not loaded & {"wandb", "matplotlib", "pandas", "av", "IPython", "omegaconf", "tensorboardX", "moviepy"}
-    assert not loaded & {"mlflow", "clearml", "apprise", "s3fs"}
+    assert not loaded & {"mlflow", "clearml", "apprise", "s3fs", "transformers", "lightning", "accelerate"}
 
 
 @pytest.mark.parametrize(("library", "method"), [("pandas", "to_pandas"), ("matplotlib", "plot")])

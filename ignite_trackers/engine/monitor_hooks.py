@@ -20,6 +20,9 @@ class MonitorHooks:
 
     is_default = False
 
+    def after_batch(self, engine: Engine) -> None:
+        """Called for each but the last batch of a step that has several, while that is `engine.state.batch`."""
+
     def before_close(self, engine: Engine) -> None:
         """The last chance to `measure` something for the window. Called on the training thread."""
 

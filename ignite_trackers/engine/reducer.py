@@ -19,8 +19,9 @@ from ignite_trackers.engine.reducer_options import ReducerOptions, check_launch,
 from ignite_trackers.engine.schedule import TimeSchedule
 from ignite_trackers.engine.subscriptions import Subscriptions
 from ignite_trackers.engine.window_jobs import check_window, is_needed_here, window_jobs
-from ignite_trackers.windows.accumulator import MetricAccumulator
+from ignite_trackers.windows.accumulator import MetricAccumulator, Weight
 from ignite_trackers.windows.batches import BatchSizes, weigh
+from ignite_trackers.windows.observations import EarlierBatches
 from ignite_trackers.windows.outputs import TIMING, Group
 from ignite_trackers.windows.parser import OutputParser, Reductions
 from ignite_trackers.windows.stats import MetricKey
@@ -121,6 +122,7 @@ class Reducer:
         self._is_running = True
         self._began_at = iteration
         self._loader: Any = self
+        self._earlier_batches = EarlierBatches()
         self._latest_with_values = self._cut_short = None
         self._schedule = TimeSchedule(self._every_secs, iteration) if self._every_secs else None
         running.begin_run(engine)
@@ -148,15 +150,13 @@ class Reducer:
             if state.iteration == context.fed_early:
                 return
             self._continue_after_a_jump(engine)
-        if state.dataloader is not self._loader:
-            self._loader = state.dataloader
-            self._sizes = BatchSizes(state.dataloader, self._errors)
+        weight = self._weigh(state)
+        if self._earlier_batches.weights:
+            weight = self._earlier_batches.add_up(weight, context.observations, context.new_times)
         tap = self._open.tap = context.tap
         groups = self._parser.find_groups(state, self._options.output_transform, self._errors)
         if self._subscriptions.views or context.measurements or not context.timer_keys.issuperset(state.times):
             groups = self._other_groups(state) + groups
-        batch_size = self._options.batch_size
-        weight = weigh(state.batch, batch_size, self._errors) if batch_size else self._sizes.of(state.batch)
         weight = self._parser.feed(state, context.new_times, groups, weight, self._errors)
         if observations := context.observations:
             context.observations = None
@@ -169,6 +169,19 @@ class Reducer:
         for passes in self._closing_filters:
             if passes is None or passes(engine, state.iteration):
                 self.close_window(engine)
+
+    def _weigh(self, state: State) -> Weight:
+        if state.dataloader is not self._loader:
+            self._loader = state.dataloader
+            self._sizes = BatchSizes(state.dataloader, self._errors)
+        batch_size = self._options.batch_size
+        return weigh(state.batch, batch_size, self._errors) if batch_size else self._sizes.of(state.batch)
+
+    def end_batch(self, engine: Engine, waited: float) -> None:
+        """Another batch follows in the same step."""
+        if self._is_running:
+            call_each(self._context.monitors, "after_batch", self._errors, engine)
+            self._earlier_batches.add(self._weigh(engine.state), self._context.observations, waited)
 
     def _other_groups(self, state: State) -> list[Group]:
         """What monitors have measured, times that the user has put into the state, and the handlers' own views."""

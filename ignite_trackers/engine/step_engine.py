@@ -12,6 +12,7 @@ from ignite_trackers.core.checks import as_step
 from ignite_trackers.engine import left_loops, running
 from ignite_trackers.engine.attachment import call_early
 from ignite_trackers.engine.context import context_of
+from ignite_trackers.engine.reducer import reducer_of
 
 
 class Place(NamedTuple):
@@ -79,6 +80,24 @@ class StepEngine(Engine):
         self.end_step()
         self._await_batch()
         self._begin_step(batch)
+
+    def add_batch(self, batch: Any, *, waited: float = 0.0) -> None:
+        """Go on with a further batch in the open step, as in gradient accumulation. It fires nothing.
+
+        The step's samples are those of all its batches, and a recorded value has the weight of its own batch. The
+        seconds that the step has `waited` for this one count as waiting for data.
+        """
+        if not self._is_in_step:
+            raise RuntimeError("add_batch needs an open step. Give the first batch to begin_step")
+        if reducer := reducer_of(context_of(self)):
+            reducer.end_batch(self, waited)
+        self.state.batch = batch
+
+    def skip_wait(self) -> None:
+        """Don't count the time until the next step as waiting for data, as when a checkpoint is being saved."""
+        if self._is_awaiting_batch:
+            self._is_awaiting_batch = False
+            self.last_event_name = Events.ITERATION_COMPLETED
 
     def end_step(self, output: Any = None) -> None:
         """Fire `ITERATION_COMPLETED`, with `output` as `state.output` unless it is None."""

@@ -69,6 +69,8 @@ class ThroughputMonitor(SingleMonitor):
         for unit in self._counters:
             context_of(engine).errors.attempt(f"ThroughputMonitor's {unit} function", self._count_unit, engine, unit)
 
+    after_batch = _count
+
     def _count_unit(self, engine: Engine, unit: str) -> None:
         if (count := as_scalar(self._counters[unit](engine.state.batch))) is None:
             raise TypeError("the result is not one number")

@@ -101,8 +101,26 @@ def all_findings(
             if level is not None and finding.kind == "diverged" and not is_stored:
                 continue
             finding = finding if level is None else _as_passed(finding, level, "iteration" if is_stored else "step")
-        at_the_end.append(finding)
+        at_the_end.append(_with_its_curves_step(finding, scalars, positions) if is_stored else finding)
     return with_overfitting(at_the_end, scalars)
+
+
+def _with_its_curves_step(finding: Finding, scalars: Mapping[str, Series], positions: Sequence[float]) -> Finding:
+    """A finding counts iterations. The trainer's curves may count otherwise, as with a `global_step_transform`."""
+    series = next((scalars[key] for key in scalars if key.startswith("loss-train/")), None)
+    if series is None or finding.step is None:
+        return finding
+    iterations = np.floor(np.asarray(positions)[np.asarray(series.lines)])
+    # On uneven shards a run's last window moves on a little, although it counts iterations.
+    if np.median(np.abs(iterations - series.steps)) == 0 or (np.diff(iterations) <= 0).any():
+        return finding
+    step = np.interp(finding.step, [0, *iterations], [0, *series.steps])
+    is_known = finding.step <= iterations[-1] and round(step) != finding.step
+    return (
+        finding._replace(message=f"{finding.message} (On the curves, that is about step {step:.0f}.)")
+        if is_known
+        else finding
+    )
 
 
 def _curve_of(finding: Finding, losses: Sequence[str]) -> str | None:

@@ -50,6 +50,10 @@ class Observations:
         elif len(values := _copy_vector(value)):
             self.vectors.append(Vector(group._replace(name=name), *_with_weights(values, weight)))
 
+    def end_batch(self, weight: Any) -> None:
+        """Those so far that have no weight of their own get this one, that of their batch."""
+        self.rows = [row._replace(weight=weight) if row.weight is None else row for row in self.rows]
+
     def _add_scalar(self, group: MetricKey, name: str, scalar: Any, weight: Any) -> None:
         index = self._next_row.get((group, name), 0)
         while index < len(self.rows) and not _is_same_weight(self.rows[index].weight, weight):
@@ -58,6 +62,32 @@ class Observations:
             self.rows.append(Row(weight, {}))
         self.rows[index].groups.setdefault(group, {})[name] = scalar
         self._next_row[group, name] = index + 1
+
+
+class EarlierBatches:
+    """Those of a step that adds up the gradients of several, before its last."""
+
+    def __init__(self) -> None:
+        self.weights: list[Any] = []
+        self._waited = 0.0
+
+    def add(self, weight: Any, observations: Observations | None, waited: float) -> None:
+        self.weights.append(weight)
+        self._waited += waited
+        if observations:
+            observations.end_batch(weight)
+
+    def add_up(self, last_weight: Any, observations: Observations | None, times: dict[str, float]) -> Any:
+        """Gives the step's weight. In `times`, its waits for data move from the step's time to that for data."""
+        self.add(last_weight, observations, 0)
+        total = sum(self.weights)
+        if self._waited and times.get("secs_per_iter", 0) > self._waited:
+            times["secs_per_iter"] -= self._waited
+            times["num_iter_per_sec"] = 1 / times["secs_per_iter"]
+            times["secs_per_get_batch"] = times.get("secs_per_get_batch", 0) + self._waited
+        self.weights = []
+        self._waited = 0.0
+        return total
 
 
 def _is_same_weight(first: Any, second: Any) -> bool:

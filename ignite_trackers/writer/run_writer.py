@@ -99,6 +99,7 @@ class RunWriter(Sink):
         self.on_resume: Callable[[], object] = lambda: None
         self.reopen: Callable[[], object] | None = None
         self.has_trackers = bool(trackers)
+        self.is_copy = False
         self._trackers = by_class_name(trackers, class_of)
         for tracker in trackers:
             tracker.run_name = options.name or self.log_dir.name
@@ -155,6 +156,9 @@ class RunWriter(Sink):
 
     def is_active(self) -> bool:
         """Like `is_open`, for a caller that has something to log, and who is told if that is dropped."""
+        if self.is_copy:
+            message = "This is a pickled or copied logger, as in a spawned process, so what is logged to it is dropped."
+            self.errors.report("copy", f"{message} Make the logger in the process that trains.")
         if self.is_open() or not self.has_trackers:
             return self.has_trackers
         if self.is_forked():

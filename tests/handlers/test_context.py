@@ -24,6 +24,7 @@ from ignite_trackers import (
     TimeMonitor,
     TrackerError,
     TrackerLogger,
+    TrackerWarning,
     Video,
     read_run,
     setup_tracking,
@@ -122,7 +123,8 @@ def test_a_copy_of_a_tracked_engine_runs_and_writes_nothing(tmp_path, duplicate)
         trainer.run([1, 3])
         assert [duplicate(engine).run([7, 7]).output for engine in (trainer, evaluator)] == [7, 7]
         duplicate(logger.writer).add_scalar("copied", 1, 1)
-        duplicate(logger).log({"copied": 1}, 1)
+        with pytest.warns(TrackerWarning, match="pickled or copied"):
+            duplicate(logger).log({"copied": 1}, 1)
     run = read_run(tmp_path)
     assert run.scalars("loss-train/loss") == [(2, 2)]
     assert not {"copied", "loss-val/loss"} & set(run.keys())

@@ -188,7 +188,8 @@ def test_it_leaves_the_process_as_it_was(tmp_path):
         logger.log({"a": 1}, 1)
         logger.flush()
         assert surroundings() == before
-        pickle.loads(pickle.dumps(logger)).log({"never": lambda: pytest.fail("a copy writes nothing")}, 1)
+        with pytest.warns(TrackerWarning, match="pickled or copied"):
+            pickle.loads(pickle.dumps(logger)).log({"never": lambda: pytest.fail("a copy writes nothing")}, 1)
 
 
 def test_strict_raises_where_the_value_is_logged(tmp_path):

@@ -340,8 +340,11 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy, as in a spawned `DataLoader` worker, writes nothing."""
-        return TrackerLogger, (self.log_dir, ())
+        """A copy, as in a spawned process, writes nothing, and says so if something is logged to it."""
+        return TrackerLogger, (self.log_dir, ()), {"is_copy": self._sink.has_trackers or self._sink.is_copy}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._sink.is_copy = state["is_copy"]
 
 
 def attachments_of(logger: TrackerLogger) -> LoggerAttachments:
