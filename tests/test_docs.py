@@ -12,13 +12,13 @@ from ignite.engine import Engine, Events
 import ignite_trackers
 from ignite_trackers.core import at_exit
 from ignite_trackers.windows.means import Means
-from tests.support.manual import RECIPES, ROOT, snippets_in
+from tests.support.manual import FRAMEWORKS, RECIPES, ROOT, snippets_in
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPETS = {
     f"{page.stem}-{index}": code
     for page in PAGES
-    if page != RECIPES  # Those have tests of their own.
+    if page not in (RECIPES, FRAMEWORKS)  # Those have tests of their own.
     for index, code in enumerate(snippets_in(page.read_text(encoding="utf-8")))
 }
 PUBLIC = {name: getattr(ignite_trackers, name) for name in ignite_trackers.__all__}

@@ -107,27 +107,6 @@ def test_a_sweep(cook, capsys, tmp_path):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.5", reason="today's transformers refuses this torch")
-def test_hugging_faces_trainer_also_after_a_resume(cook):
-    given = cook("Hugging Face's Trainer")
-
-    def assert_same_as(trainer):
-        run = read_run("runs/hf")
-        for ours, theirs in {"train/loss": "loss", "val/loss": "eval_loss", "train/grad_norm": "grad_norm"}.items():
-            assert run.scalars(ours) == [
-                (row["step"], row[theirs]) for row in trainer.state.log_history if theirs in row
-            ]
-        assert [step for step, _ in run.scalars("train/loss")] == [2, 4, 6, 8, 10, 12]
-        assert (run.status, run.config["logging_steps"], run.findings) == ("finished", 2, [])
-
-    assert_same_as(given["trainer"])
-    other = [{"input_ids": torch.arange(8, 16), "labels": torch.arange(8, 16)}] * 32
-    with TrackerLogger("runs/hf") as logger:
-        options = {"train_dataset": other, "eval_dataset": other, "callbacks": [given["TrackerCallback"](logger)]}
-        trainer = given["Trainer"](given["model"], given["args"], **options)
-        trainer.train(resume_from_checkpoint="checkpoints/checkpoint-4")
-    assert_same_as(trainer)
-
-
 JOB = """
 import os, signal, time, torch
 from pathlib import Path

@@ -23,7 +23,7 @@ _NAME_THE_MODULE = "ActivationMonitor(model) names the module."
 
 
 class Activations(Protocol):
-    def explain(self, iteration: int) -> str | None: ...
+    def explain(self, iteration: int, has_bad_batch: bool) -> str | None: ...
     def store_batch(self, iteration: int) -> str: ...
 
 
@@ -36,6 +36,7 @@ class NanOrigin:
     def forget(self) -> None:
         self._sees_gradients = False
         self._bad_gradients: deque[float] = deque(maxlen=_MOST_KEPT)  # Their iterations.
+        self._steps: deque[int] = deque(maxlen=_MOST_KEPT)  # The iterations in which the optimizer has stepped.
         self._batch: tuple[int, dict[str, HostCopy]] | None = None
 
     def see_gradients(self, rows: list[Row], window: Window | None = None) -> None:
@@ -44,14 +45,15 @@ class NanOrigin:
         for layout, numbers, _, iteration in rows:
             if (column := columns[layout]) is not None:
                 self._sees_gradients = True
+                self._steps.append(iteration)
                 if not math.isfinite(numbers[column]):
                     self._bad_gradients.append(iteration)
         if window and (column := _gradient_column(window.keys)) is not None:
             self._sees_gradients = True
             self._bad_gradients.extend(filter(math.isfinite, [window.stats[BAD_AT, column]]))
 
-    def look_at_batch(self, rows: list[Row], batch: Any) -> None:
-        """On the training thread, for rows with a NaN, until one is in a loss. It doesn't wait for a device."""
+    def look_at_batch(self, rows: list[Row], batch: Any) -> int | None:
+        """On the training thread, for rows with a NaN. Gives the iteration of the first in a loss, once."""
         for layout, numbers, weight, iteration in rows if self._batch is None else ():
             losses = {key.name: each for key, each in zip(layout.keys, numbers, strict=True) if key.section == "loss"}
             if weight and any(not math.isfinite(losses[name]) and counts_as_a_loss(name, losses) for name in losses):
@@ -59,7 +61,8 @@ class NanOrigin:
                 with contextlib.suppress(Exception):  # A batch of the user's own can fail in any way.
                     floats = [(name, each) for name, each in tensors_in(batch, "batch") if each.is_floating_point()]
                     self._batch = (iteration, {name: HostCopy(_is_bad(name, each)) for name, each in floats})
-                return
+                return iteration
+        return None
 
     def cause(self, iteration: int, is_own: bool, knows_all_ranks: bool, module: Activations | None) -> Cause | None:
         """For the iteration of the first NaN in a loss, which `is_own` if this rank had it.
@@ -67,7 +70,8 @@ class NanOrigin:
         A bad gradient may come from another rank's bad loss. Only who knows all ranks' can blame the backward pass.
         """
         if iteration - 1 in self._bad_gradients:
-            cause = _in_the_backward_pass(iteration - 1) if knows_all_ranks else None
+            first = max((step for step in self._steps if step < iteration - 1), default=iteration - 2) + 1
+            cause = _in_the_backward_pass(first, iteration - 1) if knows_all_ranks else None
         else:
             cause = self._in_this_iteration(iteration, module) if is_own else None
         if cause and module:
@@ -77,11 +81,12 @@ class NanOrigin:
     def _in_this_iteration(self, iteration: int, module: Activations | None) -> Cause | None:
         opening = "{key} first became NaN or infinite at {where}."
         has_looked = self._batch is not None and self._batch[0] == iteration
-        if self._batch and has_looked and (bad := [name for name, flag in self._batch[1].items() if flag.read()]):
+        bad = [name for name, flag in self._batch[1].items() if flag.read()] if self._batch and has_looked else []
+        if module and (explanation := module.explain(iteration, bool(bad))):
+            return Cause(iteration, opening, explanation)
+        if bad:
             advice = "Check that sample and its preprocessing, such as a division by a deviation of 0."
             return Cause(iteration, opening, f"It came with the batch, in {some_of(bad, 3)}. {advice}")
-        if module and (explanation := module.explain(iteration)):
-            return Cause(iteration, opening, explanation)
         if not self._sees_gradients:
             return None
         if not has_looked:
@@ -89,17 +94,19 @@ class NanOrigin:
             return Cause(iteration, opening, f"{where} {_NAME_THE_MODULE}")
         details = (
             "It was born in the forward pass: the inputs and the last gradients were finite. Look at divisions, "
-            f"logarithms and exponentials, and whether the learning rate has blown the weights up. {_NAME_THE_MODULE}"
+            f"logarithms and exponentials, and whether the last update has blown the weights up. {_NAME_THE_MODULE}"
         )
         return Cause(iteration, opening, details)
 
 
-def _in_the_backward_pass(iteration: int) -> Cause:
+def _in_the_backward_pass(first: int, iteration: int) -> Cause:
     opening = "A NaN or infinity was born in the backward pass of {where}, and reached {key} through the weights."
     details = (
         "That iteration's loss was still finite. Look for a sqrt, norm, log or division at 0, or a torch.where over "
         "such a term; torch.autograd.detect_anomaly() names the operation."
     )
+    if first < iteration:
+        details = f"Its step added up the gradients of iterations {first} to {iteration}, so it may be any. {details}"
     return Cause(iteration, opening, details)
 
 

@@ -19,6 +19,7 @@ _EACH_OVER = 0.08
 _WELL_OVER = 0.2
 _LAST_OVER = 0.3
 _LOSS = re.compile(r"\b(\w*loss|nll|b?ce|xent|cross entropy)\b")
+_SPEED = re.compile(r"\b(per sec\w*|runtime|time|latency|fps)\b")
 _TOTAL = re.compile(r"((train|training|val|valid|validation|eval|test|total) )*loss( epoch| total)?")
 _ADVERSARIES = re.compile(r"\b(g|d|gen|generator|disc|discriminator|adv|gan|critic|fake)\b")
 
@@ -77,7 +78,8 @@ def _do_scores_improve(evaluations: Evaluations, loss_name: str, best_at: int) -
     improving = []
     for name, values in evaluations.scores.items():
         best = Directions().best_of(name)
-        if best and name != loss_name and not _LOSS.search(words_of(name)) and np.isfinite(values).all():
+        is_a_score = name != loss_name and not _LOSS.search(words_of(name)) and not _SPEED.search(words_of(name))
+        if best and is_a_score and np.isfinite(values).all():
             score = np.asarray(values) * (1 if best == "highest" else -1)
             is_record = score[-LAST:].max() > score[:-LAST].max()
             improving.append(is_record or np.median(score[-LAST:]) > score[: best_at + 2].max())

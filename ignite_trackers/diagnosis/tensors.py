@@ -42,6 +42,12 @@ def sample_of(tensor: torch.Tensor) -> torch.Tensor:
     return flat[:: len(flat) // _SAMPLE_SIZE | 1].to(torch.float32, copy=True)
 
 
+def stacked(scalars: Sequence[torch.Tensor]) -> torch.Tensor:
+    """On the accelerator if any is, since the way from there to the host would wait for it."""
+    device = next((scalar.device for scalar in scalars if not scalar.is_cpu), "cpu")
+    return torch.stack([scalar.to(device, non_blocking=True) for scalar in scalars])
+
+
 def spread(items: Sequence[T], count: int) -> list[T]:
     """At most that many, evenly from the first to the last."""
     if len(items) <= count:

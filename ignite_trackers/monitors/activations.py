@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 from ignite_trackers.core.device import HostCopy, is_capturing
 from ignite_trackers.core.keys import plain_name
 from ignite_trackers.core.ranks import global_rank
-from ignite_trackers.diagnosis.tensors import local_part, tensors_in
+from ignite_trackers.diagnosis.tensors import local_part, stacked, tensors_in
 from ignite_trackers.engine.attachment import Attachment, Order
 from ignite_trackers.engine.context import context_of
 from ignite_trackers.engine.recording import is_replay
@@ -84,6 +84,7 @@ class ActivationMonitor(Monitor):
         self._masks: set[_Place] = set()  # Where there has been -inf in a step without NaN.
         self._bad_before: set[_Place] = set()
         self._batches: dict[int, Any] = {}
+        self._first_nan: list[int] = []  # The iteration of the loss's, if the host has seen that at once.
 
     def on_attach(self, engine: Engine, attachment: Attachment) -> None:
         self._engine = attachment.engine
@@ -119,6 +120,8 @@ class ActivationMonitor(Monitor):
         for _, tensor in tensors_in(values):
             if not tensor.is_floating_point() or tensor.element_size() < 2 or tensor.is_inference():
                 continue
+            if torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # It can't leave `vmap`. No public call tells.
+                continue
             known, version = self._looked_at.get(id(tensor), (lambda: None, -1))
             if (known() is not tensor or version != tensor._version) and (local := local_part(tensor)).numel():
                 self._looked_at[id(tensor)] = (weakref.ref(tensor), tensor._version)
@@ -130,8 +133,7 @@ class ActivationMonitor(Monitor):
         self._looks = []
         self._looked_at = {}
         if looks:
-            device = looks[-1][1].device
-            extremes = torch.stack([each.to(device) for _, *both in looks for each in both]).view(-1, 2)
+            extremes = stacked([each for _, *both in looks for each in both]).view(-1, 2)
             extremes = extremes.float() if extremes.element_size() < 4 else extremes
             self._last = ([place for place, _, _ in looks], extremes)
             self._unread.append(_Step(engine.state.iteration, self._last[0], HostCopy(extremes)))
@@ -166,7 +168,7 @@ class ActivationMonitor(Monitor):
 
     def _drop_batches(self, iteration: int) -> None:
         """A NaN from a backward pass shows one step later, so the batch before a guilty one stays too."""
-        guilty = list(self._births)[-2:]
+        guilty = [*list(self._births)[-1:], *self._first_nan] if self._first_nan else list(self._births)[-2:]
         kept = {*range(iteration - _LATEST_BATCHES, iteration + 1), *guilty, *(each - 1 for each in guilty)}
         self._batches = {number: batch for number, batch in self._batches.items() if number in kept}
 
@@ -180,11 +182,20 @@ class ActivationMonitor(Monitor):
     def summarize(self, means: Means, tag: str, notes: dict[str, Any]) -> Mapping[str, Any] | None:
         return {f"health-{tag}/activation_max": means.section(_SCALES)}
 
-    def explain(self, iteration: int) -> str | None:
-        """For the `HealthMonitor`, in the background: where this rank's NaN of that iteration was born."""
+    def hold_batch(self, iteration: int) -> None:
+        """For the `HealthMonitor`, on the training thread: the loss has its first NaN."""
+        self._first_nan = [iteration]
+
+    def explain(self, iteration: int, has_bad_batch: bool) -> str | None:
+        """For the `HealthMonitor`, in the background: where this rank's NaN of that iteration was born.
+
+        A batch may have NaN that does no harm, as for missing labels. It is blamed only if no module is.
+        """
         with self._lock:
             self._read(iteration)
             place = self._births.get(iteration)
+        if has_bad_batch and (place is None or place == _Place("", True)):
+            return None
         if place is None:
             return (
                 "The model's outputs were finite, so it was born after them, in the loss." if self._has_read else None

@@ -65,7 +65,7 @@ class HealthMonitor(SingleMonitor):
         self._skipped = SkippedSteps()
         self._of_windows: list[Any] = []
         self._origin = NanOrigin()
-        self._tap = RowTap(self._origin.look_at_batch)
+        self._tap = RowTap(self._look_at_batch)
         self._explained: Finding | None = None
         self._training: dict[str, tuple[float, int]] = {}  # Each loss's sum, and of how many iterations.
         self._last_weight = 0.0
@@ -235,6 +235,16 @@ class HealthMonitor(SingleMonitor):
         names = [*self._names, *(name for _, name in list(context.recorded))]
         return [*names, *(key for writer in list(context.writers) for key in list(writer.plain_keys))]
 
+    def _look_at_batch(self, rows: list[Row], batch: Any) -> None:
+        iteration = self._origin.look_at_batch(rows, batch)
+        if iteration is not None and (activations := self._activations()):
+            activations.hold_batch(iteration)
+
+    def _activations(self) -> ActivationMonitor | None:
+        engine = self._engine()
+        monitors = context_of(engine).monitors if engine else []
+        return next((each for each in monitors if isinstance(each, ActivationMonitor)), None)
+
     def _nonfinite_in(self, layout: Layout, numbers: list[float], iteration: int) -> Iterable[Finding | None]:
         for section in ("loss", "metrics"):  # If both are hit, the finding names the loss.
             losses = [key.name for key in layout.keys if key.section == section == "loss"]
@@ -248,13 +258,11 @@ class HealthMonitor(SingleMonitor):
         if is_harmless_nan(key, losses):
             return None
         is_loss = counts_as_a_loss(key, losses)
+        cause = None
         if is_loss and self._losses.is_first_in_a_loss(iteration):
-            engine = self._engine()
-            monitors = context_of(engine).monitors if engine else []
-            activations = next((each for each in monitors if isinstance(each, ActivationMonitor)), None)
-            if cause := self._origin.cause(iteration, rank == self._own_rank, knows_all_ranks, activations):
-                # Averaged gradients don't say on which rank theirs was born.
-                return self._explain(key, cause, rank if cause.iteration == iteration else None)
+            cause = self._origin.cause(iteration, rank == self._own_rank, knows_all_ranks, self._activations())
+        if cause:  # Averaged gradients don't say on which rank a NaN among them was born.
+            return self._explain(key, cause, rank if cause.iteration == iteration else None)
         return self._losses.nonfinite(key, is_loss, iteration, rank)
 
     def _explain(self, key: str, cause: Cause, rank: int | None) -> Finding | None:

@@ -52,6 +52,7 @@ class Observations:
 
     def end_batch(self, weight: Any) -> None:
         """Those so far that have no weight of their own get this one, that of their batch."""
+        self.first_places = {}  # Lightning runs only a step's last batch inside the optimizer.
         self.rows = [row._replace(weight=weight) if row.weight is None else row for row in self.rows]
 
     def _add_scalar(self, group: MetricKey, name: str, scalar: Any, weight: Any) -> None:

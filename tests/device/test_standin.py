@@ -137,7 +137,7 @@ def late_numbers(rank, folder):
 
 
 def test_nan_meters_and_histograms(tmp_path):
-    nan = ["'loss' was NaN or infinite at iteration 3 on rank 0. Look at that batch, and at divisions and logarithms."]
+    nan = ["'loss' was NaN or infinite at iteration 3 on rank 0. Look at that step, and at the update before it."]
     assert on_standin(late_numbers, tmp_path) == [(nan, [], 48, [2, 1], (3, 6))]
 
 
@@ -154,9 +154,7 @@ def strict_and_a_late_nan(rank, folder, strict_part):
 
 @pytest.mark.parametrize("strict_part", ["logger", "reducer"])
 def test_strict_raises_for_a_last_window_that_is_read_in_the_background(tmp_path, strict_part):
-    expected = (
-        "'loss' was NaN or infinite at iteration 2 on rank 0. Look at that batch, and at divisions and logarithms."
-    )
+    expected = "'loss' was NaN or infinite at iteration 2 on rank 0. Look at that step, and at the update before it."
     assert on_standin(strict_and_a_late_nan, tmp_path, strict_part) == [expected]
     assert read_run(tmp_path).keys()
 

@@ -170,7 +170,7 @@ def culprits(rank):
 
 
 def test_the_first_nan_and_the_slowest_rank_are_named():
-    nan = "'loss' was NaN or infinite at iteration 2 on rank 1. Look at that batch, and at divisions and logarithms."
+    nan = "'loss' was NaN or infinite at iteration 2 on rank 1. Look at that step, and at the update before it."
     assert run_ranks(culprits, 2) == [(1, [nan]), (1, [])]
 
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from ignite_trackers import ActivationMonitor, read_run, setup_tracking
 from tests.distributed.training import set_patience
-from tests.monitors.programs import OF_TIME, NanInTheBackwardPass, NanInTheBatch, NanInTheForwardPass, Program
+from tests.monitors.programs import MODELS, OF_TIME, NanInTheBackwardPass, NanInTheBatch, NanInTheForwardPass, Program
 from tests.support.engines import our_warnings
 from tests.support.processes import needs_fully_shard, run_ranks
 
@@ -67,7 +67,17 @@ class LocalSgdByHand(Ddp):
             return super().step(engine, batch)
 
 
+class LocalSgdPastTheWrapper(PastTheWrapper):
+    def update(self, loss):
+        super().update(loss)
+        for weight in self.model.parameters() if self.iteration % 5 == 0 else ():
+            dist.all_reduce(weight.data.div_(2))
+
+
 class SplitsTheBatchItself(NoSampler):
+    def make_model(self):
+        return DistributedDataParallel(MODELS["plain"]())
+
     def loss(self, x, y):
         return super().loss(x[dist.get_rank() :: 2], y[dist.get_rank() :: 2])
 
@@ -130,6 +140,7 @@ def test_healthy_programs_get_no_finding(tmp_path):
     programs = [
         Ddp,
         LocalSgdByHand,
+        LocalSgdPastTheWrapper,
         SplitsTheBatchItself,
         AConstantMask,
         UnevenShards,

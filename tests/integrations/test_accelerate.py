@@ -1,17 +1,8 @@
 import pytest
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 
 from ignite_trackers import read_run
 from ignite_trackers.integrations.accelerate import AccelerateTracker
-
-
-@pytest.fixture(autouse=True)
-def fresh_state():
-    """Accelerate keeps its state for the whole process."""
-    AcceleratorState._reset_state(reset_partial_state=True)
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def test_the_tracker_stores_what_accelerate_logs(folder):

@@ -36,11 +36,19 @@ class At(Hooks):
         setattr(self, hook, act)
 
 
-def make(tmp_path, callbacks, kind=Trainer, width=16, trainer=None, **arguments):
+def make(tmp_path, callbacks, kind=Trainer, dropout=0.1, trainer=None, **arguments):
     """Six steps of two batches in each of two epochs, of which the last has one short batch."""
     torch.manual_seed(0)
     model = GPT2LMHeadModel(
-        GPT2Config(vocab_size=16, n_embd=width, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+        GPT2Config(
+            vocab_size=16,
+            n_embd=16,
+            **dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], dropout),
+            n_layer=1,
+            n_head=1,
+            bos_token_id=0,
+            eos_token_id=0,
+        )
     )
     given = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "num_train_epochs": 2}
     given |= {"logging_steps": 4, "eval_strategy": "epoch", "save_strategy": "no", "learning_rate": 0.01}
@@ -163,7 +171,13 @@ def test_sigterm_with_a_checkpoint_just_in_time_is_an_interruption(tmp_path, fol
 @pytest.mark.parametrize("restores", [False, True])
 @pytest.mark.parametrize("is_made_with_us", [True, False])
 def test_one_curve_through_a_resume_in_the_middle_of_a_window(tmp_path, folder, is_made_with_us, restores):
-    saving = {"save_strategy": "steps", "save_steps": 3, "restore_callback_states_from_checkpoint": restores}
+    # Without dropout, since the Trainer's evaluation draws random numbers after the checkpoint.
+    saving = {
+        "dropout": 0.0,
+        "save_strategy": "steps",
+        "save_steps": 3,
+        "restore_callback_states_from_checkpoint": restores,
+    }
     make(tmp_path, [TrackerCallback(folder, log_every_iters=4)], **saving).train()
     unbroken = read_run(folder).scalars("loss-train/loss")
     if not is_made_with_us:
@@ -188,7 +202,7 @@ def test_a_wrong_option_is_refused_at_once(folder):
 def on_a_rank(rank, tmp_path):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
     set_patience()
-    options = {"per_device_train_batch_size": 2, "save_strategy": "steps", "save_steps": 3}
+    options = {"dropout": 0.0, "per_device_train_batch_size": 2, "save_strategy": "steps", "save_steps": 3}
     trainer = make(tmp_path, [TrackerCallback(tmp_path / "whole", log_every_iters=4)], **options)
     trainer.train()
     history = trainer.state.log_history

@@ -143,7 +143,8 @@ def test_with_two_optimizers_the_curves_count_global_steps(folder):
         fit(Manual(), [TrackerCallback(folder, log_every_iters=8)], accumulate_grad_batches=1, max_epochs=1)
     run = read_run(folder)
     assert [step for step, _ in run.scalars("loss-train/loss_1")] == [8, 16, 22]
-    assert (run.findings[0]["step"], "On the curves, that is about step 18" in run.findings[0]["message"]) == (9, True)
+    (finding,) = [each for each in run.findings if each["key"] == "loss_0"]
+    assert (finding["step"], "On the curves, that is about step 18" in finding["message"]) == (9, True)
 
 
 def raise_(error):
@@ -191,6 +192,10 @@ def test_one_curve_through_a_resume_in_the_middle_of_a_window(tmp_path, folder, 
 
 class OnRanks(Classifier):
     fails = False
+
+    def __init__(self):
+        super().__init__()
+        self.layers[1] = nn.Tanh()  # Each rank's last batch has one sample.
 
     def before(self, step):
         if self.fails and (self.global_rank, step) == (1, 5):

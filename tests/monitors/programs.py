@@ -251,6 +251,29 @@ class StaysInEvalModeAfterAnEvaluationByHand(StaysInEvalMode):
         self.evaluator.run = lambda _: self.model.eval()
 
 
+@bug("wrong_mode", "since iteration 0")
+class StaysInEvalModeAfterABaseline(StaysInEvalMode):
+    def prepare(self):
+        self.trainer.add_event_handler(Events.STARTED, lambda: self.evaluator.run(self.val))
+
+
+class FunctionalDropout(nn.Linear):
+    def forward(self, x):
+        return super().forward(functional.dropout(x, 0.2, self.training))
+
+
+@bug("wrong_mode", "FunctionalDropout")
+class EvaluatesWithFunctionalDropout(EvaluatesInTrainingMode):
+    def make_model(self):
+        return FunctionalDropout(64, 10)
+
+
+@bug("no_update", "hasn't stepped")
+class NoStepOfALazyModel(NoStep):
+    def make_model(self):
+        return nn.LazyLinear(10)
+
+
 @bug("double_softmax", "the module '1' (Softmax)", "cross_entropy")
 class SoftmaxAsTheLastLayer(Program):
     def make_model(self):
@@ -317,7 +340,63 @@ class NanInTheBackwardPass(Program):
         return functional.cross_entropy(logits, y) + (logits * 0 + (self.iteration != 30)).sqrt().mean()
 
 
+@bug("nonfinite", "backward pass of iteration 32", "iterations 29 to 32")
+class NanInAnAccumulatedGradient(NanInTheBackwardPass):
+    def update(self, loss):
+        loss.backward()
+        if self.iteration % 4 == 0:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+
 healthy(Program)
+
+
+@healthy
+class SetsTheGradientsItself(Program):
+    def update(self, loss):
+        weights = list(self.model.parameters())
+        for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+            weight.grad = gradient
+        self.optimizer.step()
+
+
+@healthy
+class EndsLaterStepsWithAPrediction(Program):
+    def update(self, loss):
+        super().update(loss)
+        if self.iteration > 10:
+            with torch.no_grad():
+                self.predict(self.val[0][0])
+
+
+@healthy
+class ProbesAFrozenBackboneLater(Program):
+    def begin_step(self):
+        self.model[:-1].requires_grad_(self.trainer.state.epoch == 1)
+
+
+@healthy
+class MeanAbsoluteError(Program):
+    def loss(self, x, y):
+        return 1 + functional.nll_loss(self.model(x).softmax(1), y)
+
+
+@healthy
+class ATermThatIsStillSwitchedOff(Program):
+    def make_optimizer(self):
+        self.epochs = 6
+        self.critic = nn.Linear(10, 1)
+        return {"model": super().make_optimizer(), "critic": torch.optim.Adam(self.critic.parameters())}
+
+    def loss(self, x, y):
+        return super().loss(x, y) + 0 * self.critic(self.model(x)).mean()
+
+    def update(self, loss):
+        for optimizer in self.optimizer.values():
+            optimizer.zero_grad()
+        loss.backward()
+        self.optimizer["model"].step()
 
 
 @healthy

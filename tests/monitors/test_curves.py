@@ -51,7 +51,7 @@ def test_the_monitor_and_the_reader_find_the_same(tmp_path, name):
         trainer.run(values)
     with TrackerLogger(tmp_path / "logged", "jsonl") as logger:
         for step, value in enumerate(values, 1):
-            logger.log({"train/loss": value, "val/loss": step}, step)
+            logger.log({"train/loss": value, "val/error": step}, step)
     watched, logged = (read_run(tmp_path / name).findings for name in ("watched", "logged"))
     assert [finding["kind"] for finding in watched] == expected
     assert [(f["kind"], f["step"]) for f in logged] == [(f["kind"], f["step"]) for f in watched]
@@ -113,7 +113,7 @@ def test_a_spike_on_another_rank_reaches_the_writer(folder):
 )
 def test_steps_that_amp_skips(folder, overflows, every, found, fused):
     model, scaler = torch.nn.Linear(1, 1), torch.amp.GradScaler("cpu", 2.0**100)
-    optimizer = torch.optim.SGD(model.parameters(), 0, fused=fused)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=fused)
 
     def step(engine, n):
         scaler.scale(model(torch.ones(1)).sum() * (math.inf if n in overflows else 1e-30)).backward()
@@ -141,7 +141,7 @@ def test_steps_that_amp_skips(folder, overflows, every, found, fused):
 def test_a_slowdown_has_to_last(folder, clock, seconds, expected):
     trainer = Engine(lambda engine, batch: clock.spend(batch) or 1.0)
     trainer.add_event_handler(Events.ITERATION_COMPLETED(once=[80, 90, 100]), lambda: clock.spend(50))
-    with setup_tracking(folder, trainer, None, None, 10, trackers="jsonl"):
+    with setup_tracking(folder, trainer, None, None, 10, trackers="jsonl", ignore_findings="slow_handler"):
         trainer.run(seconds)
     assert kinds(folder) == expected
     assert all("iteration 101 an iteration takes 300 ms" in f["message"] for f in read_run(folder).findings)

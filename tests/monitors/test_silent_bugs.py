@@ -110,11 +110,14 @@ def test_checks_that_are_done_remove_their_hooks_and_a_copy_never_has_any(folder
     assert (counts[0] > 0, set(counts[3:]), hooks_on(program)) == (True, {0}, 0)
 
 
-@pytest.mark.parametrize("part", ["the model", "a model that we aren't given", "in place", "the loss", "the step"])
+@pytest.mark.parametrize(
+    "part", ["the model", "a model that we aren't given", "in place", "each block", "the loss", "the step"]
+)
 def test_the_defaults_cost_no_graph_and_no_recompilation(folder, part):
     class Compiled(Program):
         def make_model(self):
-            return programs.Lora(10)
+            blocks = [programs.Lora(64) for _ in range(6 * (part == "each block"))]
+            return torch.nn.Sequential(*blocks, torch.nn.Linear(64, 10)) if blocks else programs.Lora(10)
 
         def prepare(self):
             torch._dynamo.reset()
@@ -124,6 +127,9 @@ def test_the_defaults_cost_no_graph_and_no_recompilation(folder, part):
                 self.model = compiled(self.model)
             elif part == "in place":
                 self.model.compile(backend=self.counter, fullgraph=True)
+            elif part == "each block":
+                for block in self.model[:-1]:
+                    block.compile(backend=self.counter, fullgraph=True)
             elif part == "the loss":
                 self.loss = compiled(self.loss)
             elif part == "the step":
@@ -230,6 +236,7 @@ def test_a_deep_models_blocks_share_rows(folder):
         (Events.ITERATION_COMPLETED, "draw", 0.08, True),
         (Events.ITERATION_COMPLETED, "draw", 0.02, False),
         (Events.ITERATION_COMPLETED, "save_checkpoint", 0.08, True),
+        (Events.ITERATION_COMPLETED(every=10), "upload_metrics", 1, True),
         (Events.EPOCH_COMPLETED, "draw", 5, True),
         (Events.EPOCH_COMPLETED, "save_checkpoint", 5, False),
         (Events.EPOCH_COMPLETED, "save_checkpoint", 50, True),
@@ -257,6 +264,7 @@ def test_neither_an_evaluation_nor_a_short_runs_checkpoints_are_a_slow_handler(f
     trainer = Engine(lambda engine, batch: clock.spend(0.01) or 1.0)
     evaluator = Engine(lambda engine, batch: clock.spend(100) or 1.0)
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run([1]))
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: clock.spend(3) or torch.save(1, io.BytesIO()))
     trainer.add_event_handler(
         Events.EPOCH_COMPLETED, Checkpoint({"trainer": trainer}, lambda *_: clock.spend(2), n_saved=None)
     )
@@ -276,6 +284,7 @@ FALLS = [2 / step for step in range(1, 9)]
         ({"train/loss": FALLS, "eval/loss": RISES, "eval/accuracy": [-loss for loss in RISES]}, True),
         ({"train_loss": FALLS, "val_loss": RISES, "val_accuracy": [-loss for loss in FALLS]}, False),
         ({"train_loss": FALLS, "val_loss": RISES, "val_wer": FALLS}, False),
+        ({"loss": FALLS, "eval_loss": RISES, "eval_samples_per_second": FALLS}, True),
         ({"train_loss": [1] * 8, "val_loss": RISES}, False),
         ({"loss_g": FALLS, "loss_d": FALLS, "val_loss": RISES}, False),
         ({"train_loss": FALLS, "val_loss": [2, 1.6, 0.6, 1.7, 0.9, 1.8, 1.1, 1.5]}, False),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 RECIPES = ROOT / "docs" / "recipes.md"
+FRAMEWORKS = ROOT / "docs" / "frameworks.md"
 
 
 def snippets_in(text):

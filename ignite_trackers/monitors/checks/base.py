@@ -78,11 +78,10 @@ class Check(Monitor):
         hook = Hook(lambda *args: None if is_capturing() else action(*args))
         self._hooks.append((register(hook), hook))
 
-    def hook_gradient(self, weight: torch.Tensor, action: Callable[[], object]) -> None:
-        """Until `finish`, call it in each backward pass, just before the weight's gradient is added to `.grad`."""
-        hook = Hook(lambda _: None if is_capturing() else action())
-        handle = weight.register_hook(unserializable_hook(hook))
-        self._gradient_hooks.append(handle)
+    def hook_gradient(self, register: Callable[[Any], Any], action: Callable[[torch.Tensor], object]) -> None:
+        """Until `finish`, give a hook to a weight's `register_hook` or `register_post_accumulate_grad_hook`."""
+        hook = Hook(lambda tensor: None if is_capturing() else action(tensor))
+        self._gradient_hooks.append(register(unserializable_hook(hook)))
 
     def finish(self) -> None:
         """A hook that `torch.compile` may have traced stays, switched off, since taking it away would recompile."""
@@ -131,6 +130,12 @@ class Check(Monitor):
 def weights_of(optimizer: Any) -> list[torch.Tensor]:
     weights = [weight for group in optimizer.param_groups for weight in group.get("params", ())]
     return [weight for weight in weights if not torch.nn.parameter.is_lazy(weight)]
+
+
+def has_lazy_weights(optimizers: dict[str, Any]) -> bool:
+    """Those take no hook until the first forward pass has made them."""
+    groups = [group for optimizer in optimizers.values() for group in optimizer.param_groups]
+    return any(torch.nn.parameter.is_lazy(weight) for group in groups for weight in group.get("params", ()))
 
 
 def probes_among(weights: list[torch.Tensor]) -> list[torch.Tensor]:

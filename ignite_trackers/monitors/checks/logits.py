@@ -13,7 +13,7 @@ from ignite.engine import Engine, Events
 from ignite_trackers.core.keys import plain_name
 from ignite_trackers.diagnosis.tensors import tensors_in
 from ignite_trackers.engine.attachment import Attachment
-from ignite_trackers.monitors.checks.base import Check, guarded, probes_among, weights_of
+from ignite_trackers.monitors.checks.base import Check, guarded, has_lazy_weights, probes_among, weights_of
 
 _KIND = "double_softmax"
 _MOST_GRAPHS = 3  # A GAN has one for each of its parts.
@@ -31,6 +31,7 @@ _PROBABILITIES = {"Softmax": torch.nn.Softmax, "Sigmoid": torch.nn.Sigmoid}
 _ONLY_MOVES_NUMBERS = re.compile(
     r"(Unsafe)?View|Reshape\w*|(Uns|S)queeze|Permute|T|Transpose|Clone|ToCopy|Slice|Select|Index|Alias"
 )
+_INSIDE_THE_MODEL = re.compile(r"(Add)?[Mm]m|Bmm|Convolution")
 
 
 class LogitsCheck(Check):
@@ -43,6 +44,9 @@ class LogitsCheck(Check):
 
     @guarded
     def _begin(self, engine: Engine) -> None:
+        if has_lazy_weights(self.optimizers) and engine.last_event_name == Events.ITERATION_STARTED:
+            self.listen(Events.ITERATION_COMPLETED, self._begin)
+            return
         self.finish()
         self._thread = threading.get_ident()
         groups = [weights_of(optimizer) for optimizer in self.optimizers.values()]
@@ -50,11 +54,11 @@ class LogitsCheck(Check):
             groups.append(list(self.model.parameters()))
         for weights in groups:
             for weight in probes_among(weights):
-                self.hook_gradient(weight, self._walk)
+                self.hook_gradient(weight.register_hook, self._walk)
         self.listen(Events.ITERATION_COMPLETED, self._after_iteration)
 
     @guarded
-    def _walk(self) -> None:
+    def _walk(self, _: torch.Tensor) -> None:
         roots = [root for root in _roots_of_the_backward_pass(self._thread) if root not in self._walked]
         if roots and len(self._walked) < _MOST_GRAPHS:
             self._walked += roots
@@ -70,9 +74,10 @@ class LogitsCheck(Check):
         self._walked = []
         if self._found:
             activation, loss = self._found
-            named = self.model.named_modules() if self.model is not None else ()
-            modules = [plain_name(name) for name, module in named if isinstance(module, _PROBABILITIES[activation])]
-            where = f"the module {modules[-1]!r} ({activation})" if modules else f"a {activation.lower()}"
+            *_, (name, last) = self.model.named_modules() if self.model is not None else [("", None)]
+            where = f"a {activation.lower()}"
+            if isinstance(last, _PROBABILITIES[activation]):  # One further inside may be an innocent attention's.
+                where = f"the module {plain_name(name)!r} ({activation})"
             message = (
                 f"The probabilities from {where} go straight into {_LOSSES[loss]}. That flattens the gradients, and "
                 f"keeps the loss high. Take the {activation.lower()} out, and give the loss what it takes."
@@ -102,10 +107,14 @@ def _probabilities_as_logits(roots: Iterable[Any]) -> Iterator[tuple[str, str]]:
                 source = source.next_functions[0][0]
             if source is not None and _kind(source) in _PROBABILITIES:
                 yield _kind(source), _kind(node)
-        for child, _ in node.next_functions:
-            if child is not None and child not in seen and len(nodes) < _MOST_NODES:
-                seen.add(child)
-                nodes.append(child)
+        children = [child for child, _ in node.next_functions if child is not None]
+        if _INSIDE_THE_MODEL.fullmatch(_kind(node)):
+            continue
+        # 1 + nll_loss(probabilities) is the mean absolute error, which is used against noisy labels.
+        if _kind(node) == "Add" and [*map(_kind, children)] == ["NllLoss"]:
+            continue
+        nodes += [child for child in children if child not in seen and len(nodes) < _MOST_NODES]
+        seen.update(children)
 
 
 def _kind(node: Any) -> str:

@@ -3,6 +3,7 @@
 Each rank puts checksums into the window, so the comparison costs no collective of its own.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from typing import Any
@@ -10,12 +11,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from ignite.engine import Engine, Events
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ignite_trackers.core.device import is_dtensor
 from ignite_trackers.core.formatting import rank_names
 from ignite_trackers.core.libraries import if_imported, instances_of
-from ignite_trackers.diagnosis.tensors import sample_of, tensors_in
+from ignite_trackers.diagnosis.tensors import sample_of, stacked, tensors_in
 from ignite_trackers.engine.attachment import Attachment
 from ignite_trackers.engine.context import context_of
 from ignite_trackers.monitors.checks.base import Check, guarded, weights_of
@@ -26,7 +28,7 @@ _BATCHES = "batch checksums"
 _WEIGHTS = "weight checksum"
 _FIRST_BATCHES = 3
 _MOST_TENSORS = 8
-_FIRST_LOOK = 4
+_FIRST_LOOKS = 32  # One in each iteration, so as to see the weights become equal again in local SGD.
 _MOST_BETWEEN_LOOKS = 256
 _ROUNDING = 2e-6  # Two kinds of GPU may add up the same weights differently.
 
@@ -38,7 +40,8 @@ class ReplicaCheck(Check):
         super().on_attach(engine, attachment)
         self._ddp: Any = None
         self._iterations = self._epoch_began = 0
-        self._next_look = _FIRST_LOOK
+        self._next_look = 1
+        self._looks: list[tuple[int, list[int]]] = []  # Each one's iteration, and the ranks that differ.
         self._batches: defaultdict[int, list[float]] = defaultdict(list)  # By rank.
         self._losses: defaultdict[int, float] = defaultdict(float)
         self._has_compared_batches = self._have_weights_differed = False
@@ -53,14 +56,17 @@ class ReplicaCheck(Check):
             if self._ddp is None:
                 self.finish()
                 return
+            self._began_at = engine.state.iteration - 1
             self._replicas = dist.get_process_group_ranks(self._ddp.process_group)
         if self._iterations <= _FIRST_BATCHES and (checksum := _checksum(engine.state.batch)) is not None:
             self.measure(_BATCHES, {str(self._iterations): checksum}, "last")
         # After a forward pass under `no_sync`, as in local SGD, the weights may differ by design.
         if self._iterations >= self._next_look and self._ddp.require_forward_param_sync:
-            self._next_look = self._iterations + min(self._iterations, _MOST_BETWEEN_LOOKS)
-            place = {"iteration": engine.state.iteration, "epoch": engine.state.epoch, "began": self._epoch_began}
-            self.measure(_WEIGHTS, {"sum": self._sum_of_norms(), **place}, "last")
+            gap = 1 if self._iterations < _FIRST_LOOKS else min(self._iterations, _MOST_BETWEEN_LOOKS)
+            self._next_look = self._iterations + gap
+            # With uneven shards, ranks have taken as many steps only if all three are the same.
+            place = f"{engine.state.iteration} {engine.state.epoch} {self._epoch_began}"
+            self.measure(_WEIGHTS, {place: self._sum_of_norms()}, "last")
 
     def _find_ddp(self) -> DistributedDataParallel | None:
         """The user may have given the model that is inside it, or only the optimizer."""
@@ -94,7 +100,7 @@ class ReplicaCheck(Check):
         return {rank: value for rank, value in means.window.by_rank(section, name).items() if rank in self._replicas}
 
     def _compare_batches(self, means: Means) -> None:
-        """Equal batches with different losses may be split within the step, or be indices into different shards."""
+        """Equal batches with different losses are split within the step, unless dropout explains the losses."""
         for name in means.section(_BATCHES):
             for rank, checksum in self._by_replica(means, _BATCHES, name).items():
                 self._batches[rank].append(checksum)
@@ -107,7 +113,8 @@ class ReplicaCheck(Check):
         self.note_checked("same_data")
         for rank, own in self._batches.items():
             same = [other for other, theirs in self._batches.items() if theirs == own]
-            same = [other for other in same if math.isclose(self._losses[other], self._losses[rank], rel_tol=1e-3)]
+            if not any(isinstance(each, nn.Dropout) and each.p for each in self._ddp.modules()):
+                same = [other for other in same if math.isclose(self._losses[other], self._losses[rank], rel_tol=1e-3)]
             if len(same) > 1 and len(set(own)) > 1:
                 message = (
                     f"The first batches are the same on {rank_names(same)}, which average their gradients, so all but "
@@ -118,18 +125,20 @@ class ReplicaCheck(Check):
                 return
 
     def _compare_weights(self, means: Means) -> None:
-        """With uneven shards, ranks may have taken different numbers of steps. Then their places differ too."""
-        sums = self._by_replica(means, _WEIGHTS, "sum")
-        places = [self._by_replica(means, _WEIGHTS, name) for name in ("iteration", "epoch", "began")]
-        if len(sums) < 2 or any(len(set(place.values())) > 1 for place in places):
+        first = self._replicas[0]
+        for place in sorted(means.section(_WEIGHTS), key=lambda place: int(place.split()[0])):
+            sums = self._by_replica(means, _WEIGHTS, place)
+            if len(sums) > 1 and first in sums:
+                others = [rank for rank, own in sums.items() if abs(own - sums[first]) > _ROUNDING * sums[first]]
+                self._looks.append((int(place.split()[0]), others))
+        differing = list(itertools.dropwhile(lambda look: not look[1], self._looks))
+        if not self._looks or (len(self._looks) < _FIRST_LOOKS and means.iteration < self._began_at + _FIRST_LOOKS):
             return
         self.note_checked("replicas_differ")
-        first = min(sums)
-        others = [rank for rank, own in sums.items() if abs(own - sums[first]) > _ROUNDING * sums[first]]
-        self._have_weights_differed = bool(others)
+        self._have_weights_differed = bool(differing)
         averager = if_imported("torch.distributed.algorithms.model_averaging.averagers", "ModelAverager")
-        if others and not (averager and instances_of(averager)):
-            iteration = int(places[0][first])
+        if differing and all(others for _, others in differing) and not (averager and instances_of(averager)):
+            iteration, others = differing[0]
             message = (
                 f"The weights of {rank_names(others)} differ from those of rank {first} at iteration {iteration}, so "
                 "the ranks train different models. Call the DistributedDataParallel model itself, as in model(x) and "
@@ -141,6 +150,7 @@ class ReplicaCheck(Check):
 def _checksum(batch: Any) -> torch.Tensor | None:
     """Of all its tensors together, so that a constant mask alone makes no two batches equal."""
     tensors = [tensor for _, tensor in tensors_in(batch) if tensor.numel() and not tensor.is_complex()][:_MOST_TENSORS]
+    if all(tensor.ndim < 2 for tensor in tensors):  # These may be indices into each rank's own shard.
+        return None
     samples = [sample_of(tensor).nan_to_num(0, 0, 0) for tensor in tensors]
-    sums = [(sample * torch.arange(1, len(sample) + 1, device=sample.device).sqrt()).sum() for sample in samples]
-    return torch.stack([each.to(sums[0].device) for each in sums]).sum() if sums else None
+    return stacked([(each * torch.arange(1, len(each) + 1, device=each.device).sqrt()).sum() for each in samples]).sum()

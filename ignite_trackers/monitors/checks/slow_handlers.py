@@ -5,12 +5,14 @@ import os
 import re
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from ignite.engine import Engine, Events
 
 from ignite_trackers.core.formatting import short_time
-from ignite_trackers.engine.attachment import RUN_ENDS, Attachment, Order
+from ignite_trackers.core.keys import words_of
+from ignite_trackers.engine.attachment import RUN_ENDS, Attachment, Order, counts_iterations
 from ignite_trackers.engine.context import new_attachment
 from ignite_trackers.monitors.checks.base import Check, guarded
 from ignite_trackers.monitors.wall_clock import WallClock
@@ -26,8 +28,8 @@ _SHARE = 1 / 3
 _SLOW_CALL = 0.002
 _FEWEST_CALLS = 3
 _LEAST_SECONDS = 1.0
-# In a short run these take much of the time, and nobody minds.
-_EXPECTED = re.compile(r"checkpoint|ckpt|sav(e|ing)|val|test|results?|metrics?", re.IGNORECASE)
+# In a short run, saving and evaluating take much of the time, and nobody minds. The words are those of its code.
+_EXPECTED = re.compile(r"\b(checkpoint\w*|ckpt|sav(e|er|ing)|dump|state dict|e?val\w*|test\w*|run|no grad)\b")
 _LEAST_SECONDS_IF_EXPECTED = 60.0
 
 
@@ -41,6 +43,7 @@ class SlowHandlerCheck(Check):
         self._wall = self._outside_the_step = self._iterations = 0.0
         self._totals: dict[str, Counter[str]] = {_SECONDS: Counter(), _CALLS: Counter(), _LONGEST: Counter()}
         self._unmeasured: dict[str, list[float]] = {}  # The seconds, calls and longest call of each slow handler.
+        self._expected: dict[str, Events] = {}  # The events of the handlers that save or evaluate.
         self._is_found = False
         attachment.on(Events.STARTED, self._begin, Order.LAST_MEASURE)
         attachment.on(RUN_ENDS, lambda _: self.finish(), Order.LAST_MEASURE)
@@ -50,8 +53,19 @@ class SlowHandlerCheck(Check):
         self.finish()
         self._open.append(marks := new_attachment(engine))
         for event in _EVENTS:
-            marks.after_each_handler(event, self._start, lambda handler: functools.partial(self._stop, _name(handler)))
+            marks.after_each_handler(event, self._start, functools.partial(self._mark_for, event))
         self.note_checked(_KIND)
+
+    def _mark_for(self, event: Events, handler: Any) -> Callable[[], None]:
+        while isinstance(handler, functools.partial):
+            handler = handler.func
+        name = _name(handler)
+        words = words_of(
+            " ".join([name.partition(" ")[0], *getattr(getattr(handler, "__code__", None), "co_names", ())])
+        )
+        if _EXPECTED.search(words):
+            self._expected[name] = event
+        return functools.partial(self._stop, name)
 
     def _start(self) -> None:
         self._since = time.perf_counter() - self._clock.all_evaluation
@@ -90,8 +104,8 @@ class SlowHandlerCheck(Check):
         """Without its longest call. The budget knows if a handler that reads a number only waits for the GPU."""
         seconds, calls, longest = (totals[name] for totals in self._totals.values())
         steady = min(seconds, self._outside_the_step) - longest
-        is_frequent = calls > max(self._iterations / 2, 5 * _FEWEST_CALLS)
-        is_expected = _EXPECTED.search(name.partition(" ")[0]) and not is_frequent
+        is_at_each_iteration = calls > max(self._iterations / 2, 5 * _FEWEST_CALLS)
+        is_expected = name in self._expected and not (is_at_each_iteration and counts_iterations(self._expected[name]))
         least = max(_LEAST_SECONDS_IF_EXPECTED if is_expected else _LEAST_SECONDS, _SLOW_CALL * self._iterations)
         if not self._is_found and calls >= _FEWEST_CALLS and steady >= max(least, _SHARE * (self._wall - longest)):
             self._is_found = True
@@ -105,8 +119,6 @@ class SlowHandlerCheck(Check):
 
 def _name(handler: Any) -> str:
     """With the place of its code, since a lambda has no name to tell it by."""
-    while isinstance(handler, functools.partial):
-        handler = handler.func
     owner = getattr(handler, "__self__", None)
     name = getattr(handler, "__name__", type(handler).__name__)
     code = getattr(handler, "__code__", None)

@@ -26,6 +26,7 @@ class _Probe:
 
     Attributes:
         version: that of its gradient after the last step, until the next backward pass.
+        is_adding: whether the last pass has yet to add to it. `autograd.grad` never does, and the program then sets it.
         was_left: for each backward pass, whether it found anything but zeros there.
     """
 
@@ -34,6 +35,7 @@ class _Probe:
     version: int | None = None
     steps: int = 0
     is_cleared: bool = False
+    is_adding: bool = False
     was_left: list[HostCopy] = field(default_factory=list)
 
 
@@ -55,15 +57,17 @@ class StaleGradientCheck(Check):
             dense = [each for each in weights_of(optimizer) if each.grad is not None and not each.grad.is_sparse]
             self._probes[prefix] = [_Probe(prefix, weight) for weight in probes_among(dense)]
             for probe in self._probes[prefix]:
-                self.hook_gradient(probe.weight, functools.partial(self._before_gradient, probe))
+                weight = probe.weight
+                self.hook_gradient(weight.register_hook, functools.partial(self._before_gradient, probe))
+                self.hook_gradient(weight.register_post_accumulate_grad_hook, functools.partial(self._added, probe))
         for probe in self._probes[prefix]:
             gradient = probe.weight.grad
-            probe.is_cleared |= gradient is None
+            probe.is_cleared |= gradient is None or probe.is_adding
             probe.steps += probe.version is None and bool(probe.was_left)
             probe.version = None if gradient is None else gradient._version
 
     @guarded
-    def _before_gradient(self, probe: _Probe) -> None:
+    def _before_gradient(self, probe: _Probe, _: torch.Tensor) -> None:
         """Zeroing through `.data` leaves the version as it is, so the numbers have to confirm it."""
         gradient = probe.weight.grad
         if gradient is None or probe.version not in (None, gradient._version):
@@ -72,6 +76,10 @@ class StaleGradientCheck(Check):
             probe.was_left.append(HostCopy(local_part(gradient).any()))
             probe.is_cleared = len(probe.was_left) > _MOST_PASSES
         probe.version = None
+        probe.is_adding = True
+
+    def _added(self, probe: _Probe, _: torch.Tensor) -> None:
+        probe.is_adding = False
 
     @guarded
     def _after_iteration(self, engine: Engine) -> None:

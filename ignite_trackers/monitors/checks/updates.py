@@ -4,23 +4,30 @@ Each is only a suspicion, since a program may update its weights by hand. It cou
 """
 
 import functools
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from ignite.engine import Engine, Events
 
-from ignite_trackers.core.device import HostCopies
+from ignite_trackers.core.device import HostCopies, HostCopy
 from ignite_trackers.core.finding import Finding
 from ignite_trackers.core.formatting import number
 from ignite_trackers.core.keys import plain_name
 from ignite_trackers.diagnosis.skipped_steps import has_scaler_backed_off
-from ignite_trackers.diagnosis.tensors import sample_of, spread
+from ignite_trackers.diagnosis.tensors import local_part, sample_of, spread
 from ignite_trackers.engine.attachment import RUN_ENDS, Attachment, Order
 from ignite_trackers.engine.optimizers import hookable
-from ignite_trackers.monitors.checks.base import Check, guarded, optimizer_name, probes_among, weights_of
+from ignite_trackers.monitors.checks.base import (
+    Check,
+    guarded,
+    has_lazy_weights,
+    optimizer_name,
+    probes_among,
+    weights_of,
+)
 
 _KIND = "no_update"
 _EMPTY_STEPS = 20
@@ -59,10 +66,17 @@ class _WeightsCheck(Check):
     def judge_at_the_end(self) -> None:
         raise NotImplementedError
 
-    def report_if_unmoved(self, before: _Snapshot, optimizers: Iterable[Any], message: str) -> None:
+    def report_if_unmoved(
+        self, before: _Snapshot, optimizers: Iterable[Any], message: str, any_of: Sequence[HostCopy] = ()
+    ) -> None:
+        """And only if one of those flags is set, if there are some."""
         after = _Snapshot(optimizers)
         finding = Finding(_KIND, message[0].upper() + message[1:], self.iteration())
-        (self.report_now if self._is_closing else self.report_later)(lambda: finding if before.equals(after) else None)
+
+        def confirm() -> Finding | None:
+            return finding if before.equals(after) and (not any_of or any(flag.read() for flag in any_of)) else None
+
+        (self.report_now if self._is_closing else self.report_later)(confirm)
 
     def _end_run(self, engine: Engine) -> None:
         self._has_ended = True
@@ -81,6 +95,7 @@ class _Untrained:
 
     Attributes:
         clears: the iterations in which one of its gradients came anew, after it had been set to None.
+        were_not_zero: for some of its gradients. A term that is switched off by a factor of 0 gives only zeros.
     """
 
     optimizer: Any
@@ -90,6 +105,7 @@ class _Untrained:
     was_cleared: bool = False
     empty_steps: int = 0
     clears: int = 0
+    were_not_zero: list[HostCopy] = field(default_factory=list)
 
 
 class StepCheck(_WeightsCheck):
@@ -102,13 +118,16 @@ class StepCheck(_WeightsCheck):
 
     @guarded
     def _begin(self, engine: Engine) -> None:
+        if has_lazy_weights(self.optimizers) and engine.last_event_name == Events.ITERATION_STARTED:
+            self.listen(Events.ITERATION_COMPLETED, self._begin)
+            return
         self.finish()
         for prefix, optimizer in self.optimizers.items():
             if (inner := hookable(optimizer)) is not None:
                 watched = self._untrained[prefix] = _Untrained(inner)
                 self.hook(inner.register_step_post_hook, functools.partial(self._after_step, watched))
                 for weight in probes_among(weights_of(inner)):
-                    self.hook_gradient(weight, functools.partial(self._before_gradient, watched, weight))
+                    self.hook_gradient(weight.register_hook, functools.partial(self._before_gradient, watched, weight))
         self.listen(Events.ITERATION_COMPLETED, self._after_iteration)
 
     @guarded
@@ -116,7 +135,11 @@ class StepCheck(_WeightsCheck):
         watched.has_trained = watched.has_trained or any(weight.grad is not None for weight in weights_of(optimizer))
         watched.empty_steps += not watched.has_trained
 
-    def _before_gradient(self, watched: _Untrained, weight: torch.Tensor) -> None:
+    @guarded
+    def _before_gradient(self, watched: _Untrained, weight: torch.Tensor, gradient: torch.Tensor) -> None:
+        # From the second step on, so that a healthy run has no such work.
+        if self._iterations and len(watched.were_not_zero) < _SAMPLED_WEIGHTS and not gradient.is_sparse:
+            watched.were_not_zero.append(HostCopy(local_part(gradient).any()))
         watched.has_gradients = True
         watched.was_cleared |= weight.grad is None
 
@@ -146,7 +169,8 @@ class StepCheck(_WeightsCheck):
     def judge_at_the_end(self) -> None:
         for prefix, watched in list(self._untrained.items()):
             is_long = watched.has_gradients and self._iterations >= 2 * _CLEARS
-            if max(watched.empty_steps, watched.clears) >= _SHORTEST_RUN or is_long:
+            shortest = 2 * _CLEARS if self._has_any_trained else _SHORTEST_RUN  # A trial may end before a later phase.
+            if max(watched.empty_steps, watched.clears) >= shortest or is_long:
                 self._judge(prefix)
 
     def _judge(self, prefix: str) -> None:
@@ -166,7 +190,7 @@ class StepCheck(_WeightsCheck):
                 "and the other weights are as they began. Call optimizer.step() after loss.backward()."
             )
         if watched.before:
-            self.report_if_unmoved(watched.before, [watched.optimizer], message)
+            self.report_if_unmoved(watched.before, [watched.optimizer], message, watched.were_not_zero)
 
     def _why_no_gradient(self, optimizer: Any) -> str:
         weights = weights_of(optimizer)
