@@ -12,12 +12,12 @@ from datetime import datetime
 from pathlib import Path
 
 from ignite_trackers.core.directions import Directions
-from ignite_trackers.core.errors import TrackerWarning, as_shown
+from ignite_trackers.core.errors import TrackerWarning, announce, as_shown
 from ignite_trackers.core.formatting import printable
 from ignite_trackers.core.libraries import import_extra
 from ignite_trackers.report import export, listing, ranking
 from ignite_trackers.report.page import render
-from ignite_trackers.report.runs import read_runs
+from ignite_trackers.report.runs import Runs, read_runs
 from ignite_trackers.report.terminal import show
 from ignite_trackers.report.text import as_json, as_text
 from ignite_trackers.runs.discovery import read_each
@@ -59,10 +59,12 @@ def _parser() -> argparse.ArgumentParser:
         reader = commands.add_parser(name, help=help)
         reader.set_defaults(command=command)
         reader.add_argument(
-            "runs", metavar="RUN", nargs="*", default=["."], help="a run's folder, a parent, a glob or a URL"
+            "runs", metavar="RUN", nargs="*", default=["."], help="a run's folder or log, a parent, a glob or a URL"
         )
         if name in ("ls", "compare", "report"):
             reader.add_argument("--json", action="store_true", help="print JSON in place of text")
+        if name not in ("ls", "watch"):
+            reader.add_argument("--with-hidden", action="store_true", help="keep what restarts hide in others' logs")
         if name in ("ls", "watch", "export"):
             reader.add_argument(
                 "--key", action="append", default=[], metavar="GLOB", help="only these keys; may be repeated"
@@ -129,6 +131,10 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
+def _read(args: argparse.Namespace) -> Runs:
+    return read_runs(args.runs, with_hidden=args.with_hidden)
+
+
 def _directions(args: argparse.Namespace) -> Directions:
     return Directions(tuple(args.lower), tuple(args.higher))
 
@@ -150,7 +156,7 @@ def _watch(args: argparse.Namespace) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
-    runs = read_runs(args.runs)
+    runs = _read(args)
     if args.html:
         page = render(runs, runs.skipped, args.full, _directions(args))
         _output_file(args.html, "--html").write_text(page, encoding="utf-8", errors="backslashreplace")
@@ -160,14 +166,14 @@ def _report(args: argparse.Namespace) -> None:
 
 
 def _compare(args: argparse.Namespace) -> None:
-    rows = ranking.rank(read_runs(args.runs), args.by, args.over, args.at, _directions(args), args.unfinished)
+    rows = ranking.rank(_read(args), args.by, args.over, args.at, _directions(args), args.unfinished)
     show(ranking.ranking_as_json(rows) if args.json else ranking.ranking_as_text(rows, args.over is not None))
 
 
 def _export(args: argparse.Namespace) -> None:
     if args.out and not args.out.lower().endswith((".csv", ".parquet")):
         raise ValueError(f"--out must end in .csv or .parquet, unlike {args.out}")
-    runs = read_runs(args.runs)
+    runs = _read(args)
     rows = export.summary_rows(runs) if args.summary else export.curve_rows(runs, args.key)
     if args.out is None:
         export.write_csv(rows, sys.stdout)
@@ -181,6 +187,8 @@ def _export(args: argparse.Namespace) -> None:
 
 def _replay(args: argparse.Namespace) -> None:
     history = read_history(args.run)
+    for remark in history.remarks:
+        announce(remark)
     if args.to == "jsonl" and args.out is None:
         raise ValueError("A copy of the run needs a folder of its own: give --out.")
     tracker = _destination(args, history)

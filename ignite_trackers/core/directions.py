@@ -12,10 +12,13 @@ _WORDS = {
     ),
     "highest": re.compile(
         r"acc\d*|accuracy|top\d*|precision|recall|f\d|f?score|auc|auroc|auprc|m?ap\d*|m?iou|dice|jaccard|psnr|ssim|snr"
-        r"|bleu\d*|rouge\w*|meteor|cider|reward|rewards|returns?|r2|pearson|spearman|mcc|kappa|ndcg|mrr|sensitivity"
-        r"|specificity|success|match|likelihood"
+        r"|bleu\d*|rouge\w*|meteor|cider|rew|rewards?|returns?|r2|pearson|spearman|mcc|kappa|ndcg|mrr|sensitivity"
+        r"|specificity|success|match|likelihood|pq|fitness"
     ),
 }
+# COCO's figures, such as APl and AR100. Only their capitals tell them from other words.
+_COCO = re.compile(r"(?<![A-Za-z])m?A[PR][sml]?(?![A-Za-z])")
+_MAIN_SCORE = re.compile(r"\bm?ap\d*\b|\b(rew|reward|return)( mean)?$")
 _HANDLERS_KEY = re.compile(r"(loss|metrics|range|lr|timing|throughput|grad|health)-([^/]+)/(.*)", re.DOTALL)
 
 
@@ -54,10 +57,21 @@ class Directions(NamedTuple):
         return said.pop() if len(said) == 1 else None
 
 
+def is_main_score(key: str) -> bool:
+    """Whether it is what a detector or an agent is judged by: an average precision, or the reward."""
+    return _MAIN_SCORE.search(_words(key)) is not None and Directions().best_of(key) == "highest"
+
+
+def _words(text: str) -> str:
+    return words_of(_COCO.sub(" ap ", text))
+
+
 def _best_of_words(text: str) -> str | None:
     """The last word that tells counts, as in `dice_loss`. "Score" alone may be an error's, as in `brier_score`."""
-    words = words_of(text).replace("cross entropy", "ce").replace("log likelihood", "likelihood").split()
+    words = _words(text).replace("cross entropy", "ce").replace("log likelihood", "likelihood").split()
     if {"neg", "negative", "scale", "weight", "std", "count"} & set(words):
         return None
+    if words[:1] == ["loss"] or words[1:2] == ["loss"]:  # Detectors put it first, as in `train_loss_dice`.
+        return "lowest"
     told = [best for word in words if word != "score" for best, known in _WORDS.items() if known.fullmatch(word)]
     return told[-1] if told else None

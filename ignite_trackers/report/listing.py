@@ -9,12 +9,12 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from ignite_trackers.core.directions import Directions
-from ignite_trackers.core.errors import as_shown
+from ignite_trackers.core.errors import announce, as_shown
 from ignite_trackers.core.failures import failure_message
 from ignite_trackers.core.formatting import encode_float, number, printable, shortened
-from ignite_trackers.core.keys import chosen_keys, sounds_like_evaluation, sounds_like_training_loss
+from ignite_trackers.core.keys import chosen_keys
 from ignite_trackers.report.terminal import show, table, terminal_width
+from ignite_trackers.report.text import headline
 from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.discovery import read_each
 from ignite_trackers.runs.reader import RunReader
@@ -40,18 +40,20 @@ def list_as_text(runs: Sequence[RunData], patterns: Sequence[str]) -> str:
     if patterns:
         keys = list(dict.fromkeys(key for run in runs for key in chosen_keys(run.last_values, patterns)))
     else:
-        counts = Counter(key for run in runs for key in _headline(run)[:_HEADLINE_KEYS])
+        counts = Counter(key for run in runs for key in headline(run)[:_HEADLINE_KEYS])
         # Runs that share no loss still share the learning rate's key, which says the least about them.
         keys = sorted(counts, key=lambda key: (key.startswith("lr-"), -counts[key]))[:_HEADLINE_KEYS]
         for run in runs:  # An empty row would read as a run that logged nothing.
             if not any(map(run.has, keys)):
-                keys += _headline(run)[:1]
+                keys += headline(run)[:1]
     rows = []
     for run, name in run_names(runs).items():
         values = [number(run.last_values[key]) if run.has(key) else "" for key in keys]
         rows.append([name, run.status + " (!)" * bool(run.damage), _progress(run), _age_as_text(run), *values])
     damage = [f"(!) {sentence}" for run in runs for sentence in run.damage]
-    return table(["run", "status", "step", "age", *keys], rows) + _below(damage)
+    return table(["run", "status", "step", "age", *keys], rows) + _below(
+        [*damage, *(remark for run in runs for remark in run.remarks)]
+    )
 
 
 def list_as_json(runs: Sequence[RunData]) -> str:
@@ -64,6 +66,7 @@ def list_as_json(runs: Sequence[RunData]) -> str:
             "total": run.last_launch.get("total"),
             "age": _age(run),
             "damage": run.damage,
+            "remarks": run.remarks,
             "values": {key: encode_float(run.last_values[key]) for key in chosen_keys(run.last_values)},
         }
         for run, name in run_names(runs).items()
@@ -74,10 +77,11 @@ def list_as_json(runs: Sequence[RunData]) -> str:
 def watch(locations: Sequence[str], patterns: Sequence[str], seconds: float, once: bool) -> None:
     """Until no run is running. A job that has yet to start is waited for."""
     reader_of = functools.cache(lambda location: RunReader(location, _END._replace(findings=True)))
+    say_once = functools.cache(announce)
     shown = None
     while True:
         try:
-            runs, skipped = read_each(locations, lambda location: RunData(reader_of(location).read()))
+            runs, skipped = read_each(locations, lambda location: RunData(reader_of(location).read()), say_once)
         except FileNotFoundError as error:
             if once:
                 raise
@@ -104,26 +108,17 @@ def watch(locations: Sequence[str], patterns: Sequence[str], seconds: float, onc
         time.sleep(seconds)
 
 
-def _headline(run: RunData) -> list[str]:
-    """Its keys, the most telling first: the training loss, then an evaluation's scores."""
-    keys = chosen_keys(run.last_values)
-    loss = next(filter(sounds_like_training_loss, keys), None)
-    return sorted(
-        keys, key=lambda key: (key != loss, not sounds_like_evaluation(key), Directions().best_of(key) != "highest")
-    )
-
-
 def _view(run: RunData, patterns: Sequence[str]) -> str:
     host = f" on {run.last_launch['host']}" if run.last_launch.get("host") else ""
     title = f"{run_names([run])[run]}: {run.status}{host}, step {_progress(run)}, last seen {_age_as_text(run)} ago"
     rates = [key for key in run.last_values if key.endswith(("samples_per_sec", "tokens_per_sec"))]
-    keys = chosen_keys(run.last_values, patterns) if patterns else [*_headline(run)[:_MOST_WATCHED_KEYS], *rates]
+    keys = chosen_keys(run.last_values, patterns) if patterns else [*headline(run)[:_MOST_WATCHED_KEYS], *rates]
     notes = [f"{finding.kind}: {finding.message}" for finding in run.stored_findings[-_MOST_FINDINGS:]]
     if run.status == "failed":
         notes.append(f"failed: {failure_message(run.error or {})}")
     rows = [[key, number(run.last_values[key]), _trend(run.curve(key)[1])] for key in keys]
     values = table(["key", "last", "lately"], rows)
-    return f"{shortened(printable(title), terminal_width())}\n\n{values}{_below([*notes, *run.damage])}"
+    return f"{shortened(printable(title), terminal_width())}\n\n{values}{_below([*notes, *run.damage, *run.remarks])}"
 
 
 def _below(notes: Sequence[str]) -> str:

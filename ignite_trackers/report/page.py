@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ignite_trackers.core.config import config_rows
-from ignite_trackers.core.directions import Directions
+from ignite_trackers.core.directions import Directions, is_main_score
 from ignite_trackers.core.formatting import distinct_hue, number, short_time
 from ignite_trackers.core.libraries import require_extra
 from ignite_trackers.report import text
@@ -37,6 +37,7 @@ def render(
     ]
     notices = [f"A folder was skipped. {why}" for why in skipped]
     values = {run: text.values_of(run, directions or Directions()) for run in runs}
+    keys = dict.fromkeys(value.key for run in runs for value in values[run])
     data = {
         "runs": [{"name": name, "colour": colour} for name, colour in zip(names.values(), colours, strict=True)],
         "charts": chart_data(runs, full, notices),
@@ -51,7 +52,7 @@ def render(
         traces=text.traces,
         no_findings=text.no_findings,
         settings=dict(list(differing_settings(runs).items())[:_MOST_SETTINGS]),
-        headline=list(dict.fromkeys(value.key for run in runs for value in values[run]))[:_MOST_HEADLINE_KEYS],
+        headline=sorted(keys, key=lambda key: not is_main_score(key))[:_MOST_HEADLINE_KEYS],
         values=values,
         budgets={run: text.time_budget(run) for run in runs},
         config=text.config_table(runs),

@@ -42,7 +42,9 @@ def _curve(run: RunData, key: str, most: int | None) -> dict[str, Any]:
     steps, values = map(np.asarray, run.curve(key))
     values = np.where(np.abs(values) > LARGEST, np.inf, values)
     kept = thin(values, most)
-    axes = {"step": steps[kept], "time": np.asarray(run.x_values(key, "time"))[kept]}
+    axes = {"step": steps[kept]}
+    if run.has_times:
+        axes["time"] = np.asarray(run.x_values(key, "time"))[kept]
     axes.update({name: run.x_values(key, total)[kept] for name, total in _TOTALS.items() if run.has(total)})
     curve: dict[str, Any] = {"key": key, "y": _packed(values[kept])}
     curve["x"] = {name: _packed(axis) for name, axis in axes.items()}

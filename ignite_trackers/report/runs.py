@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
+from ignite_trackers.core.errors import announce
 from ignite_trackers.core.formatting import storable
 from ignite_trackers.core.keys import Patterns, as_patterns, chosen_keys
 from ignite_trackers.core.libraries import import_extra
@@ -154,10 +155,12 @@ def _column(setting: str, keys: Any) -> str:
     return f"config/{setting}" if setting in _OWN_COLUMNS or setting in keys else setting
 
 
-def read_run(log_dir: str | os.PathLike[str]) -> Run:
+def read_run(log_dir: str | os.PathLike[str], *, with_hidden: bool = False) -> Run:
     """Read a run from a folder or an fsspec URL, also while it is being written.
 
-    A folder without our `metrics.jsonl` is read from its TensorBoard event files, whoever wrote them.
+    A folder without our `metrics.jsonl` is read from its TensorBoard event files, whoever wrote them, or else
+    from another trainer's log. Such a file can also be given itself. `with_hidden` keeps the points that a restart in
+    it would hide.
 
     The result has `keys()`, `scalars(key)`, `config`, `media`, `findings`, `to_pandas()` and `plot()`.
 
@@ -167,10 +170,13 @@ def read_run(log_dir: str | os.PathLike[str]) -> Run:
         >>> read_run("runs/a").scalars("loss")
         [(1, 0.5)]
     """
-    return Run(read_history(log_dir))
+    run = Run(read_history(log_dir), with_hidden)
+    for remark in run.remarks:
+        announce(remark)
+    return run
 
 
-def read_runs(*locations: Location | Iterable[Location]) -> Runs:
+def read_runs(*locations: Location | Iterable[Location], with_hidden: bool = False) -> Runs:
     """Read the runs in folders, parents of folders, globs or URLs. One that can't be read is skipped with a warning.
 
     Example:
@@ -180,4 +186,4 @@ def read_runs(*locations: Location | Iterable[Location]) -> Runs:
         ['finished']
     """
     listed = [each for given in locations for each in ([given] if isinstance(given, (str, os.PathLike)) else given)]
-    return Runs(*read_each(listed, read_run))
+    return Runs(*read_each(listed, lambda location: read_run(location, with_hidden=with_hidden)))

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 import time
 from collections.abc import Sequence
@@ -11,9 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ignite_trackers.core.config import config_rows
-from ignite_trackers.core.directions import Directions
+from ignite_trackers.core.directions import Directions, is_main_score
+from ignite_trackers.core.errors import as_shown
 from ignite_trackers.core.formatting import encode_float, number, padded, printable, short_time, width_of
-from ignite_trackers.core.keys import chosen_keys, under
+from ignite_trackers.core.keys import chosen_keys, sounds_like_evaluation, sounds_like_training_loss, under, words_of
 from ignite_trackers.diagnosis.curves import is_reinforcement_learning
 from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.sweep import run_names
@@ -23,6 +25,7 @@ _ENDINGS = {"running": "running", "killed": "killed, with no chance to close"}
 _NEARLY_FULL_PERCENT = 90
 _BY_NAME = Directions()
 _NO_BEST = re.compile(r"(lr|grad)(-|/|$)")
+_TOTAL_LOSS = re.compile(r"(train |total )*loss")
 _ACTIVITIES = {
     "data": "waiting for data",
     "step": "the step",
@@ -69,13 +72,47 @@ def outcome_rows(run: RunData) -> dict[str, str]:
         rows["Resumed"] = f"after step {', '.join(f'{step:,}' for step in run.resumes)}{endings}"
     if run.damage:
         rows["Damaged"] = " ".join(run.damage)
+    if run.remarks:
+        rows["Note"] = as_shown(" ".join([*run.remarks, *_better_hidden_score(run)]))
     return rows
+
+
+def headline(run: RunData) -> list[str]:
+    """Its keys, the most telling first: the training loss, then the main scores, then those of an evaluation."""
+    keys = chosen_keys(run.last_values)
+    losses = [] if is_reinforcement_learning(keys) else filter(sounds_like_training_loss, keys)
+    loss = min(losses, key=lambda key: not _TOTAL_LOSS.fullmatch(words_of(key)), default=None)
+    return sorted(
+        keys,
+        key=lambda key: (
+            key != loss,
+            not is_main_score(key),
+            not sounds_like_evaluation(key),
+            _BY_NAME.best_of(key) != "highest",
+        ),
+    )
+
+
+def _better_hidden_score(run: RunData) -> list[str]:
+    """A sentence if an earlier launch did better than the one that is shown."""
+    for key in [key for key in headline(run) if is_main_score(key) or sounds_like_evaluation(key)]:
+        if best := _BY_NAME.best_of(key):
+            sign = 1 if best == "highest" else -1
+            shown = max((sign * value for value in run.curve(key)[1] if math.isfinite(value)), default=-math.inf)
+            better = [(sign * value, step) for step, value in run.hidden_curve(key) if sign * value > shown]
+            return [
+                f"The best {key!r} is hidden: {number(sign * value)} at step {step:,}."
+                for value, step in sorted(better)[-1:]
+            ]
+    return []
 
 
 def _status(run: RunData) -> str:
     launch = run.last_launch
     if run.status == "unknown":
         return "unknown: the run doesn't say how it ended"
+    if not run.has_times:
+        return f"{run.status}, at step {run.step_reached or 0:,}"
     job = f", Slurm job {launch['slurm_job']}" if launch["slurm_job"] else ""
     when = "last sign of life" if run.status in _ENDINGS else "ended"
     where = f"at step {run.step_reached or 0:,} on {launch['host']}{job}"
@@ -190,6 +227,7 @@ def as_json(runs: Sequence[RunData], directions: Directions = _BY_NAME) -> str:
             "model": run.model,
             "resumes": run.resumes,
             "damage": run.damage,
+            "remarks": run.remarks,
             "findings": run.findings,
             "values": [{**value._asdict(), "last": encode_float(value.last)} for value in values_of(run, directions)],
             "seconds": run.seconds,

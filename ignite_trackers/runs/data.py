@@ -23,14 +23,16 @@ from ignite_trackers.storage.status import read_launches, status_of, that_traine
 class RunData:
     """What plots and reports read. `Run` adds the methods that make them."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: History, with_hidden: bool = False) -> None:
         self.folder = history.folder
-        self.location = history.bucket.url if history.bucket else str(self.folder)
+        self.location = history.bucket.url if history.bucket else str(history.path)
         self.run_id = history.run_id
         self.name = history.name
         self.config = history.config
         self._history = history
-        self._scalars = history.scalars()
+        self._judged = history.scalars()  # A restart would look like a spike, so findings never see hidden points.
+        self._scalars = history.scalars_with_hidden() if with_hidden else self._judged
+        self._with_hidden = with_hidden
         self._notes = history.notes
 
     def keys(self) -> list[str]:
@@ -80,10 +82,17 @@ class RunData:
         times = [self._history.times[series.lines[-1]] for series in self._scalars.values()]
         return max((each for each in (*times, self.last_launch.get("seen") or 0) if each > 0), default=None)
 
+    @property
+    def has_times(self) -> bool:
+        """Other trainers' logs don't say when a row was written."""
+        return self._history.launch is None
+
     def x_values(self, key: str, x: str) -> Any:
         """For each point of `key`: its "step", its "time" without the gaps between launches, or another key."""
         steps = np.asarray(self.curve(key)[0])
         if x == "time":
+            if not self.has_times:
+                raise ValueError(f'{self.location} has no times of its rows. Give "step" or one of its keys as x.')
             return self._elapsed[np.asarray(self._scalars[key].lines)]
         return steps if x == "step" else np.interp(steps, *self.curve(x))
 
@@ -114,6 +123,8 @@ class RunData:
     @functools.cached_property
     def launches(self) -> list[dict[str, Any]]:
         """Each with its `status`, `error`, `host`, `slurm_job`, `time`, and the last `step` and time it was `seen`."""
+        if self._history.launch:
+            return [self._history.launch]
         launches = read_launches(self.folder, self.run_id)
         return [{**launch, "status": status_of(launch)} for launch in launches]
 
@@ -146,7 +157,7 @@ class RunData:
     @functools.cached_property
     def _findings(self) -> list[Finding]:
         was_watched = any("spike" in kinds for kinds in self._noted("checked"))
-        findings = all_findings(self._scalars, self._history.positions, self.stored_findings, was_watched)
+        findings = all_findings(self._judged, self._history.positions, self.stored_findings, was_watched)
         findings = [finding for finding in findings if finding.kind not in self.ignored]
         if self.status == "failed":
             error = self.error or {}
@@ -168,7 +179,7 @@ class RunData:
     @property
     def checked(self) -> list[str]:
         """The kinds of finding that were looked for."""
-        kinds = checked_kinds(self._scalars, (kind for kinds in self._noted("checked") for kind in kinds))
+        kinds = checked_kinds(self._judged, (kind for kinds in self._noted("checked") for kind in kinds))
         return [kind for kind in kinds if kind not in self.ignored]
 
     @property
@@ -191,6 +202,17 @@ class RunData:
     def damage(self) -> list[str]:
         """What couldn't be read."""
         return list(self._history.damage)
+
+    @property
+    def remarks(self) -> list[str]:
+        """What was hidden, left out or decided in reading another logger's files."""
+        answered = self._history.about_hidden() if self._with_hidden else []
+        return [remark for remark in self._history.remarks if remark not in answered]
+
+    def hidden_curve(self, key: str) -> list[tuple[int, float]]:
+        """The points of a scalar that a restart in another logger's files hides."""
+        hidden = None if self._with_hidden else self._history.hidden.get(key)
+        return list(zip(hidden.steps, hidden.values, strict=True)) if hidden else []
 
     @property
     def environment(self) -> dict[str, Any]:

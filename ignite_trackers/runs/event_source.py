@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 import struct
 from collections import Counter
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ignite_trackers.core.formatting import encode_float
+from ignite_trackers.runs.event_folders import TIME, event_files_of, inner_runs
 from ignite_trackers.storage import layout
 from ignite_trackers.storage.history import History
 from ignite_trackers.storage.manifest import manifest_fields
@@ -19,20 +19,12 @@ from ignite_trackers.storage.run_format import Line
 from ignite_trackers.storage.source import Bookmark, Rewritten, Tail
 
 _NUMBER_FORMATS = {1: "<f", 2: "<d", 3: "<i", 9: "<q", 19: "<e"}  # By TensorFlow's number of the dtype.
-_TIME = re.compile(r"\d{10}\.\d+")
 _PLACEHOLDER = "hp_metric"  # Lightning logs it as -1 before the user logs a value.
-
-
-def event_files_of(folder: Path) -> list[Path]:
-    """In the order of writing, with those of sub-folders, such as Keras's `train`, that are no runs of their own."""
-    paths = [path for path in folder.rglob("*tfevents*") if path.is_file() and not path.name.endswith(".profile-empty")]
-    inner = {path.parent for path in folder.glob(f"*/**/{layout.MANIFEST}")}
-    return sorted((path for path in paths if inner.isdisjoint(path.parents)), key=lambda path: path.name)
 
 
 def _key_prefix(path: Path, folder: Path) -> str:
     """Its sub-folders. `add_hparams` names one after the time, which would give each run keys of its own."""
-    return "".join(f"{name}/" for name in path.relative_to(folder).parts[:-1] if not _TIME.fullmatch(name))
+    return "".join(f"{name}/" for name in path.relative_to(folder).parts[:-1] if not TIME.fullmatch(name))
 
 
 def _scalar_of(value: Any) -> float | None:
@@ -68,18 +60,25 @@ class _File:
 class EventSource:
     """As in TensorBoard, a file whose curve begins before the end of an earlier file's hides what it overlaps."""
 
-    def __init__(self, folder: Path, tail: Tail | None = None) -> None:
+    def __init__(self, path: Path, tail: Tail | None = None) -> None:
+        """`path` is a folder, or one file to read alone."""
+        folder = path if path.is_dir() else path.parent
         self._folder = folder
         self._history = History(folder)
+        self._history.path = path
         self._history.run_id = manifest_fields(folder).get("run_id")
         self._plugins: dict[str, str] = {}  # Only a tag's first event has to name its plugin.
         self._files: dict[Path, _File] = {}
         self._tail = tail
         self._is_whole = tail is None
         self._signs = self._signs_of_our_writer()
+        inner = inner_runs(folder) if self._is_whole and path == folder else []
+        self._remarks = (
+            [f"{len(inner)} run(s) inside {folder}, such as {inner[0].name}, are no part of it."] if inner else []
+        )
 
     def read(self) -> History:
-        paths = event_files_of(self._folder)
+        paths = event_files_of(self._folder) if self._history.path == self._folder else [self._history.path]
         if self._files and (self._files.keys() - paths or self._signs != self._signs_of_our_writer()):
             raise Rewritten
         self._files = {
@@ -92,6 +91,9 @@ class EventSource:
         for path, file in self._files.items():
             self._read_file(file, is_overtaken=path.name < last_read.get(file.prefix, ""))
         self._history.damage = [sentence for file in self._files.values() for sentence in file.damage()]
+        # From the end, the counts would be wrong. And a run of ours has said what it replaced when it was resumed.
+        hidden = self._history.about_hidden() if self._is_whole and not self._history.run_id else []
+        self._history.remarks = [*hidden, *self._remarks]
         return self._history
 
     def _signs_of_our_writer(self) -> tuple[bool, int]:

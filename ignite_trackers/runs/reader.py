@@ -8,6 +8,8 @@ from ignite_trackers.core.errors import as_shown, warn
 from ignite_trackers.core.formatting import some_of
 from ignite_trackers.runs.discovery import Location, has_events, what_is_in
 from ignite_trackers.runs.event_source import EventSource
+from ignite_trackers.runs.log_files import logs_in
+from ignite_trackers.runs.log_source import LogSource
 from ignite_trackers.runs.urls import fetch_run
 from ignite_trackers.storage import layout
 from ignite_trackers.storage.bucket import split_location
@@ -78,16 +80,22 @@ def _damage_of_small_files(folder: Path) -> Iterator[str]:
 
 
 def _source_for(path: Path, tail: Tail | None) -> Source:
-    """Our own lines if there are any, and else event files."""
-    if path.is_file() and "tfevents" not in path.name:
-        return JsonlSource(path, tail, with_parts=False)
-    folder = path.parent if path.is_file() else path
+    """Our own lines if there are any, else event files, and else another trainer's log."""
+    if path.is_file():
+        return _source_for_file(path, tail)
+    folder = path
     ours = layout.metrics_path(folder)
     if layout.holds_our_lines(ours):
         return JsonlSource(ours, tail)
     # These may be another program's lines, or ours after an editor has saved them in another encoding.
     doubtful = next((JsonlSource(each, tail) for each in (ours, folder / layout.METRICS) if each.is_file()), None)
     if not has_events(folder):
+        logs = [] if (folder / layout.MANIFEST).exists() else logs_in(folder).logs
+        if len(logs) > 1:
+            names = some_of([log.name for log in logs])
+            raise ValueError(f"{folder} holds {len(logs)} logs: {names}. Name one, or use read_runs.")
+        if logs:
+            return LogSource(logs[0], folder)
         if doubtful is None:
             raise FileNotFoundError(as_shown(what_is_in(folder)))
         return doubtful
@@ -97,3 +105,11 @@ def _source_for(path: Path, tail: Tail | None) -> Source:
     except ValueError as error:
         warn(f"Only the event files are read. {error}")
     return EventSource(folder, tail)
+
+
+def _source_for_file(path: Path, tail: Tail | None) -> Source:
+    if "tfevents" in path.name:
+        return EventSource(path, tail)
+    if layout.holds_our_lines(path) or layout.has_our_records(path):
+        return JsonlSource(path, tail, with_parts=False)
+    return LogSource(path, path)

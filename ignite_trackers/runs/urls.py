@@ -9,6 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ignite_trackers.core.errors import show_path_as
+from ignite_trackers.runs.dialects import TRAINER_STATE, TRAINERS_FILES
+from ignite_trackers.runs.log_files import CHECKPOINT
+from ignite_trackers.runs.settings import SETTINGS_FILES
 from ignite_trackers.storage import layout
 from ignite_trackers.storage.bucket import Bucket, split_location
 from ignite_trackers.storage.disk import write_whole
@@ -26,8 +29,15 @@ def fetch_run(url: str) -> Bucket:
     bucket.download(lambda name: "/" not in name and "tfevents" not in name)
     if not layout.metrics_path(bucket.folder).exists():
         bucket.download(lambda name: "tfevents" in name, only_ours=False)
+        if not any(bucket.folder.rglob("*tfevents*")):
+            bucket.download(_may_be_of_a_log, only_ours=False)
     show_path_as(bucket.folder, bucket.url)
     return bucket
+
+
+def _may_be_of_a_log(name: str) -> bool:
+    folder, _, file = name.rpartition("/")
+    return name in (*TRAINERS_FILES, *SETTINGS_FILES) or (file == TRAINER_STATE and bool(CHECKPOINT.fullmatch(folder)))
 
 
 @contextlib.contextmanager

@@ -35,12 +35,21 @@ class History:
         notes, configs: a series for each kind of note, and the settings of each line that has any.
         resumes: the steps after which training went on.
         damage: a sentence for each thing that couldn't be read.
+        path: the folder, or the one file in it that was read.
+        remarks: a sentence for each choice that was made in reading another logger's files.
+        launch: for a log with no status file, what the log itself says of its launch.
+        hidden: the points that `rewind` took out of each curve.
         embedded: the media that lie inside event files, by a path.
         first_steps: where curves begin, for a source that has skipped the run's beginning.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.path = folder
+        self.remarks: list[str] = []
+        self.launch: dict[str, Any] | None = None
+        self.hidden: dict[str, Series] = defaultdict(lambda: Series(array("d")))
+        self._rewound_to: dict[int, None] = {}
         self.bucket: Bucket | None = None
         self.damage: list[str] = []
         self.embedded: dict[str, bytes] = {}
@@ -141,9 +150,32 @@ class History:
         """Drop a curve's points from `step` on, for a format in which nothing else marks a resume."""
         series = self._scalars[key]
         kept = bisect.bisect_left(series.steps, step)
-        if 0 < kept < len(series.steps) and step - 1 not in self.resumes:
+        if kept == len(series.steps):
+            return
+        if kept and step not in self._rewound_to:
+            self._rewound_to[step] = None
             self.resumes.append(step - 1)
+        self.hidden[key].extend(series, kept)
         series.drop(range(kept, len(series.steps)))
+
+    def about_hidden(self) -> list[str]:
+        """A sentence, if `rewind` has hidden anything."""
+        hidden = sum(len(series.steps) for series in self.hidden.values())
+        total = hidden + sum(len(series.steps) for series in self._scalars.values())
+        sentence = (
+            f"In {self.path} the steps go back, as after a restart. What came later hides {hidden:,} of {total:,} "
+            "points. To see them, give --with-hidden to report, compare or export, or with_hidden=True in Python."
+        )
+        return [sentence] if hidden else []
+
+    def scalars_with_hidden(self) -> dict[str, Series]:
+        """Also what `rewind` has hidden, in the order of logging."""
+        scalars = self.scalars()
+        for key, hidden in self.hidden.items():
+            both = hidden.copy()
+            both.extend(self._scalars[key])
+            scalars[key] = both.sorted_by(both.lines)
+        return scalars
 
     def hide_after(self, position: float) -> bool:
         """Hide what a resume from that position replaces in each launch so far. Gives whether there was anything."""
@@ -225,7 +257,7 @@ class History:
             series = dataclasses.replace(series, is_shuffled=is_shuffled).without(replaced)
             series = series.without(series.repeated(self._trainers_starts))
             if series.lines:
-                shown[key] = series.by_step() if is_shuffled else series
+                shown[key] = series.sorted_by(series.steps) if is_shuffled else series
         return shown
 
     def _without_stored_steps(self, lines: list[Line]) -> list[Line]:

@@ -23,6 +23,7 @@ EVENT_MARK = "ignite_trackers"
 _EVENT_FILES = f"events.out.tfevents.*.{EVENT_MARK}*"
 _EVENT_RUN_ID = re.compile(rf"\.run-([^.]+)\.{EVENT_MARK}")
 _OUR_BEGINNING = b'{"format":1,"time":'
+_RECORD = re.compile(rb'(?m)^.{0,3}\{.*"format": ?\d')
 _HEAD_BYTES = 2**16
 
 
@@ -58,6 +59,13 @@ def holds_our_lines(path: Path) -> bool:
     except OSError:
         return False
     return head == _OUR_BEGINNING or (b'"run_id"' in head and b'"resume_after"' in head)
+
+
+def has_our_records(path: Path) -> bool:
+    """Also true of a piece of our lines that lacks their start, and of a file that has just been begun."""
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+    return _RECORD.search(head) is not None or (not head and path.name in (METRICS, OTHER_METRICS))
 
 
 def event_files(folder: Path) -> list[Path]:

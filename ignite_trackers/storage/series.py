@@ -13,7 +13,7 @@ from ignite_trackers.storage.run_format import NOTHING, UNSTEPPED_KINDS
 
 @dataclass(slots=True)
 class Series:
-    """Three columns, in the order of logging unless they come from `by_step`.
+    """Three columns, in the order of logging unless they come from `sorted_by`.
 
     Attributes:
         lines: for each point, the number of its line in the `History`.
@@ -28,10 +28,15 @@ class Series:
     def copy(self) -> "Series":
         return Series(self.values[:], self.lines[:], self.steps[:], self.is_shuffled)
 
-    def by_step(self) -> "Series":
+    def sorted_by(self, column: "array[int]") -> "Series":
         ordered = self.copy()
-        ordered._keep(slice(None), sorted(range(len(self.steps)), key=self.steps.__getitem__))
+        ordered._keep(slice(None), sorted(range(len(self.steps)), key=column.__getitem__))
         return ordered
+
+    def extend(self, other: "Series", start: int = 0) -> None:
+        self.lines += other.lines[start:]
+        self.steps += other.steps[start:]
+        self.values += other.values[start:]
 
     def without(self, indices: Collection[int]) -> "Series":
         """Itself if there are none, and else a copy."""

@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -7,6 +8,8 @@ from tensorboard.util.tensor_util import make_tensor_proto
 from torch.utils.tensorboard import SummaryWriter
 
 from ignite_trackers import TrackerWarning, read_run, read_runs
+from ignite_trackers.cli import main
+from ignite_trackers.core.directions import Directions
 
 LOSSES = [500 if step == 150 else 1 + 1 / step for step in range(1, 301)]
 
@@ -64,6 +67,71 @@ def test_a_torn_file_keeps_its_whole_events(tmp_path):
 
 
 def test_another_format_is_named(tmp_path):
-    (tmp_path / "metrics.csv").write_text("step,loss\n")
-    with pytest.raises(FileNotFoundError, match=r"metrics\.csv: a CSV file"):
+    (tmp_path / "run-1.wandb").touch()
+    with pytest.raises(FileNotFoundError, match=r"run-1\.wandb: a W&B run"):
         read_run(tmp_path)
+
+
+def write(folder, steps=(1, 2), suffix="", **values):
+    with SummaryWriter(folder, filename_suffix=suffix) as writer:
+        for step in steps:
+            for tag, value in values.items():
+                writer.add_scalar(tag, value, step)
+
+
+@pytest.mark.parametrize("name", ["PPO_{}", "test_{}", "group/seed{}", "fit{}/train"])
+def test_a_stray_file_does_not_merge_the_runs_beside_it(tmp_path, name):
+    write(tmp_path, reward=0)
+    for number in (1, 2, 10):
+        write(tmp_path / name.format(number), reward=number)
+    assert [list(run.last_values.values()) for run in read_runs(tmp_path)] == [[0], [1], [2], [10]]
+    assert "no part of it" in read_run(tmp_path).remarks[0]
+
+
+@pytest.mark.parametrize("make_writer", [SummaryWriter, tensorboardX.SummaryWriter])
+def test_the_folders_of_one_writer_stay_one_run(tmp_path, make_writer):
+    with make_writer(str(tmp_path)) as writer:
+        for step in (1, 2):
+            writer.add_scalars("all/loss", {"a": 1, "b": 2}, step)
+    with SummaryWriter(tmp_path) as writer:
+        writer.add_hparams({"depth": 2}, {"acc": 1}, run_name="best")
+    write(tmp_path / "eval", acc=0.5)
+    (run,) = read_runs(tmp_path)
+    assert (len(run.keys()), run.config, run.remarks) == (4, {"depth": 2}, [])
+
+
+def test_one_file_is_read_alone(tmp_path, capsys):
+    write(tmp_path, suffix=".first", a=1)
+    write(tmp_path, b=2)
+    (path,) = tmp_path.glob("*.first")
+    assert read_run(path).keys() == ["a"]
+    assert main(["ls", str(path), "--json"]) == 0
+    assert [row["values"] for row in json.loads(capsys.readouterr().out)] == [{"a": 1}]
+
+
+def test_what_later_launches_hide_is_said_and_can_be_seen(tmp_path, capsys):
+    for launch in (1, 2, 3):
+        write(tmp_path / "new", steps=range(5 - launch), loss=launch)
+        next((tmp_path / "new").iterdir()).rename(tmp_path / f"events.out.tfevents.{launch}")
+    assert main(["report", str(tmp_path)]) == 0
+    assert "hides 7 of 9 points. To see them, give --with-hidden" in capsys.readouterr().out
+    assert list(read_run(tmp_path, with_hidden=True).curve("loss")[1]) == [1] * 4 + [2] * 3 + [3] * 2
+
+
+def test_a_run_that_ultralytics_calls_train_is_no_phase(tmp_path):
+    write(tmp_path / "detect" / "train", **{"train/box_loss": 1, "val/box_loss": 2})
+    (run,) = read_runs(tmp_path)
+    assert (run.folder.name, run.keys()) == ("train", ["train/box_loss", "val/box_loss"])
+
+
+@pytest.mark.parametrize("key", ["rollout/ep_rew_mean", "bbox/APl", "metrics/mAP50(B)", "coco/bbox_mAP_s", "segm/AP50"])
+def test_main_scores_have_a_direction_and_lead(tmp_path, capsys, key):
+    write(tmp_path, **dict.fromkeys(["train/loss", "val/a_loss", "val/b_loss", "val/recall", key], 1))
+    assert Directions().best_of(key) == "highest"
+    assert main(["ls", str(tmp_path)]) == 0
+    assert key in capsys.readouterr().out.split()[4:6]
+
+
+@pytest.mark.parametrize("key", ["loss_dice", "train_loss_iou", "decode.loss_dice"])
+def test_a_loss_that_is_named_after_a_score_is_better_when_lower(key):
+    assert Directions().best_of(key) == "lowest"
