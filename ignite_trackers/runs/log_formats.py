@@ -202,13 +202,13 @@ def _csv_format(head: str) -> Format | str:
     if not lines:
         return "it is empty"
     if "\0" in lines[0]:
-        return "it is no UTF-8 text. Save it as CSV in UTF-8"
+        return "it is no UTF-8 text. Save it as UTF-8"
     for line in lines:
         for delimiter in _DELIMITERS:
             header = _cells(line, delimiter)
             if len(header) > 1 and (step := column_among(header)):
                 if "\ufffd" in line:
-                    return "its header is no UTF-8 text. Save it as CSV in UTF-8"
+                    return "its header is no UTF-8 text. Save it as UTF-8"
                 if header[:2] == ["run", "step"] or header[:3] == ["run", "status", "step"]:
                     return "it is an export of several runs. Name their folders"
                 return CsvRows(step, header, delimiter)

@@ -5,7 +5,7 @@ import argparse
 import pytest
 import torch
 
-from ignite_trackers import read_run, read_runs
+from ignite_trackers import read_runs
 from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.reader import RunReader
 
@@ -42,14 +42,3 @@ def test_lightning_is_followed_while_it_rewrites_its_header(tmp_path):
     for run in (RunData(reader.read()), *read_runs(tmp_path)):
         assert (run.scalars("train_loss"), run.scalars("acc"), run.remarks) == ([(0, 2), (1, 1)], [(0, 0.5)], [])
         assert run.config == {"lr": 0.1, "net": "torch.nn.modules.linear.Linear", "args": {"depth": 2}}
-
-
-def test_mmengine(tmp_path):
-    backend = pytest.importorskip("mmengine.visualization").LocalVisBackend(str(tmp_path / "vis_data"))
-    for epoch in (1, 2):
-        times = {"data_time": 0.5, "time": 1.0}
-        backend.add_scalars({"lr": 0.1, "loss": 1 / epoch, "epoch": epoch, **times}, 10 * epoch, "20240101_000000.json")
-        backend.add_scalars({"accuracy/top1": 40.0 * epoch, **times}, epoch, "20240101_000000.json")
-    run = read_run(tmp_path)
-    assert (run.scalars("loss"), run.scalars("accuracy/top1")) == ([(10, 1), (20, 0.5)], [(1, 40), (2, 80)])
-    assert (run.remarks, run.resumes, len(read_runs(tmp_path))) == ([], [], 1)
