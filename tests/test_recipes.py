@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import ignite_trackers
-from ignite_trackers import TrackerLogger, read_run
+from ignite_trackers import read_run
 from ignite_trackers.cli import main
 from tests.support.manual import recipes
 from tests.support.processes import free_port
@@ -106,7 +106,6 @@ def test_a_sweep(cook, capsys, tmp_path):
     assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()] == ["lr", "0.1", "0.001"]
 
 
-@pytest.mark.skipif(torch.__version__ < "2.5", reason="today's transformers refuses this torch")
 JOB = """
 import os, signal, time, torch
 from pathlib import Path
