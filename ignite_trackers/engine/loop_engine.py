@@ -237,9 +237,9 @@ class LoopEngine(StepEngine):
         if iterator is not None:
             return iterator
         fresh: Iterator[Any] = iter(loader)
-        if skipped and (
-            fresh is loader or hasattr(loader, "load_state_dict") or self._pass_length not in (length_before, None)
-        ):
+        # Accelerate's loaders all have that method, but keep their place only if they were asked to.
+        keeps_its_place = hasattr(loader, "load_state_dict") and getattr(loader, "use_stateful_dataloader", True)
+        if skipped and (fresh is loader or keeps_its_place or self._pass_length not in (length_before, None)):
             announce(f"The epoch resumes after {skipped:,} batches. This loader goes on from where it is.")
             self._pass_length = self.state.epoch_length = length_before
             return fresh

@@ -48,6 +48,7 @@ class PastTheWrapper(Ddp):
 
 class ARateForEachRank(Ddp):
     def prepare(self):
+        self.epochs = 1
         self.options = {"model": self.model.module}
         self.optimizer.param_groups[0]["lr"] *= 1 + dist.get_rank()
 

@@ -15,10 +15,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ignite_trackers.core.device import is_dtensor
+from ignite_trackers.core.finding import Finding
 from ignite_trackers.core.formatting import rank_names
 from ignite_trackers.core.libraries import if_imported, instances_of
 from ignite_trackers.diagnosis.tensors import sample_of, stacked, tensors_in
-from ignite_trackers.engine.attachment import Attachment
+from ignite_trackers.engine.attachment import RUN_ENDS, Attachment, Order
 from ignite_trackers.engine.context import context_of
 from ignite_trackers.monitors.checks.base import Check, guarded, weights_of
 from ignite_trackers.monitors.gradients import norm_of_each
@@ -46,6 +47,7 @@ class ReplicaCheck(Check):
         self._losses: defaultdict[int, float] = defaultdict(float)
         self._has_compared_batches = self._have_weights_differed = False
         self.listen(Events.ITERATION_COMPLETED, self._after_iteration)
+        attachment.on(RUN_ENDS, self._end_run, Order.LAST_MEASURE)
         self.listen(Events.EPOCH_STARTED, lambda engine: setattr(self, "_epoch_began", engine.state.iteration))
 
     @guarded
@@ -131,9 +133,20 @@ class ReplicaCheck(Check):
             if len(sums) > 1 and first in sums:
                 others = [rank for rank, own in sums.items() if abs(own - sums[first]) > _ROUNDING * sums[first]]
                 self._looks.append((int(place.split()[0]), others))
+        if len(self._looks) >= _FIRST_LOOKS or means.iteration >= self._began_at + _FIRST_LOOKS:
+            self.report_now(self._drift)
+
+    def _end_run(self, engine: Engine) -> None:
+        """For a run that is over before all the first looks are."""
+        if self._ddp is not None and _FIRST_LOOKS / 4 <= self._iterations < _FIRST_LOOKS:
+            self.note_checked("replicas_differ")
+            self.report_later(self._drift)
+
+    def _drift(self) -> Finding | None:
+        if not self._looks or self._have_weights_differed:
+            return None
+        first = self._replicas[0]
         differing = list(itertools.dropwhile(lambda look: not look[1], self._looks))
-        if not self._looks or (len(self._looks) < _FIRST_LOOKS and means.iteration < self._began_at + _FIRST_LOOKS):
-            return
         self.note_checked("replicas_differ")
         self._have_weights_differed = bool(differing)
         averager = if_imported("torch.distributed.algorithms.model_averaging.averagers", "ModelAverager")
@@ -144,7 +157,8 @@ class ReplicaCheck(Check):
                 "the ranks train different models. Call the DistributedDataParallel model itself, as in model(x) and "
                 "not model.module(x), and give all ranks the same optimizer, rate, clipping and loaded weights."
             )
-            self.report("replicas_differ", message, step=iteration, rank=others[0])
+            return Finding("replicas_differ", message, iteration, rank=others[0])
+        return None
 
 
 def _checksum(batch: Any) -> torch.Tensor | None:
