@@ -77,3 +77,14 @@ def check_padding(engine: Engine, by_iteration: bool, errors: ErrorReporter) -> 
             "of them are counted twice in this evaluation. For exact results use "
             "sampler=range(rank, len(dataset), world_size): the reducer takes uneven shards.",
         )
+
+
+def check_writer(rank: int, errors: ErrorReporter) -> None:
+    """Slurm and MPI also start processes that have nothing to do with each other, and each of those needs a log."""
+    job = launcher_info()
+    if not is_distributed() and job.rank != rank and job.source.startswith(("SLURM", "OMPI", "MV2", "PMI")):
+        errors.report(
+            "writer",
+            f"By {job.source} this process is rank {job.rank} of a job, so it writes nothing and leaves that to rank "
+            f'{rank}. If it is a run of its own, pass rank=int(os.environ["{job.source}"]).',
+        )

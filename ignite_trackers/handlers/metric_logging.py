@@ -13,7 +13,7 @@ from ignite_trackers.core.keys import Patterns, as_class_names, as_patterns
 from ignite_trackers.engine import running
 from ignite_trackers.engine.attachment import Event, counts_iterations
 from ignite_trackers.engine.context import EngineContext, context_of
-from ignite_trackers.engine.fresh_metrics import has_ignite_metrics, without_stale_scores
+from ignite_trackers.engine.fresh_metrics import without_stale_scores
 from ignite_trackers.engine.monitor_hooks import call_each
 from ignite_trackers.engine.optimizers import LearningRates, as_optimizers
 from ignite_trackers.engine.reducer import FOR_MONITORS, Reducer, reducer_of
@@ -23,6 +23,7 @@ from ignite_trackers.handlers.record_jobs import CurrentValues, Derived, add_mon
 from ignite_trackers.handlers.state import (
     StepTransform,
     as_metric_names,
+    check_for_loss,
     check_metric_names,
     state_metrics,
     state_times,
@@ -30,7 +31,7 @@ from ignite_trackers.handlers.state import (
 )
 from ignite_trackers.handlers.stock_sinks import sink_of
 from ignite_trackers.windows.means import Means
-from ignite_trackers.windows.outputs import LOSS, METRICS, SECTIONS, TIMING, OutputTransform
+from ignite_trackers.windows.outputs import LOSS, METRICS, TIMING, OutputTransform
 from ignite_trackers.windows.window import Window
 from ignite_trackers.writer.pending import PendingRecord
 from ignite_trackers.writer.sink import Sink
@@ -271,7 +272,9 @@ class MetricLoggingHandler(Subscriber):
         context = context_of(engine)
         groups = dict(context.parser.find_groups(engine.state, self.output_transform, pending.errors))
         if self.expects_loss and engine.state.output is not None:
-            self._check_for_loss(engine, groups, pending.errors)
+            self.expects_loss = False
+            if not self.output_transform and not any(groups.values()):
+                check_for_loss(engine, tag, pending.errors)
         if self.log_loss and LOSS in groups:
             before = len(pending.record.scalars)
             pending.add(f"loss-{tag}/", groups[LOSS], skip_scalars=is_reduced)
@@ -303,19 +306,6 @@ class MetricLoggingHandler(Subscriber):
         watch = MetricsWatch.of(engine, self, sink)
         due = watch.fresh.for_a_write(engine) if watch else without_stale_scores(engine)
         pending.add(f"metrics-{self.tag}/", state_metrics(engine, due, names))
-
-    def _check_for_loss(self, engine: Engine, groups: Mapping[Any, Any], errors: ErrorReporter) -> None:
-        """A trainer from which no number can be had is most likely a mistake."""
-        self.expects_loss = False
-        has_section = isinstance(engine.state.output, Mapping) and not SECTIONS.keys().isdisjoint(engine.state.output)
-        has_metrics = engine.state.metrics or has_ignite_metrics(engine)
-        is_known = has_section or self.output_transform or has_metrics or context_of(engine).recorded
-        if not is_known and not any(groups.values()):
-            errors.report(
-                ("no loss", self.tag),
-                f"No loss was found in the output of {self.tag!r}, a {type(engine.state.output).__name__}. Pass "
-                "output_transform=lambda output: ... to pick it out, or call record_loss in the step.",
-            )
 
     # These run in the pipeline.
 

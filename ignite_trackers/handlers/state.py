@@ -9,6 +9,7 @@ from ignite.engine import Engine
 from ignite_trackers.core.checks import as_step
 from ignite_trackers.core.errors import ErrorReporter, TrackerError, TrackerWarning, describe
 from ignite_trackers.engine.context import EPOCH_TIME, RUN_TIME, context_of
+from ignite_trackers.engine.fresh_metrics import has_ignite_metrics
 from ignite_trackers.windows.outputs import SECTIONS
 
 StepTransform = Callable[[Engine, Any], Any]
@@ -96,3 +97,15 @@ def check_metric_names(names: list[str], engine: Engine, tag: str, errors: Error
         if name not in known:
             message = f"The engine {tag!r} has no metric {name!r}. Attach it, or choose metric_names among {known}."
             errors.report(("metric_names", tag, name), message)
+
+
+def check_for_loss(engine: Engine, tag: str, errors: ErrorReporter) -> None:
+    """For an output without any number. A trainer from which none can be had is most likely a mistake."""
+    output = engine.state.output
+    has_section = isinstance(output, Mapping) and not SECTIONS.keys().isdisjoint(output)
+    if not (has_section or engine.state.metrics or has_ignite_metrics(engine) or context_of(engine).recorded):
+        errors.report(
+            ("no loss", tag),
+            f"No loss was found in the output of {tag!r}, a {type(output).__name__}. Pass "
+            "output_transform=lambda output: ... to pick it out, or call record_loss in the step.",
+        )

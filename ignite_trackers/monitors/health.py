@@ -103,8 +103,14 @@ class HealthMonitor(SingleMonitor):
                 self._report_all([finding])
 
     def _training_up_to(self, iteration: int) -> dict[str, tuple[float, int]]:
-        self._look_now(iteration)
-        return dict(self._training)
+        """With the rows that still wait for their window. They stay, since that knows more about a NaN in them."""
+        with self._lock:
+            totals = dict(self._training)
+            for layout, numbers, weight, at in list(self._tap.on_host):
+                for column, name in _columns_of(layout)[0] if weight and at <= iteration else ():
+                    total, count = totals.get(name, (0, 0))
+                    totals[name] = (total + numbers[column], count + 1)
+            return totals
 
     def on_window(self, means: Means) -> None:
         window = means.window

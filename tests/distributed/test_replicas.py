@@ -8,11 +8,13 @@ from torch.distributed.algorithms.model_averaging.averagers import PeriodicModel
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
-from ignite_trackers import ActivationMonitor, read_run, setup_tracking
+from ignite_trackers import ActivationMonitor, HealthMonitor, read_run, setup_tracking
+from ignite_trackers.engine.context import context_of
 from tests.distributed.training import set_patience
 from tests.monitors.programs import MODELS, OF_TIME, NanInTheBackwardPass, NanInTheBatch, NanInTheForwardPass, Program
 from tests.support.engines import our_warnings
 from tests.support.processes import needs_fully_shard, run_ranks
+from tests.support.waiting import eventually
 
 
 class Ddp(Program):
@@ -159,13 +161,23 @@ def test_nor_does_a_sharded_one(tmp_path):
     assert "no_update" in read_run(tmp_path / "Sharded").checked
 
 
-class BadBatch(Ddp):
+class WaitsForTheCause(Ddp):
+    """Rank 1 sends it in the background, and this run would be over in a moment."""
+
+    def train(self):
+        (health,) = [each for each in context_of(self.trainer).monitors if isinstance(each, HealthMonitor)]
+        has_come = lambda: any((each.rank, each.step) == (1, 30) for each in health.findings)  # noqa: E731
+        self.trainer.add_event_handler(Events.ITERATION_COMPLETED(once=31), lambda: eventually(has_come))
+        super().train()
+
+
+class BadBatch(WaitsForTheCause):
     def prepare(self):
         if dist.get_rank():
             NanInTheBatch.prepare(self)
 
 
-class BadModule(Ddp, NanInTheForwardPass):
+class BadModule(WaitsForTheCause, NanInTheForwardPass):
     def prepare(self):
         self.options = {"monitors": [ActivationMonitor(self.model, keep_batch=True)]}
 

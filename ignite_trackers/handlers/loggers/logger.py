@@ -20,10 +20,11 @@ from ignite_trackers.core.checks import as_step, check_name
 from ignite_trackers.core.config import as_mapping
 from ignite_trackers.core.errors import ErrorReporter, TrackerError, TrackerWarning, warn
 from ignite_trackers.core.keys import Patterns
-from ignite_trackers.core.ranks import global_rank, is_distributed, launcher_info
+from ignite_trackers.core.ranks import global_rank
 from ignite_trackers.core.secrets import SecretMasker
 from ignite_trackers.engine import left_loops
 from ignite_trackers.engine.attachment import AnyEvents, Attachment, Order
+from ignite_trackers.engine.reducer_options import check_writer
 from ignite_trackers.handlers.loggers.attachments import LoggerAttachments
 from ignite_trackers.handlers.loggers.ending import Ending, status_after
 from ignite_trackers.media.files import File, read_bounded
@@ -96,7 +97,7 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         self._spans = Spans()
         self._closing = threading.RLock()
         self._sink = RunWriter(made if rank == global_rank() else [], options, self._errors)
-        _check_writer(rank, self._errors)
+        check_writer(rank, self._errors)
         self._attachments = LoggerAttachments(self, self._sink)
         self._follower = self._attachments.follower
         self._sink.progress = self._follower.progress
@@ -350,14 +351,3 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
 def attachments_of(logger: TrackerLogger) -> LoggerAttachments:
     """For the package's own ways to set a logger up."""
     return logger._attachments
-
-
-def _check_writer(rank: int, errors: ErrorReporter) -> None:
-    """Slurm and MPI also start processes that have nothing to do with each other, and each of those needs a log."""
-    job = launcher_info()
-    if not is_distributed() and job.rank != rank and job.source.startswith(("SLURM", "OMPI", "MV2", "PMI")):
-        errors.report(
-            "writer",
-            f"By {job.source} this process is rank {job.rank} of a job, so it writes nothing and leaves that to rank "
-            f'{rank}. If it is a run of its own, pass rank=int(os.environ["{job.source}"]).',
-        )

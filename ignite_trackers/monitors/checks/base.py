@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 from torch.utils.hooks import unserializable_hook
 
 from ignite_trackers.core.device import is_capturing
@@ -71,6 +71,17 @@ class Check(Monitor):
         self._open.append(new_attachment(engine))
         self._open[-1].on(events, lambda engine: self.finish() if self.has_failed else action(engine), Order.MEASURE)
 
+    def at_the_first_step(self, begin: Callable[[], object]) -> None:
+        """Or after it if there are lazy weights, which take no hook until the first forward pass has made them."""
+        groups = [group for optimizer in self.optimizers.values() for group in optimizer.param_groups]
+        is_lazy = any(torch.nn.parameter.is_lazy(weight) for group in groups for weight in group.get("params", ()))
+
+        def once(_: Engine) -> None:
+            self.finish()
+            begin()
+
+        self.listen(Events.ITERATION_COMPLETED if is_lazy else Events.ITERATION_STARTED, once)
+
     def hook(self, register: Callable[[Any], Any], action: Callable[..., object]) -> None:
         """Until `finish`, give a hook to a module's or an optimizer's `register_…` method."""
         if not self._hooks:
@@ -130,12 +141,6 @@ class Check(Monitor):
 def weights_of(optimizer: Any) -> list[torch.Tensor]:
     weights = [weight for group in optimizer.param_groups for weight in group.get("params", ())]
     return [weight for weight in weights if not torch.nn.parameter.is_lazy(weight)]
-
-
-def has_lazy_weights(optimizers: dict[str, Any]) -> bool:
-    """Those take no hook until the first forward pass has made them."""
-    groups = [group for optimizer in optimizers.values() for group in optimizer.param_groups]
-    return any(torch.nn.parameter.is_lazy(weight) for group in groups for weight in group.get("params", ()))
 
 
 def probes_among(weights: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -13,7 +13,7 @@ from ignite.engine import Engine, Events
 from ignite_trackers.core.keys import plain_name
 from ignite_trackers.diagnosis.tensors import tensors_in
 from ignite_trackers.engine.attachment import Attachment
-from ignite_trackers.monitors.checks.base import Check, guarded, has_lazy_weights, probes_among, weights_of
+from ignite_trackers.monitors.checks.base import Check, guarded, probes_among, weights_of
 
 _KIND = "double_softmax"
 _MOST_GRAPHS = 3  # A GAN has one for each of its parts.
@@ -40,14 +40,10 @@ class LogitsCheck(Check):
         self._found: tuple[str, str] | None = None
         self._iterations = 0
         self._walked: list[Any] = []  # The roots of the graphs that have been, until the iteration's end.
-        self.listen(Events.ITERATION_STARTED, self._begin)
+        self.at_the_first_step(self._begin)
 
     @guarded
-    def _begin(self, engine: Engine) -> None:
-        if has_lazy_weights(self.optimizers) and engine.last_event_name == Events.ITERATION_STARTED:
-            self.listen(Events.ITERATION_COMPLETED, self._begin)
-            return
-        self.finish()
+    def _begin(self) -> None:
         self._thread = threading.get_ident()
         groups = [weights_of(optimizer) for optimizer in self.optimizers.values()]
         if self.model is not None:

@@ -23,7 +23,6 @@ from ignite_trackers.engine.optimizers import hookable
 from ignite_trackers.monitors.checks.base import (
     Check,
     guarded,
-    has_lazy_weights,
     optimizer_name,
     probes_among,
     weights_of,
@@ -114,14 +113,10 @@ class StepCheck(_WeightsCheck):
         self._untrained: dict[str, _Untrained] = {}
         self._iterations = 0
         self._has_any_trained = False
-        self.listen(Events.ITERATION_STARTED, self._begin)
+        self.at_the_first_step(self._begin)
 
     @guarded
-    def _begin(self, engine: Engine) -> None:
-        if has_lazy_weights(self.optimizers) and engine.last_event_name == Events.ITERATION_STARTED:
-            self.listen(Events.ITERATION_COMPLETED, self._begin)
-            return
-        self.finish()
+    def _begin(self) -> None:
         for prefix, optimizer in self.optimizers.items():
             if (inner := hookable(optimizer)) is not None:
                 watched = self._untrained[prefix] = _Untrained(inner)
