@@ -37,7 +37,8 @@ class Driver:
         self.trainer = LoopEngine()
         self.evaluators: dict[str, LoopEngine] = {}
         self.is_running = self.is_in_step = False
-        self._evaluated: set[str] = set()
+        self._last_state: dict[str, Any] = {}  # Of the run before, which the next may continue.
+        self._baselines: dict[str, Any] = {}  # Scores from before the first run.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Driver, (self.output_path, self.options)
@@ -47,9 +48,10 @@ class Driver:
     ) -> None:
         """The user's own `config` goes on top of the framework's."""
         self.close(None)
+        self._last_state = self.state()
+        self.is_in_step = False
         self.trainer = LoopEngine()
         self.evaluators = {tag: LoopEngine() for tag in tags}
-        self._evaluated = set()
         is_flattened = any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules())
         options = {"model": None if is_flattened else model, **self.options, **options}
         options["config"] = {**config, **as_mapping(options.get("config") or {})}
@@ -68,10 +70,14 @@ class Driver:
             self.trainer.load_state_dict(
                 {"iteration": iteration, "epochs_done": epochs_done, "batches_done": 0, **lengths}
             )
-        if saved and saved["iteration"] == iteration:
+        saved = saved or self._last_state
+        if iteration and saved and saved["iteration"] == iteration:
             self.logger.load_state_dict(saved["logger"])
         self.trainer.state.max_iters = lengths["max_iters"]
         self.trainer.begin_run(lengths["max_epochs"], lengths["epoch_length"])
+        if self._baselines and not iteration:
+            self.logger.log(self._baselines, 0)
+        self._baselines = {}
 
     def begin_batch(self, batch: Any) -> None:
         """The first of a step, or a further one whose gradient is added up."""
@@ -86,8 +92,8 @@ class Driver:
         self.trainer.end_step()
 
     def end_evaluation(self, tag: str) -> None:
-        self._evaluated.add(tag)
         self.evaluators[tag].end_run()
+        self.trainer.skip_wait()  # Other callbacks may go on to draw samples, or to save.
 
     def state(self) -> dict[str, Any]:
         """For the framework's checkpoint. Call it on every rank. In the middle of a step there is none."""
@@ -96,26 +102,29 @@ class Driver:
         return {"iteration": self.trainer.state.iteration, "logger": self.logger.state_dict()}
 
     def log(self, tag: str, values: Mapping[str, Any], step: int) -> None:
-        """Scores that belong to no window. After training, a logger of their own adds them to the run.
+        """Scores that belong to no window. Outside training, a logger of their own adds them to the run.
 
-        They are then kept apart from the curve, since they may be those of another checkpoint than the last.
+        They then stay off the validation curve, since they may be those of any checkpoint.
         """
-        tag = f"final_{tag}" if tag in self._evaluated and not self.is_running else tag
-        keys = {f"loss-{tag}/loss" if name == "loss" else f"metrics-{tag}/{name}": values[name] for name in values}
         if self.is_running and self.logger is not None:
-            self.logger.log(keys, step)
-        elif keys:
+            self.logger.log(_keys(tag, values), step)
+        elif values:
+            if self.logger is None:
+                self._baselines.update(_keys(tag, values))
             options = {name: self.options[name] for name in _OF_THE_LOGGER if name in self.options}
             folder = self.output_path if self.logger is None else self.logger.log_dir
             with TrackerLogger(folder, on_existing="append", **options) as logger:
-                logger.log(keys, step)
+                logger.log(_keys(f"final_{tag}" if tag.startswith("val") else tag, values), step)
 
     def close(self, error: BaseException | None) -> None:
         """Before the trainer's `end_run`, and without an error, that makes the run `interrupted`."""
         if self.is_running and self.logger is not None:
             self.is_running = False
             self.logger.__exit__(type(error), error, None)
-            self.is_in_step = False
+
+
+def _keys(tag: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"loss-{tag}/loss" if name == "loss" else f"metrics-{tag}/{name}": values[name] for name in values}
 
 
 def is_one_number(value: Any) -> bool:

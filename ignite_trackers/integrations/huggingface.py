@@ -9,11 +9,13 @@ import functools
 import inspect
 import math
 import os
+import re
 import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from ignite_trackers.core.errors import announce
+from ignite_trackers.core.keys import under
 from ignite_trackers.core.libraries import require_extra
 from ignite_trackers.engine.recording import record_loss
 from ignite_trackers.handlers.loggers.logger import TrackerLogger
@@ -25,8 +27,10 @@ import transformers  # noqa: E402
 _STATE = "ignite_trackers"  # Not the class's name, under which a resume may replace this object by a new one.
 _SIGTERMS_EXIT_CODE = 143
 # What the Trainer logs that the run has in a better form.
-_KNOWN = ("loss", "learning_rate", "epoch", "total_flos", "num_input_tokens_seen", "train_loss")
-_TIMES = ("runtime", "_per_second", "_time")
+_KNOWN = re.compile(
+    r"learning_rate|epoch|total_flos|num_input_tokens_seen|train_loss"
+    r"|(train_)?(runtime|(samples|steps|tokens)_per_second|(model_preparation|jit_compilation)_time)"
+)
 
 
 class TrackerCallback(transformers.TrainerCallback):
@@ -43,7 +47,10 @@ class TrackerCallback(transformers.TrainerCallback):
         self._has_losses = True
         self._shares: list[Any] = []  # Of the step's loss.
         self._prefix = "eval"  # That of the latest evaluation's metrics.
-        self._nan: Any = 0.0  # NaN if one of its batches had no finite loss, which the Trainer would leave out.
+        # By prefix: NaN if one of the evaluation's batches had no finite loss, which the Trainer would leave out.
+        self._nan: dict[str, Any] = {}
+        self._logged: dict[str, Any] = {}  # The last values that `on_log` has taken.
+        self._has_said = False
 
     @property
     def logger(self) -> TrackerLogger | None:
@@ -69,6 +76,7 @@ class TrackerCallback(transformers.TrainerCallback):
             config["model"] = model.config.to_dict()
         self._was_preempted = False
         self._shares = []
+        self._nan = {}
         self._driver.set_up(model, kwargs["optimizer"], tags, config)
         length = None
         with contextlib.suppress(TypeError):  # A stream has no length.
@@ -101,27 +109,34 @@ class TrackerCallback(transformers.TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         logs = kwargs["logs"]
-        if self.logger is None or not self._driver.is_running or f"{self._prefix}_runtime" in logs:
+        self._logged = {}
+        if self.logger is None or not self._driver.is_running or _prefix_of(logs):
             return
-        own = {key: value for key, value in logs.items() if key not in _KNOWN and not key.endswith(_TIMES)}
-        if "loss" in logs and not self._has_losses:
-            own["loss"] = logs["loss"]
-            self._say_once("The Trainer's training_step gives no single loss, so the loss that it logs is used.")
+        own = self._logged = {key: value for key, value in logs.items() if not _KNOWN.fullmatch(key)}
+        if self._has_losses:
+            own.pop("loss", None)
+        elif "loss" in own and not self._has_said:
+            self._has_said = True
+            announce("The Trainer's training_step gives no single loss, so the loss that it logs is used.")
         if "grad_norm" in own:
             self.logger.log({"grad-train/norm_before_clipping": own.pop("grad_norm")}, state.global_step)
-        self._driver.log("train", own, state.global_step)
+        self._driver.log("val", under("eval_", own), state.global_step)
+        self._driver.log("train", {key: own[key] for key in own if not key.startswith("eval_")}, state.global_step)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        prefix = f"{self._prefix}_"
-        scores = {key.removeprefix(prefix): value for key, value in kwargs["metrics"].items()}
-        scores = {name: value for name, value in scores.items() if name not in _KNOWN[1:] and not name.endswith(_TIMES)}
-        if self._evaluator() is None:
-            self._driver.log(self._tag(), scores, state.global_step)
+        metrics = {key: value for key, value in kwargs["metrics"].items() if self._logged.get(key) is not value}
+        prefix = _prefix_of(metrics) or self._prefix  # Another callback may have run a prediction since.
+        scores = {key.removeprefix(f"{prefix}_"): value for key, value in metrics.items()}
+        scores = {name: value for name, value in scores.items() if not _KNOWN.fullmatch(name)}
+        evaluator = self._evaluator(prefix)
+        if evaluator is None or prefix not in self._nan:
+            self._driver.log(_tag(prefix), scores, state.global_step)
             return
+        nan = self._nan.pop(prefix)
         if "loss" in scores:
-            record_loss("loss", scores.pop("loss") + self._nan, weight=1)
-        self._evaluator().state.metrics = scores
-        self._driver.end_evaluation(self._tag())
+            record_loss("loss", scores.pop("loss") + nan, weight=1)
+        evaluator.state.metrics = scores
+        self._driver.end_evaluation(_tag(prefix))
         self._before_a_save(state, control.should_save or args.save_strategy == "best")
 
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any, **kwargs: Any) -> None:
@@ -138,18 +153,8 @@ class TrackerCallback(transformers.TrainerCallback):
             state.stateful_callbacks[_STATE] = self._driver.state()
             self._driver.trainer.skip_wait()
 
-    def _tag(self) -> str:
-        """`eval` is "val", and `eval_wiki` is "val_wiki"."""
-        first, *rest = self._prefix.split("_")
-        return "_".join([{"eval": "val", "train": "train_eval"}.get(first, first), *rest])
-
-    def _evaluator(self) -> Any:
-        return self._driver.evaluators.get(self._tag()) if self._driver.is_running else None
-
-    def _say_once(self, message: str) -> None:
-        if message != getattr(self, "_said", None):
-            self._said = message
-            announce(message)
+    def _evaluator(self, prefix: str) -> Any:
+        return self._driver.evaluators.get(_tag(prefix)) if self._driver.is_running else None
 
     def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> bool:
         """Gives whether the method is wrapped now."""
@@ -166,7 +171,7 @@ class TrackerCallback(transformers.TrainerCallback):
             return around(functools.partial(method, *args, **kwargs), arguments)
         except BaseException as error:
             # The Trainer may try again with a smaller batch. So the run ends here only if `train` can't tell.
-            if not self._sees_train or around == self._around_train:
+            if around == (self._around_train if self._sees_train else self._around_step):
                 self._driver.close(error)
             raise
 
@@ -183,23 +188,37 @@ class TrackerCallback(transformers.TrainerCallback):
 
     def _around_evaluation(self, call: Callable[[], Any], arguments: Mapping[str, Any]) -> Any:
         self._prefix = arguments.get("metric_key_prefix", "eval")
-        self._nan = 0.0
-        if (evaluator := self._evaluator()) is not None:
+        if (evaluator := self._evaluator(self._prefix)) is not None:
+            self._nan[self._prefix] = 0.0
             evaluator.begin_run()
         return call()
 
     def _around_prediction(self, call: Callable[[], Any], arguments: Mapping[str, Any]) -> Any:
         """The last step stays open until the metrics have come."""
-        if (evaluator := self._evaluator()) is not None:
-            evaluator.begin_step(arguments.get("inputs"))
+        evaluator = self._evaluator(self._prefix)
+        if evaluator is None or self._prefix not in self._nan:
+            return call()
+        evaluator.begin_step(arguments.get("inputs"))
         result = call()
         if is_one_number(result[0]):
-            self._nan = self._nan + 0 * result[0].detach().double()
+            self._nan[self._prefix] += 0 * result[0].detach().reshape(()).double()
         return result
 
     def _around_preemption(self, call: Callable[[], Any], arguments: Mapping[str, Any]) -> Any:
         self._was_preempted = True
         return call()
+
+
+def _prefix_of(metrics: Mapping[str, Any]) -> str | None:
+    """Each evaluation has its speed among its metrics, as in `eval_wiki_steps_per_second`."""
+    speed = "_steps_per_second"
+    return next((key.removesuffix(speed) for key in metrics if key.endswith(speed)), None)
+
+
+def _tag(prefix: str) -> str:
+    """`eval` is "val", and `eval_wiki` is "val_wiki"."""
+    first, *rest = prefix.split("_")
+    return "_".join([{"eval": "val", "train": "train_eval"}.get(first, first), *rest])
 
 
 def _calling_trainer() -> Any:

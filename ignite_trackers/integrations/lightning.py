@@ -37,6 +37,7 @@ class TrackerCallback(Callback):
         self._batch_ended = 0.0
         self._samples: Any = 0  # Those of the evaluation so far, and the sum of their returned losses.
         self._loss_sum: Any = None
+        self._scores: dict[str, Any] = {}
 
     @property
     def logger(self) -> TrackerLogger | None:
@@ -44,7 +45,7 @@ class TrackerCallback(Callback):
         return self._driver.logger
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_seen": {}, "_trainer": None, "_loss_sum": None}
+        return {**vars(self), "_seen": {}, "_scores": {}, "_trainer": None, "_loss_sum": None}
 
     def state_dict(self) -> dict[str, Any]:
         """Lightning saves it with its checkpoints."""
@@ -61,14 +62,16 @@ class TrackerCallback(Callback):
         config = {**getattr(trainer.datamodule, "hparams", {}), **module.hparams}
         config["trainer"] = {name: getattr(trainer, name) for name in _SETTINGS}
         # By hand, an iteration may step several optimizers, and `global_step` counts each.
-        is_automatic = module.automatic_optimization
-        steps_each = 1 if is_automatic else max(len(trainer.optimizers), 1)
-        options: dict[str, Any] = {}
-        if not is_automatic:
-            options["global_step_transform"] = self._driver.options.get("global_step_transform", lambda *_: self._step)
-            options["log_every_iters"] = math.ceil((self._driver.options.get("log_every_iters", 100) or 1) / steps_each)
-        optimizers = trainer.optimizers[0] if len(trainer.optimizers) == 1 else trainer.optimizers
-        self._driver.set_up(module, optimizers, ["val"], config, **options)
+        optimizers = [optimizer for optimizer in trainer.optimizers if optimizer.param_groups]
+        steps_each = 1 if module.automatic_optimization else max(len(optimizers), 1)
+        given = self._driver.options
+        options = {
+            "global_step_transform": given.get("global_step_transform") or (lambda *_: self._step),
+            "log_every_iters": math.ceil((given.get("log_every_iters", 100) or 1) / steps_each),
+        }
+        self._driver.set_up(
+            module, optimizers[0] if len(optimizers) == 1 else optimizers or None, ["val"], config, **options
+        )
         self._step = trainer.global_step
         saved = self._loaded if self._loaded.get("step") == self._step and "logger" in self._loaded else None
         self._loaded = {}
@@ -86,7 +89,8 @@ class TrackerCallback(Callback):
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self._log_the_epochs_values()
         self._driver.trainer.state.dataloader = trainer.train_dataloader
-        self._driver.trainer.begin_epoch()
+        if not self._driver.is_in_step:
+            self._driver.trainer.begin_epoch()
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         if self._driver.is_in_step:
@@ -126,6 +130,7 @@ class TrackerCallback(Callback):
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         self._samples = 0
         self._loss_sum = None
+        self._scores = {}
         if self._driver.is_running:
             self._driver.evaluators["val"].begin_run()
 
@@ -141,7 +146,9 @@ class TrackerCallback(Callback):
     ) -> None:
         if not self._driver.is_running:
             return
-        for name, value in self._newly_logged(trainer).items():
+        logged = self._newly_logged(trainer)
+        self._scores.update(logged)  # An earlier loader's results come while the next one runs.
+        for name, value in logged.items():
             record_metric(name, value)
         if dataloader_idx == 0:
             samples = (self._driver.options.get("batch_size") or count_samples)(batch)
@@ -156,7 +163,8 @@ class TrackerCallback(Callback):
             self._log_scores("val", trainer)
             return
         scores = self._newly_logged(trainer)
-        loss = next((scores[name] for name in scores if _LOSS.fullmatch(name)), None)
+        losses = {**{name: value for name, value in self._scores.items() if name.endswith("_idx_0")}, **scores}
+        loss = next((losses[name] for name in losses if _LOSS.fullmatch(name)), None)
         if loss is None and self._loss_sum is not None:
             loss = self._loss_sum / self._samples
         record_loss("loss", loss, weight=self._samples)
@@ -171,8 +179,9 @@ class TrackerCallback(Callback):
     def _log_scores(self, tag: str, trainer: Any) -> None:
         if not trainer.sanity_checking:
             scores = self._newly_logged(trainer)
+            step = trainer.global_step or self._loaded.get("step", 0)  # Only `fit` restores it.
             losses = [{"loss": scores[name]} for name in scores if _LOSS.fullmatch(name)]
-            self._driver.log(tag, {**scores, **(losses[0] if losses else {})}, trainer.global_step)
+            self._driver.log(tag, {**scores, **(losses[0] if losses else {})}, step)
 
     def _log_the_epochs_values(self) -> None:
         """Lightning works them out after the last hook of the epoch."""

@@ -76,6 +76,7 @@ class GradientMonitor(Monitor):
         self._sharded = False
         self._find_parameters()
         self._gradient_histograms: dict[str, Histogram] = {}
+        self._began_at = 0
         self._name = name
         self._label = f"{name}/" if name else ""
 
@@ -84,7 +85,7 @@ class GradientMonitor(Monitor):
         return is_same or super().replaces(other)
 
     def on_attach(self, engine: Engine, attachment: Attachment) -> None:
-        attachment.on(Events.STARTED, self._choose_label)
+        attachment.on(Events.STARTED, self._begin)
         for prefix, optimizer in self._optimizers.items():
             hook = torch.compiler.disable(functools.partial(self._at_step, context_of(engine), prefix))
             if (inner := hookable(optimizer)) is not None:
@@ -103,7 +104,7 @@ class GradientMonitor(Monitor):
         for prefix, optimizer in self._optimizers.items():
             # A plain optimizer that never ran its hook simply took no step.
             is_plain = hookable(optimizer) is optimizer and type(optimizer).__module__.startswith("torch.optim")
-            if prefix not in self._measured and not is_plain:
+            if prefix not in self._measured and not is_plain and engine.state.iteration > self._began_at:
                 context_of(engine).errors.report(
                     ("no gradients", prefix),
                     f"No gradient norm was logged: {type(optimizer).__name__} showed no step on the model's "
@@ -113,7 +114,8 @@ class GradientMonitor(Monitor):
     def _subject(self) -> tuple[Any, ...]:
         return self._name, id(self._model), set(map(id, self._optimizers.values()))
 
-    def _choose_label(self, engine: Engine) -> None:
+    def _begin(self, engine: Engine) -> None:
+        self._began_at = engine.state.iteration
         monitors = context_of(engine).monitors
         unnamed = [each for each in monitors if isinstance(each, GradientMonitor) and not each._name]
         if self in unnamed[:-1] and not self._label:

@@ -325,6 +325,7 @@ def _on_step(monitor: HealthMonitor, is_first: bool, optimizer: Any, args: Any, 
     if not torch.compiler.is_compiling() and (engine := monitor._engine()) is not None:
         iteration = engine.state.iteration
         monitor._skipped.on_step(iteration, optimizer)
-        rate = optimizer.param_groups[-1].get("lr")  # The first group is often a backbone that is held still.
+        # The first group is often a backbone that is held still.
+        rate: Any = optimizer.param_groups[-1].get("lr") if optimizer.param_groups else None
         if is_first and (isinstance(rate, (int, float)) or getattr(rate, "is_cpu", False)):
             monitor._losses.rates.note(iteration, float(rate))

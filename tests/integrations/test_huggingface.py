@@ -125,6 +125,22 @@ def test_several_sets_own_logs_and_the_best_models_score(tmp_path, folder):
     assert run.scalars("loss-test/loss") == [(12, tested["test_loss"])]
 
 
+def test_what_other_callbacks_do_in_an_evaluation(tmp_path, folder, clock):
+    def predict_and_draw(_):
+        trainer.predict(samples(4))
+        trainer.log({"eval_perplexity": 3})
+
+    slow = At(7, lambda _: clock.spend(60), "on_evaluate")
+    given = {"compute_metrics": lambda _: {"survival_time": 2}}
+    trainer = make(tmp_path, [At(7, predict_and_draw, "on_evaluate"), TrackerCallback(folder), slow], trainer=given)
+    trainer.train()
+    make(tmp_path, [TrackerCallback(folder)]).evaluate()
+    run = read_run(folder)
+    assert (run.scalars("loss-val/loss"), run.has("loss-final_val/loss")) == (theirs(trainer, "eval_loss"), True)
+    assert (run.scalars("metrics-val/perplexity"), run.scalars("metrics-test/survival_time")) == ([(6, 3)], [(6, 2)])
+    assert run.last_values["timing-train/secs_per_get_batch"] < 1
+
+
 @pytest.mark.parametrize(("error", "status"), [(ValueError("planted"), "failed"), (KeyboardInterrupt(), "interrupted")])
 def test_the_ending_has_its_step(tmp_path, folder, error, status):
     def crash(_):

@@ -9,7 +9,7 @@ import sys
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, OnExceptionCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -21,6 +21,10 @@ from tests.support.manual import ROOT
 from tests.support.processes import free_port
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+
+
+QUIET = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
+QUIET["accelerator"] = "cpu"
 
 
 def loader(count):
@@ -66,9 +70,8 @@ class Classifier(lightning.LightningModule):
 
 
 def fit(module, callbacks, checkpoint=None, **options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
-    saves = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
-    given = {"max_epochs": 2, "accumulate_grad_batches": 2, "enable_checkpointing": saves, **quiet, **options}
+    saves = any(isinstance(callback, Checkpoint) for callback in callbacks)
+    given = {"max_epochs": 2, "accumulate_grad_batches": 2, **QUIET, "enable_checkpointing": saves, **options}
     trainer = lightning.Trainer(callbacks=callbacks, **given)
     trainer.fit(module, loader(42), loader(10), ckpt_path=checkpoint)
     return trainer
@@ -107,6 +110,51 @@ def test_the_run_has_exact_means_and_what_the_module_logs_and_training_is_unchan
     untracked = Classifier()
     fit(untracked, [])
     assert all(map(torch.equal, untracked.state_dict().values(), module.state_dict().values()))
+
+
+def test_several_loaders_a_baseline_and_validation_within_a_step(folder):
+    class Several(Classifier):
+        def validation_step(self, batch, index, dataloader_idx=0):
+            self.log("val_loss", self.global_step + dataloader_idx / 2)
+
+    module, callback = Several(), TrackerCallback(folder)
+    trainer = lightning.Trainer(
+        callbacks=[callback], max_epochs=1, accumulate_grad_batches=2, val_check_interval=3, **QUIET
+    )
+    trainer.validate(module, [loader(4), loader(4)], verbose=False)
+    trainer.fit(module, loader(42), [loader(4), loader(4)])
+    run = read_run(folder)
+    assert run.scalars("loss-val/loss") == [(step, step) for step in (0, 1, 3, 4)]
+    assert run.scalars("metrics-val/val_loss/dataloader_idx_1")[-1] == (4, 4.5)
+
+
+@pytest.mark.filterwarnings("ignore:.*this fit will run with no optimizer")
+@pytest.mark.parametrize("habit", ["ends an epoch early", "has no optimizer"])
+def test_what_lightning_allows_does_not_end_the_run(folder, habit):
+    module = Classifier()
+    if habit == "has no optimizer":
+        module.configure_optimizers = lambda: None
+    else:
+        module.on_train_batch_start = lambda batch, index: -1 if index == 4 else None
+    fit(module, [TrackerCallback(folder)])
+    assert (read_run(folder).status, read_run(folder).has("loss-train/loss")) == ("finished", True)
+
+
+def test_a_second_fit_goes_on_counting(folder):
+    module = Classifier()
+    trainer = fit(module, [TrackerCallback(folder, log_every_iters=3)])
+    trainer.fit_loop.max_epochs = 3
+    trainer.fit(module, loader(42), loader(10))
+    assert read_run(folder).scalars("throughput-train/samples_seen")[-1] == (18, 126)
+
+
+def test_a_checkpoint_of_an_unfinished_step_does_not_count_it(tmp_path, folder):
+    module = Classifier()
+    module.before = lambda step: step == 7 and raise_(ValueError())
+    with pytest.raises(ValueError, match=r"^$"):
+        fit(module, [TrackerCallback(folder, log_every_iters=3), OnExceptionCheckpoint(tmp_path, "last")])
+    fit(Classifier(), [TrackerCallback(folder, log_every_iters=3)], tmp_path / "last.ckpt")
+    assert [step for step, _ in read_run(folder).scalars("loss-train/loss")] == [3, 6, 9, 12]
 
 
 def test_the_wait_for_each_batch_of_a_step_counts(folder, clock):

@@ -176,7 +176,7 @@ class StepCheck(_WeightsCheck):
                 f"{name} has stepped {watched.empty_steps} times, but none of its parameters had a gradient, so "
                 f"nothing is learned. {self._why_no_gradient(watched.optimizer)}"
             )
-        elif has_scaler_backed_off(watched.clears // 2 or 1):  # That is `skipped_steps`.
+        elif has_scaler_backed_off(max(watched.clears, _SHORTEST_RUN) // 2):  # That is `skipped_steps`.
             return
         else:
             weight = self.name_of(probes_among(weights_of(watched.optimizer))[-1])
