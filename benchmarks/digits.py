@@ -85,18 +85,19 @@ def slowdown(folder, step, optimizer, loader, attach):
 def cost_of_the_checks():
     """The seconds that `SetupMonitor` adds to an iteration. Beside a real step they would be lost in the noise."""
 
-    def seconds(folder, **options):
+    def seconds(folder, ignored=()):
         step, model, optimizer, loader = digits_training()
         batch = next(iter(loader))
         # The first steps are real, so that the checks end as they do in training.
         engine = Engine(lambda engine, _: step(engine, batch) if engine.state.iteration <= 5 else 1.0)
         engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: None)  # Each handler of the user's is timed.
-        with setup_tracking(folder, engine, optimizer, model=model, trackers="jsonl", **options):
+        ignored = ["skipped_steps", *ignored]
+        with setup_tracking(folder, engine, optimizer, model=model, trackers="jsonl", ignore_findings=ignored):
             began = time.process_time()
             engine.run(range(ITERATIONS))
         return (time.process_time() - began) / ITERATIONS
 
-    figures = in_turn({"with": seconds, "without": functools.partial(seconds, ignore_findings=CHECKS)})
+    figures = in_turn({"with": seconds, "without": functools.partial(seconds, ignored=CHECKS)})
     return min(figures["with"]) - min(figures["without"])
 
 
