@@ -161,7 +161,8 @@ class LossCurve:
             return value - level > 12 * _noise(earlier)
         # Losses scatter by factors. One that has all but vanished does so by large ones, which mean nothing.
         scatter = _noise([math.log(each) for each in earlier])
-        if scatter > 0.5 and self.levels and value < self.levels[0] / 4:
+        of_the_start = value / self.levels[0] if self.levels and self.levels[0] > 0 else math.inf
+        if (scatter > 0.5 and of_the_start < 1 / 4) or (scatter > 0.25 and of_the_start < 1 / 10):
             return False
         is_clear = value > 3 * highest
         return math.log(value / level) > (5 if is_clear else 8) * scatter or value > 10 * highest

@@ -26,6 +26,10 @@ CURVES = {
     "healthy": (noisy(2.5, 600), []),
     "a spike and a NaN in one window": (planted(noisy(2.5, 300), at_210=9, at_250=math.nan), ["spike", "nonfinite"]),
     "a spike after a steep fall": (planted([1 + 1e4 * 0.7**n for n in range(100)], at_90=20), ["spike"]),
+    "a hard batch once the loss has all but vanished": (
+        planted([2 * 0.9**n + 0.01 * 1.25 ** (n % 3) ** 2 for n in range(300)], at_250=0.12),
+        [],
+    ),
     "a jump that stays": (noisy(2.5, 400) + noisy(4.8, 200), ["diverged"]),
     "a climb": (list(range(1, 200)), ["diverged"]),
     "a short climb": (list(range(1, 200, 2)), ["diverged"]),
