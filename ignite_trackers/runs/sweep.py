@@ -17,6 +17,8 @@ from ignite_trackers.runs.data import RunData
 
 _AT = {"last": lambda values: values[-1], "min": np.min, "max": np.max}  # A NaN wins, so it shows.
 _OF_ONE_RUN = re.compile(r"\b(dir|folder|path|name|id|output|out|time|date|host|port)\b")
+_RATE = re.compile(r"\b(lr0?|learning rate)$")
+_TUNED = re.compile(r"\b(lr|model|arch|algo|algorithm|optimizer|batch|decay|wd|dropout|layers|depth|width|hidden)\b")
 
 
 class Group(NamedTuple):
@@ -50,6 +52,17 @@ def differing_settings(runs: Sequence[RunData]) -> dict[str, list[Any]]:
     configs = [dict(config_rows(run.config)) for run in runs]
     rows = {key: [each.get(key) for each in configs] for key in dict.fromkeys(key for each in configs for key in each)}
     return {key: row for key, row in rows.items() if len(set(map(_identity, row))) > 1}
+
+
+def most_telling_first(settings: dict[str, list[Any]]) -> list[str]:
+    """The names of `differing_settings`: those that people tune, then the others, then seeds and output folders."""
+
+    def place(name: str) -> tuple[bool, bool, bool, bool]:
+        words = words_of(name)
+        is_own = _OF_ONE_RUN.search(words) is not None and _is_one_for_each(settings[name])
+        return is_own, "seed" in words, not _RATE.search(words), not _TUNED.search(words)
+
+    return sorted(settings, key=place)
 
 
 def group_runs(runs: Sequence[RunData], key: str, over: str | None, unfinished: bool = False) -> list[Group]:
