@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import struct
 from collections import Counter
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from ignite_trackers.storage import layout
 from ignite_trackers.storage.history import History
 from ignite_trackers.storage.manifest import manifest_fields
 from ignite_trackers.storage.run_format import Line
-from ignite_trackers.storage.source import Bookmark, Rewritten, Tail
+from ignite_trackers.storage.source import Bookmark, Budget, Rewritten, Tail
 
 _NUMBER_FORMATS = {1: "<f", 2: "<d", 3: "<i", 9: "<q", 19: "<e"}  # By TensorFlow's number of the dtype.
 _PLACEHOLDER = "hp_metric"  # Lightning logs it as -1 before the user logs a value.
@@ -77,7 +78,7 @@ class EventSource:
             [f"{len(inner)} run(s) inside {folder}, such as {inner[0].name}, are no part of it."] if inner else []
         )
 
-    def read(self) -> History:
+    def read(self, budget: Budget) -> History:
         paths = event_files_of(self._folder) if self._history.path == self._folder else [self._history.path]
         if self._files and (self._files.keys() - paths or self._signs != self._signs_of_our_writer()):
             raise Rewritten
@@ -89,7 +90,7 @@ class EventSource:
             self._tail = None
         last_read = {file.prefix: path.name for path, file in self._files.items() if file.keys}
         for path, file in self._files.items():
-            self._read_file(file, is_overtaken=path.name < last_read.get(file.prefix, ""))
+            self._read_file(file, budget, is_overtaken=path.name < last_read.get(file.prefix, ""))
         self._history.damage = [sentence for file in self._files.values() for sentence in file.damage()]
         # From the end, the counts would be wrong. And a run of ours has said what it replaced when it was resumed.
         hidden = self._history.about_hidden() if self._is_whole and not self._history.run_id else []
@@ -115,16 +116,21 @@ class EventSource:
             else:
                 file.bookmark.offset = path.stat().st_size
 
-    def _read_file(self, file: _File, is_overtaken: bool) -> None:
-        from ignite_trackers.trackers.tensorboard.event_file import DecodeError, Event, frames
+    def _read_file(self, file: _File, budget: Budget, is_overtaken: bool) -> None:
+        from ignite_trackers.trackers.tensorboard.event_file import DecodeError, Event, frames_in
 
         history = self._history
         keys = file.keys
         parse = Event.FromString
         with file.bookmark.open() as opened:
-            content = opened.read()
-            end = 0
-            for at, end, data in frames(content):  # noqa: B007
+            size = os.fstat(opened.fileno()).st_size
+            file.is_torn = False
+            for at, end, data in frames_in(opened, size):
+                if budget.left <= 0:
+                    budget.unread += size - at
+                    return
+                budget.left -= end - at
+                file.bookmark.offset = end
                 try:
                     if data is None:
                         raise ValueError("wrong checksum")
@@ -139,10 +145,9 @@ class EventSource:
                     else:
                         history.add(self._line(file, event, values))
                 except (DecodeError, ValueError, TypeError, OverflowError, struct.error):
-                    file.damaged_at.append(file.bookmark.offset + at)
-            file.bookmark.offset += end
+                    file.damaged_at.append(at)
             # One who looks only at the end mostly looks at a file that is being written.
-            file.is_torn = end < len(content) and self._is_whole
+            file.is_torn = file.bookmark.offset < size and self._is_whole
 
     def _line(self, file: _File, event: Any, values: list[Any]) -> Line:
         scalars: dict[str, float] = {}

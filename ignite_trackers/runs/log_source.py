@@ -12,7 +12,7 @@ from ignite_trackers.runs.log_formats import format_of
 from ignite_trackers.runs.settings import settings_in
 from ignite_trackers.storage.fields import parse_launch
 from ignite_trackers.storage.history import History
-from ignite_trackers.storage.source import Bookmark, Rewritten
+from ignite_trackers.storage.source import Bookmark, Budget, Rewritten
 
 MOST_BYTES = 200 * 10**6
 _MOST_CAUSES = 3
@@ -46,7 +46,8 @@ class LogSource:
         self._faults: dict[int, str] = {}
         self._texts: dict[str, dict[int, str]] = {}  # The cells that are no numbers, by column and line.
 
-    def read(self) -> History:
+    def read(self, budget: Budget) -> History:
+        """It takes all, whatever the budget, since some formats can only be parsed whole."""
         history = self._history
         if history.path.is_dir() and logs_in(history.path).logs != [self._path]:
             raise Rewritten  # Such as by a later checkpoint.

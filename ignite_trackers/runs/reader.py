@@ -16,7 +16,7 @@ from ignite_trackers.storage.bucket import split_location
 from ignite_trackers.storage.history import History
 from ignite_trackers.storage.jsonl_source import JsonlSource
 from ignite_trackers.storage.manifest import faults_of_manifest
-from ignite_trackers.storage.source import Rewritten, Source, Tail
+from ignite_trackers.storage.source import Budget, Rewritten, Source, Tail
 from ignite_trackers.storage.status import faults_of_status
 
 
@@ -34,18 +34,23 @@ class RunReader:
         self._tail = tail
         self._source: Source | None = None
 
-    def read(self) -> History:
-        """The next call may change the history that this one gives."""
-        history = self._read_source()
+    def read(self, most_bytes: int | None = None) -> History:
+        """The next call may change the history that this one gives.
+
+        Args:
+            most_bytes: parse about so many new bytes at most, but at least one line or event. The history's `unread`
+                says how many are left for further calls. Other trainers' logs and runs at a URL are read whole.
+        """
+        history = self._read_source(None if self._url else most_bytes)
         history.damage += _damage_of_small_files(history.folder)
         return history
 
-    def _read_source(self) -> History:
+    def _read_source(self, most_bytes: int | None) -> History:
         source = self._source
         self._source = None  # One that fails halfway can't go on.
         if source:
             with contextlib.suppress(Rewritten, FileNotFoundError):
-                history = source.read()
+                history = _read(source, most_bytes)
                 self._source = source
                 return history
         bucket = fetch_run(self._url) if self._url else None
@@ -53,7 +58,7 @@ class RunReader:
         if not path.exists():
             raise FileNotFoundError(f"There is no run at {bucket.url}." if bucket else f"There is no folder {path}.")
         source = _source_for(path, self._tail)
-        history = source.read()
+        history = _read(source, most_bytes)
         history.bucket = bucket
         self._source = None if bucket else source
         return history
@@ -64,6 +69,13 @@ def read_history(location: Location) -> History:
     history = RunReader(location).read()
     for sentence in history.damage:
         warn(sentence)
+    return history
+
+
+def _read(source: Source, most_bytes: int | None) -> History:
+    budget = Budget(most_bytes)
+    history = source.read(budget)
+    history.unread = budget.unread
     return history
 
 

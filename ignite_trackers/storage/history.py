@@ -35,6 +35,7 @@ class History:
         notes, configs: a series for each kind of note, and the settings of each line that has any.
         resumes: the steps after which training went on.
         damage: a sentence for each thing that couldn't be read.
+        unread: the bytes that a read with a limit has left for the next one. It is 0 once the reader has caught up.
         path: the folder, or the one file in it that was read.
         remarks: a sentence for each choice that was made in reading another logger's files.
         launch: for a log with no status file, what the log itself says of its launch.
@@ -52,6 +53,7 @@ class History:
         self._rewound_to: dict[int, None] = {}
         self.bucket: Bucket | None = None
         self.damage: list[str] = []
+        self.unread = 0
         self.embedded: dict[str, bytes] = {}
         self.first_steps: dict[str, int] = {}
         self._forget()

@@ -9,7 +9,7 @@ from ignite_trackers.storage.layout import part_paths
 from ignite_trackers.storage.lines import LineFile
 from ignite_trackers.storage.manifest import manifest_curves, manifest_fields
 from ignite_trackers.storage.run_format import Line
-from ignite_trackers.storage.source import Rewritten, Tail
+from ignite_trackers.storage.source import Budget, Rewritten, Tail
 
 
 class JsonlSource:
@@ -27,21 +27,23 @@ class JsonlSource:
             curves = manifest_curves(manifest_fields(path.parent))
             self._history.first_steps = {key: extent.first_step for key, extent in curves.items()}
 
-    def read(self) -> History:
+    def read(self, budget: Budget | None = None) -> History:
+        budget = budget or Budget()
         history = self._history
-        parts = self._read_parts() if self._with_parts else {}
+        parts = self._read_parts(budget) if self._with_parts else {}
         if self._placed != self._before_last_start(parts):
             raise Rewritten
         if parts and self._tail:  # A start long before the last records may have hidden a part's points.
             self._main.tail = self._tail._replace(starts=True)
-        for line in self._main.new_lines():
+        for line in self._main.new_lines(budget):
             if "start" in line and history.starts:
                 self._last_start = max(self._last_start, line.get("time", 0))
                 for path, count in self._before_last_start(parts)[len(self._placed) :]:
                     history.add_part(parts[path])
                     self._placed.append((path, count))
             history.add(line)
-        if waiting := list(parts.values())[len(self._placed) :]:
+        waiting = list(parts.values())[len(self._placed) :]
+        if waiting and not budget.unread:
             history = history.copy()  # The main file's next lines have to come before these.
             for lines in waiting:
                 history.add_part(lines)
@@ -49,14 +51,14 @@ class JsonlSource:
         history.damage = [sentence for file in files for sentence in file.damage()]
         return history
 
-    def _read_parts(self) -> dict[Path, list[Line]]:
+    def _read_parts(self, budget: Budget) -> dict[Path, list[Line]]:
         """The lines of each, the oldest part first."""
         known = self._parts
         self._parts = {}
         for path in part_paths(self._history.folder):
             file, lines = known.get(path) or (LineFile(path, self._tail), [])
             with contextlib.suppress(FileNotFoundError):  # Its launch has found its place, and taken it away.
-                lines += file.new_lines()
+                lines += file.new_lines(budget)
                 self._parts[path] = (file, lines)
         parts = [(path, lines) for path, (_, lines) in self._parts.items() if lines]
         return dict(sorted(parts, key=lambda part: _start_time(part[1])))

@@ -11,7 +11,7 @@ from typing import Any
 from ignite_trackers.core.formatting import printable, some_of
 from ignite_trackers.storage.fields import NOT_JSON, NewerFormat, WrongField, parse
 from ignite_trackers.storage.run_format import FORMAT, Line
-from ignite_trackers.storage.source import Bookmark, Tail
+from ignite_trackers.storage.source import Bookmark, Budget, Tail
 
 _CHUNK_BYTES = 2**14
 _BYTES_OF_A_TAIL = 2**20
@@ -31,7 +31,8 @@ class LineFile:
         self._is_torn = False
         self._has_records = False
 
-    def new_lines(self) -> Iterator[Line]:
+    def new_lines(self, budget: Budget | None = None) -> Iterator[Line]:
+        budget = budget or Budget()
         with self._bookmark.open() as file:
             self._is_torn = False
             if self.tail and not self._has_records:
@@ -46,8 +47,13 @@ class LineFile:
                     yield from reversed(list(_tail_backward(self.path, self.tail, len(first), end, self._look_at)))
                 file.seek(self._bookmark.offset)
             for text in file:
+                if budget.left <= 0 and text.endswith(b"\n"):  # A torn end is nothing to come back for.
+                    budget.unread += len(text) + max(os.fstat(file.fileno()).st_size - file.tell(), 0)
+                    return
+                offset = self._bookmark.offset
                 if line := self._take(text):
                     yield line
+                budget.left -= self._bookmark.offset - offset
                 if not text.endswith(b"\n"):  # What is written from now on belongs to this line.
                     break
         if self._damaged and not self._has_records:

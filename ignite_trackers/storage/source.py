@@ -1,6 +1,7 @@
 """What a format has to do so that `RunReader` can follow it."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,8 +12,21 @@ from ignite_trackers.storage.history import History
 _BYTES_COMPARED = 4096
 
 
+class Budget:
+    """How much one read may still parse. Its files share it.
+
+    Attributes:
+        left: bytes. A line or frame is taken whole as long as any are left, so every read gets further.
+        unread: the bytes that have to wait for the next read.
+    """
+
+    def __init__(self, most_bytes: int | None = None) -> None:
+        self.left = math.inf if most_bytes is None else max(most_bytes, 1)
+        self.unread = 0
+
+
 class Source(Protocol):
-    def read(self) -> History:
+    def read(self, budget: Budget) -> History:
         """Add what is new in the files to the source's history, and give that. It may raise `Rewritten`."""
 
 

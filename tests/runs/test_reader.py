@@ -247,8 +247,10 @@ def test_event_files_are_read_on_from_where_they_ended(tmp_path, folder, monkeyp
 
     contents = {"1": events_of("1", 1, range(1, 21)), "2": events_of("2", 2, range(11, 16))}
     sizes = []
-    forward = event_file.frames
-    monkeypatch.setattr(event_file, "frames", lambda content: sizes.append(len(content)) or forward(content))
+    forward = event_file.frames_in
+    monkeypatch.setattr(
+        event_file, "frames_in", lambda file, size: sizes.append(size - file.tell()) or forward(file, size)
+    )
     folder.mkdir()
     reader = RunReader(folder)
     for name, content in contents.items():

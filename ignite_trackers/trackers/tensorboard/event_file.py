@@ -1,5 +1,6 @@
 """TensorBoard's file format: writing it, and reading it forward and from the end."""
 
+import io
 import os
 import re
 import socket
@@ -8,7 +9,7 @@ import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import google_crc32c
 import numpy as np
@@ -119,24 +120,36 @@ def position_marker(position: float | None, step: int, wall_time: float, is_late
 
 
 def frames(content: bytes) -> Iterator[tuple[int, int, bytes | None]]:
+    return frames_in(io.BytesIO(content), len(content))
+
+
+def frames_in(file: BinaryIO, size: int) -> Iterator[tuple[int, int, bytes | None]]:
     """Where each begins and ends, and its event's bytes. Damage gives None, and a torn frame at the end nothing."""
-    # Local names, since the look-ups for each event add up.
-    length_at = _LENGTH.unpack_from
-    checksum_at = _CHECKSUM.unpack_from
-    crc_of = google_crc32c.value
-    at = 0
-    last = len(content) - _CHECKSUM.size
-    while (start := at + _HEAD) <= last:
-        stop = start + length_at(content, at)[0]
-        if stop <= last and checksum_at(content, stop)[0] == _masked(crc_of(data := content[start:stop])):
-            end = stop + _CHECKSUM.size
+    at = file.tell()
+    while at + _HEAD + _CHECKSUM.size <= size:
+        head = file.read(_HEAD)
+        length = int.from_bytes(head[: _LENGTH.size], "little")
+        end = at + _HEAD + length + _CHECKSUM.size
+        # A damaged length mustn't make it load the rest of a large file.
+        is_likely = end <= size and (length < _CHUNK_BYTES or head[_LENGTH.size :] == _checksum(head[: _LENGTH.size]))
+        if is_likely and _checksum(data := file.read(length)) == file.read(_CHECKSUM.size):
             yield at, end, data
-        elif following := _first_frame(content, at + 1):
-            end = following
+        elif following := _next_frame(file, at + 1, size):
+            end = file.seek(following)
             yield at, end, None
         else:
             return
         at = end
+
+
+def _next_frame(file: BinaryIO, start: int, size: int) -> int | None:
+    for offset in range(start, size, _CHUNK_BYTES):
+        file.seek(offset)
+        # The chunks overlap, since a frame's head may lie on the border.
+        found = _first_frame(file.read(min(_CHUNK_BYTES + _HEAD, size - offset)), 0)
+        if found is not None:
+            return offset + found
+    return None
 
 
 def events_backward(path: Path, is_wanted: Callable[[bytes], bool] = lambda _: True) -> Iterator[StoredEvent]:
