@@ -37,6 +37,7 @@ from .monitors.system import SystemMonitor as SystemMonitor
 from .monitors.throughput import ThroughputMonitor as ThroughputMonitor
 from .monitors.time_budget import TimeMonitor as TimeMonitor
 from .report.notebook import NotebookTracker as NotebookTracker
+from .report.page.server import show_runs as show_runs
 from .report.runs import read_run as read_run
 from .report.runs import read_runs as read_runs
 from .trackers.alerts import AlertTracker as AlertTracker

@@ -14,29 +14,14 @@ from ignite_trackers.core.errors import announce
 from ignite_trackers.core.formatting import distinct_hue, printable
 from ignite_trackers.core.keys import chosen_keys, is_diagnostic
 from ignite_trackers.core.libraries import import_extra
+from ignite_trackers.report.charts import charts_of
+from ignite_trackers.report.thinning import Array, thin
 from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.sweep import Group
 
-Array = npt.NDArray[Any]
-
-_MOST_POINTS = 1000
 _MOST_CHARTS = 60
 _MOST_INSIDE = 6  # A longer legend goes beside the axes.
 LARGEST = 1e300  # A charting library's own arithmetic would overflow near the largest float.
-
-
-def thin(values: Any, most: int | None = _MOST_POINTS) -> Array:
-    """The indices of the first, the last, and of each stretch the lowest, the highest and one that isn't finite."""
-    values = np.asarray(values)
-    if most is None or len(values) <= most:
-        return np.arange(len(values))
-    width = math.ceil(2 * len(values) / most)
-    stretches = np.pad(values, (0, -len(values) % width), mode="edge").reshape(-1, width)
-    is_finite = np.isfinite(stretches)
-    picks = [np.where(is_finite, sign * stretches, np.inf).argmin(1) for sign in (1, -1)]
-    starts = np.arange(len(stretches)) * width
-    bad = (starts + is_finite.argmin(1))[~is_finite.all(1)]
-    return np.unique([0, len(values) - 1, *(starts + picks[0]), *(starts + picks[1]), *bad]).clip(0, len(values) - 1)
 
 
 def _drawable(x: Any, y: Any) -> tuple[Array, Array, Array]:
@@ -48,23 +33,15 @@ def _drawable(x: Any, y: Any) -> tuple[Array, Array, Array]:
     return x[is_drawable], y[is_drawable], x[~is_drawable]
 
 
-def charts(runs: Sequence[RunData], patterns: Sequence[str] | None) -> dict[str, list[tuple[RunData, str, str]]]:
-    """For each chart's title, its curves as (run, key, phase). The phases of one value share a chart."""
-    found: dict[str, list[tuple[RunData, str, str]]] = {}
-    for run in runs:
-        for key in chosen_keys(run.keys(), patterns):
-            section, phase, name = split_key(key)
-            title, label = (key, "") if section in ("", "range") else (f"{section}/{name}", phase)
-            found.setdefault(title, []).append((run, key, label))
-    first = ("loss", "metrics", "lr")
-    order = sorted(
-        found,
-        key=lambda title: [
-            is_diagnostic(found[title][0][1]),
-            *(not title.startswith(f"{section}/") for section in first),
-        ],
-    )
-    return {title: found[title] for title in order}
+def _charts(run: RunData, patterns: Sequence[str] | None) -> list[tuple[str, dict[str, str]]]:
+    """Losses, metrics and rates come first, and what timers and monitors logged last."""
+
+    def place(phases: dict[str, str]) -> list[bool]:
+        key = next(iter(phases))
+        return [is_diagnostic(key), *(split_key(key).section != section for section in ("loss", "metrics", "lr"))]
+
+    charts = charts_of(chosen_keys(run.keys(), patterns))
+    return sorted(charts.items(), key=lambda chart: place(chart[1]))
 
 
 def range_keys(run: RunData, key: str) -> tuple[str, str] | None:
@@ -74,15 +51,15 @@ def range_keys(run: RunData, key: str) -> tuple[str, str] | None:
     return (low, high) if section == "loss" and run.has(low) and run.has(high) else None
 
 
-def draw(axes: Any, title: str, curves: Sequence[tuple[RunData, str, str]]) -> None:
+def _draw(axes: Any, run: RunData, title: str, phases: dict[str, str]) -> None:
     lines = []
-    for run, key, _ in curves:
+    for key in phases:
         lines.append(_line(axes, *run.curve(key)))
         if ends := range_keys(run, key):
             axes.fill_between(*_band(run, *ends), color=lines[-1].get_color(), alpha=0.18, linewidth=0)
     # Users' keys are text, not TeX.
     axes.set_title(printable(title), fontsize=10, loc="left", parse_math=False)
-    _finish(axes, lines, [phase for _, _, phase in curves])
+    _finish(axes, lines, [phase or key * (len(phases) > 1) for key, phase in phases.items()])
 
 
 def _line(axes: Any, x: Any, y: Any, **style: Any) -> Any:
@@ -164,7 +141,7 @@ def new_figure(width: float, height: float) -> Any:
 
 
 def plot_run(run: RunData, patterns: Sequence[str] | None) -> Any:
-    found = list(charts([run], patterns).items())
+    found = _charts(run, patterns)
     if len(found) > _MOST_CHARTS:
         announce(f"The figure shows {_MOST_CHARTS} of {len(found)} charts. Its keys= chooses others.")
         found = found[:_MOST_CHARTS]
@@ -173,6 +150,6 @@ def plot_run(run: RunData, patterns: Sequence[str] | None) -> Any:
     columns = max(1, min(len(found), 3))
     rows = max(1, math.ceil(len(found) / columns))
     figure = new_figure(4 * columns, 2.8 * rows)
-    for index, (title, curves) in enumerate(found):
-        draw(figure.add_subplot(rows, columns, index + 1), title, curves)
+    for index, (title, phases) in enumerate(found):
+        _draw(figure.add_subplot(rows, columns, index + 1), run, title, phases)
     return figure

@@ -9,10 +9,10 @@ from ignite_trackers.core.errors import announce
 from ignite_trackers.core.formatting import storable
 from ignite_trackers.core.keys import Patterns, as_patterns, chosen_keys
 from ignite_trackers.core.libraries import import_extra
-from ignite_trackers.report.page import notebook_html
+from ignite_trackers.report.page.saved import notebook_html
 from ignite_trackers.report.plots import plot_groups, plot_run
 from ignite_trackers.runs.data import RunData
-from ignite_trackers.runs.discovery import Location, read_each
+from ignite_trackers.runs.discovery import Location, listed, read_each
 from ignite_trackers.runs.reader import read_history
 from ignite_trackers.runs.sweep import differing_settings, group_runs, run_names, summarize, warn_of_left_out
 
@@ -185,5 +185,4 @@ def read_runs(*locations: Location | Iterable[Location], with_hidden: bool = Fal
         >>> read_runs("sweep").table()["status"].tolist()
         ['finished']
     """
-    listed = [each for given in locations for each in ([given] if isinstance(given, (str, os.PathLike)) else given)]
-    return Runs(*read_each(listed, lambda location: read_run(location, with_hidden=with_hidden)))
+    return Runs(*read_each(listed(locations), lambda location: read_run(location, with_hidden=with_hidden)))

@@ -15,6 +15,7 @@ from ignite_trackers.core.failures import failure_message
 from ignite_trackers.core.finding import Finding
 from ignite_trackers.runs.findings import all_findings, checked_kinds, stored_findings
 from ignite_trackers.storage.disk import write_whole
+from ignite_trackers.storage.epochs import epochs_at
 from ignite_trackers.storage.history import History
 from ignite_trackers.storage.run_format import OUTPUT_TAG
 from ignite_trackers.storage.status import read_launches, status_of, that_trained
@@ -95,6 +96,19 @@ class RunData:
                 raise ValueError(f'{self.location} has no times of its rows. Give "step" or one of its keys as x.')
             return self._elapsed[np.asarray(self._scalars[key].lines)]
         return steps if x == "step" else np.interp(steps, *self.curve(x))
+
+    def epochs_at(self, key: str) -> Any:
+        """For each point of `key`, how many epochs were done. None if no launch says how long they are."""
+        positions = np.asarray(self._history.positions)[np.asarray(self._scalars[key].lines)]
+        return epochs_at(np.floor(positions), [launch["epochs"] or [] for launch in that_trained(self.launches)])
+
+    def step_at(self, iteration: int, key: str) -> float:
+        """Where an iteration lies on a curve, whose steps may count something else."""
+        series = self._scalars[key]
+        iterations = np.floor(np.asarray(self._history.positions)[np.asarray(series.lines)])
+        if np.median(np.abs(iterations - series.steps)) == 0 or (np.diff(iterations) < 0).any():
+            return iteration
+        return round(np.interp(iteration, np.append(0, iterations), np.append(0, series.steps)))
 
     @functools.cached_property
     def _elapsed(self) -> Any:

@@ -31,6 +31,11 @@ _OTHER_FORMATS = {
 }
 
 
+def listed(locations: Iterable[Location | Iterable[Location]]) -> list[Location]:
+    """Users give locations one by one, or in a list."""
+    return [each for given in locations for each in ([given] if isinstance(given, (str, os.PathLike)) else given)]
+
+
 def read_each(
     locations: Iterable[Location], read: Callable[[str], T], say: Callable[[str], None] = announce
 ) -> tuple[list[T], list[str]]:
@@ -197,6 +202,5 @@ def what_is_in(folder: Path) -> str:
     if runs := [run for run in _runs_in(folder, skipped) if run != folder]:
         return f"{folder} is no run, but holds {len(runs)}, such as {runs[0]}. Name one, or use read_runs."
     known = [what for pattern, what in _OTHER_FORMATS.items() if fnmatch.filter(names, pattern)]
-    listed = some_of(names, _MOST_NAMES)
     ending = f": {', '.join(known)}, which can't be read." if known else "."
-    return " ".join([f"{opening} The folder holds {listed or 'nothing'}{ending}", *skipped[:_MOST_SKIPPED]])
+    return " ".join([f"{opening} The folder holds {some_of(names, _MOST_NAMES) or 'nothing'}{ending}", *skipped[:_MOST_SKIPPED]])

@@ -178,4 +178,5 @@ class LogSource:
         seen = self._path.stat().st_mtime
         launch = parse_launch({"seen": seen, "step": state.get("global_step"), "total": state.get("max_steps")}, [])
         has_ended = (launch["step"] or 0) >= (launch["total"] or math.inf) or (state and self._counts["summaries"])
-        return {**launch, "status": "finished" if has_ended else "unknown"}
+        epochs = [[0, 0], [1, 1]] if self._format.step.lower() in ("epoch", "epochs") else None
+        return {**launch, "epochs": epochs, "status": "finished" if has_ended else "unknown"}

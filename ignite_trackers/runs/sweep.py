@@ -4,7 +4,8 @@ import difflib
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +43,7 @@ def run_names(runs: Sequence[RunData]) -> dict[RunData, str]:
     paths = [location.replace("\\", "/").rstrip("/").split("/") for location in absolute]
     names = [run.name or path[-1] for run, path in zip(runs, paths, strict=True)]
     for depth in range(1, max(map(len, paths), default=0) + 1):
-        twice = {name for name in names if names.count(name) > 1}
+        twice = {name for name, count in Counter(names).items() if count > 1}
         names = ["/".join(path[-depth:]) if name in twice else name for name, path in zip(names, paths, strict=True)]
     return dict(zip(runs, names, strict=True))
 
@@ -70,7 +71,7 @@ def group_runs(runs: Sequence[RunData], key: str, over: str | None, unfinished: 
     if not any(run.has(key) for run in runs):
         known = sorted({each for run in runs for each in run.keys()})  # noqa: SIM118
         raise KeyError(f"No run has the key {key!r}. {_keys_like(key, known)}")
-    settings = differing_settings(runs) if over is None else _settings_without(runs, over)
+    settings = differing_settings(runs) if over is None else settings_without(runs, over)
     groups: dict[object, Group] = {}
     for index, run in enumerate(runs):
         own = {name: row[index] for name, row in settings.items()}
@@ -110,7 +111,8 @@ def _keys_like(key: str, known: list[str]) -> str:
     return f"They have: {some_of(sorted(known, key=is_diagnostic), 12) or 'none'}"
 
 
-def _settings_without(runs: Sequence[RunData], over: str) -> dict[str, list[Any]]:
+def settings_without(runs: Sequence[RunData], over: str, say: Callable[[str], None] = announce) -> dict[str, list[Any]]:
+    """Those that differ, and so part the runs into groups for a mean over the setting `over`."""
     known = {name for run in runs for name, _ in config_rows(run.config)}
     is_over = {name for name in known if over in (name, re.split("[/.]", name)[-1])}
     if not is_over and over != "seed":
@@ -120,7 +122,7 @@ def _settings_without(runs: Sequence[RunData], over: str) -> dict[str, list[Any]
     own = [name for name, row in settings.items() if _OF_ONE_RUN.search(words_of(name)) and _is_one_for_each(row)]
     has_repeats = any(name in differing_settings(runs) for name in is_over)
     if own and has_repeats:
-        announce(f"Each run has its own {', '.join(own)}, so that is taken for no setting.")
+        say(f"Each run has its own {', '.join(own)}, so that is taken for no setting.")
     return {name: row for name, row in settings.items() if not (has_repeats and name in own)}
 
 
@@ -128,8 +130,13 @@ def _is_one_for_each(row: list[Any]) -> bool:
     return len(set(map(_identity, row))) == len(row)
 
 
+def setting_text(value: Any) -> str:
+    """1.0 and 1 are one setting."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
 def _identity(value: Any) -> str:
-    return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
+    return repr(value) if isinstance(value, str) else setting_text(value)
 
 
 def _leave_out(group: Group, key: str, unfinished: bool) -> None:

@@ -79,6 +79,12 @@ def _list_of(check: Check) -> Check:
     return lambda value: [check(item) for item in _list(value)]
 
 
+def _pair(value: Any) -> list[int]:
+    if len(_list(value)) != 2:
+        raise ValueError("a list of pairs")
+    return list(map(_whole, value))
+
+
 def _object(required: dict[str, Check], optional: dict[str, Check]) -> Check:
     """An object of which a wrong field makes the whole useless. Fields that aren't listed stay as they are."""
 
@@ -146,6 +152,7 @@ _LAUNCH: dict[str, Check] = {
     "slurm_job": _text,
     "step": _whole,
     "total": _whole,
+    "epochs": _list_of(_pair),
     "resumed_after": _place,
     "only_adds": _flag,
     "status": _text,

@@ -203,16 +203,17 @@ class RunWriter(Sink):
     def write_heartbeat(self) -> None:
         if time.monotonic() >= self._next_heartbeat and self._writers:
             self._next_heartbeat = time.monotonic() + SECONDS_BETWEEN_HEARTBEATS
-            self._note_total()
+            self._note_plan()
             self._router.status.beat()
 
     def store_status(self, status: str, error: dict[str, Any] | None) -> None:
-        self._note_total()
+        self._note_plan()
         self._router.status.end(status, error)
 
-    def _note_total(self) -> None:
+    def _note_plan(self) -> None:
         if self.trainer and (progress := self.progress()):
             self._router.status.total = progress.total
+            self._router.status.epochs = self.trainer.epochs()
 
     def begin_iteration(self, iteration: int, window_restored: bool) -> None:
         with self._lock:

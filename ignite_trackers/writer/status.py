@@ -20,10 +20,12 @@ class LaunchStatus:
 
     Attributes:
         total: the iteration at which training is to end, if that is known.
+        epochs: pairs of an iteration and the epochs that were done by then.
     """
 
     def __init__(self, writer: AsyncWriter | None, position: Callable[[], float]) -> None:
         self.total: int | None = None
+        self.epochs: list[list[int]] = []
         self._writer = writer
         self._position = position
         self._run: RunInfo | None = None
@@ -55,7 +57,7 @@ class LaunchStatus:
         run = self._run
         if run is None or self._writer is None:
             return
-        launch = {**self._entry, "step": int(self._position()), "total": self.total, **ending}
+        launch = {**self._entry, "step": int(self._position()), "total": self.total, "epochs": self.epochs, **ending}
 
         def store() -> None:
             with contextlib.suppress(OSError):  # It must not hold up the records behind it.

@@ -14,6 +14,7 @@ from ignite_trackers.engine import running
 from ignite_trackers.engine.attachment import RUN_ENDS, Attachment, Order, attached_handlers
 from ignite_trackers.engine.context import context_of, new_attachment
 from ignite_trackers.engine.reducer import reducer_of
+from ignite_trackers.storage.epochs import EpochMarks, add_mark
 from ignite_trackers.trackers.tensorboard.server import Server
 from ignite_trackers.writer.run_writer import RunWriter
 
@@ -35,6 +36,12 @@ class _Trainer(NamedTuple):
     """The engine as the run's writer asks about it."""
 
     engine: Engine
+    epoch_starts: EpochMarks
+
+    def epochs(self) -> EpochMarks:
+        """Up to the expected end of the current epoch."""
+        length = self.engine.state.epoch_length
+        return [*self.epoch_starts, *([start + length, done + 1] for start, done in self.epoch_starts[-1:] if length)]
 
     def iteration(self) -> int:
         return self.engine.state.iteration
@@ -56,6 +63,7 @@ class TrainerFollower:
         self._iteration = -1
         self._has_run = self._has_ended = False
         self._epoch_start = 0  # The iterations before the current epoch.
+        self._epoch_starts: EpochMarks = []
         self._last_epoch_length = 0
         self._leads = False  # Whether the engine's iteration is the run's position.
         self._next_update = 0.0
@@ -132,7 +140,8 @@ class TrainerFollower:
         self._engine = engine
         self._phase = tag or "train"
         self._confidence = confidence
-        self._writer.trainer = _Trainer(engine) if confidence > Confidence.AN_EVALUATOR else None
+        self._epoch_starts = []
+        self._writer.trainer = _Trainer(engine, self._epoch_starts) if confidence > Confidence.AN_EVALUATOR else None
         self._leads = self._writer.trainer is not None
         attachment = new_attachment(engine)
         attachment.on(Events.STARTED, self._begin_run, Order.STOP_CLOCKS)
@@ -170,6 +179,7 @@ class TrainerFollower:
         else:
             self._last_epoch_length = state.iteration - self._epoch_start
             self._epoch_start = state.iteration
+        add_mark(self._epoch_starts, self._epoch_start, state.epoch - 1)
 
     def _begin_iteration(self, engine: Engine) -> None:
         iteration = engine.state.iteration
