@@ -12,7 +12,7 @@ from ignite_trackers.diagnosis.curves import RECOVERED, LossCurve, is_a_loss
 from ignite_trackers.diagnosis.rates import RateLog
 
 _MOST_SPIKES = 5
-_MOST_CURVES = 32
+MOST_CURVES = 32
 _ONE_INCIDENT = 100
 _SCORE_OR_LOSS = re.compile(r"\b(dice|m?iou|jaccard|f1|hausdorff|ssim|psnr|corr|pearson)\b")
 _GRADIENT_NORM = re.compile(r"\b(grad|grads|gradient|gradients|g) ?norm\b|\bnorm\b.*\bgrad")
@@ -74,7 +74,7 @@ class LossWatch:
     ) -> Iterator[Finding]:
         """What the next values of a loss show. `rank` is None in a process that is on its own."""
         if key not in self._curves:
-            if len(self._curves) >= _MOST_CURVES:
+            if len(self._curves) >= MOST_CURVES:
                 return
             self._curves[key] = LossCurve(key)
         for finding in self._curves[key].see(steps, values, self.rates.at(steps), short):

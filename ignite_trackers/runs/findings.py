@@ -13,9 +13,10 @@ from ignite_trackers.core.formatting import number
 from ignite_trackers.core.keys import is_diagnostic, sounds_like_evaluation, under
 from ignite_trackers.diagnosis import overfitting
 from ignite_trackers.diagnosis.curves import is_back, is_reinforcement_learning
-from ignite_trackers.diagnosis.losses import LossWatch, counts_as_a_loss, is_harmless_nan
-from ignite_trackers.diagnosis.rates import RateLog, is_a_rate
+from ignite_trackers.diagnosis.losses import MOST_CURVES, LossWatch, counts_as_a_loss, is_harmless_nan
+from ignite_trackers.diagnosis.rates import is_a_rate
 from ignite_trackers.runs.curves import Array, evaluations_in, training_losses, with_overfitting
+from ignite_trackers.runs.loss_shapes import StoredRates, shapes_of
 from ignite_trackers.storage.history import History
 from ignite_trackers.storage.series import Series
 
@@ -71,8 +72,7 @@ def all_findings(
     """
     watch = LossWatch("step")
     losses = training_losses(list(scalars))
-    if rate := next((key for key in scalars if is_a_rate(key) and not is_diagnostic(key)), None):
-        watch.rates = RateLog(scalars[rate].steps, scalars[rate].values)
+    rates = StoredRates(next((scalars[key] for key in scalars if is_a_rate(key) and not is_diagnostic(key)), None))
     first_nans = sorted(_first_nonfinite(scalars))
     nan_losses = [*losses, *(key for _, key, is_loss in first_nans if is_loss)]
     for finding in stored:
@@ -81,12 +81,9 @@ def all_findings(
         elif finding.kind in CURVE_KINDS:
             watch.is_news(finding)
     found: list[Any] = [watch.nonfinite(key, is_loss, step, None) for step, key, is_loss in first_nans]
-    shapes = [
-        finding
-        for key in ([] if is_reinforcement_learning(scalars) else losses)
-        if not (was_watched and split_key(key).section)
-        for finding in watch.see(key, scalars[key].steps, scalars[key].values)
-    ]
+    unwatched = [key for key in losses if not (was_watched and split_key(key).section)]
+    judged = [] if is_reinforcement_learning(scalars) else unwatched[:MOST_CURVES]
+    shapes = [finding for key in judged for finding in shapes_of(key, scalars[key], rates)]
     found += filter(watch.is_news, sorted(shapes, key=_step))
     found = sorted(filter(None, found), key=_step)
     at_the_end = []
@@ -114,7 +111,7 @@ def _with_its_curves_step(finding: Finding, scalars: Mapping[str, Series], posit
     # On uneven shards a run's last window moves on a little, although it counts iterations.
     if np.median(np.abs(iterations - series.steps)) == 0 or (np.diff(iterations) <= 0).any():
         return finding
-    step = np.interp(finding.step, [0, *iterations], [0, *series.steps])
+    step = np.interp(finding.step, np.append(0, iterations), np.append(0, series.steps))
     is_known = finding.step <= iterations[-1] and round(step) != finding.step
     return (
         finding._replace(message=f"{finding.message} (On the curves, that is about step {step:.0f}.)")

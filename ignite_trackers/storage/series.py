@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from ignite_trackers.storage.replacing import replaced_points
 from ignite_trackers.storage.run_format import NOTHING, UNSTEPPED_KINDS
 
@@ -18,15 +20,23 @@ class Series:
     Attributes:
         lines: for each point, the number of its line in the `History`.
         is_shuffled: whether a start has added a point before the curve's end.
+        memo: where those who compute something from the points may keep it for their next look. Copies share it, so
+            they have to check that the points are still the same.
     """
 
     values: Any
     lines: "array[int]" = field(default_factory=lambda: array("q"))
     steps: "array[int]" = field(default_factory=lambda: array("q"))
     is_shuffled: bool = False
+    memo: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def copy(self) -> "Series":
-        return Series(self.values[:], self.lines[:], self.steps[:], self.is_shuffled)
+        return Series(self.values[:], self.lines[:], self.steps[:], self.is_shuffled, self.memo)
+
+    def append(self, line: int, step: int, value: Any) -> None:
+        self.lines.append(line)
+        self.steps.append(step)
+        self.values.append(value)
 
     def sorted_by(self, column: "array[int]") -> "Series":
         ordered = self.copy()
@@ -65,17 +75,19 @@ class Series:
         end = bisect.bisect(self.lines, start)
         if end in (0, len(self.lines)) or self._is_unstepped():
             return [], self.is_shuffled
-        new = self.steps[end:]
-        lowest = min(new)
+        new = np.asarray(self.steps[end:])
+        lowest = int(new.min())
         first = 0 if self.is_shuffled else end
         while first and self.steps[first - 1] >= lowest:
             first -= 1
         stored = self.steps[first:end]
-        replaced = set(replaced_points(rule, stored, new, min(first_step, *self.steps[max(first - 1, 0) : end])))
+        # A long launch is looked at again and again, and only its first points can meet stored ones.
+        early = new[new <= max(stored)].tolist() if stored else []
+        replaced = set(replaced_points(rule, stored, early, min(first_step, *self.steps[max(first - 1, 0) : end])))
         highest = max((step for index, step in enumerate(stored) if index not in replaced), default=-math.inf)
         if rule == NOTHING:
             # A curve that has a step twice was trained twice, and stays in the order in which it was logged.
-            return [], highest > lowest and set(new).isdisjoint(stored)
+            return [], highest > lowest and set(early).isdisjoint(stored)
         return [first + index for index in replaced], highest > lowest or self.is_shuffled
 
     def repeated(self, starts: Iterable[int]) -> list[int]:
