@@ -1,8 +1,11 @@
 """Which event files make one run. A sub-folder may hold a part of its parent's run, or a run of its own."""
 
 import itertools
+import os
 import re
+import time
 from pathlib import Path
+from typing import NamedTuple
 
 from ignite_trackers.runs.settings import SETTINGS_FILES
 from ignite_trackers.storage import layout
@@ -11,23 +14,80 @@ PHASE = re.compile(r"(train|training|val|valid|validation|test|eval|evaluation|m
 TIME = re.compile(r"\d{10}\.\d+")  # `add_hparams` names a sub-folder so.
 _HEAD_BYTES = 2**18
 _HEAD_EVENTS = 100
+_CLOCK_TICK = 2.0  # In seconds. The coarsest that a file system's times have.
+
+
+class _Contents(NamedTuple):
+    """What lies in a folder at any depth."""
+
+    event_files: list[Path]
+    folders: list[str]
+    with_manifest: set[Path]
+
+
+class EventFiles:
+    """`event_files_of` for one who asks again and again. It searches only if something has changed."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._paths: list[Path] = []
+        self._watched: list[str] = []
+        self._stamps: list[object] = []
+        self._changed_at = time.monotonic()
+        self._is_settled = False
+
+    def now(self) -> list[Path]:
+        stamps = list(map(_stamp, self._watched))
+        if stamps != self._stamps:
+            self._stamps = stamps
+            self._changed_at = time.monotonic()
+            self._is_settled = False
+        if not self._is_settled:
+            # A second change within one tick leaves a stamp as it is, so it searches once more after that.
+            self._is_settled = time.monotonic() - self._changed_at > _CLOCK_TICK
+            contents = _contents(self._folder)
+            self._paths = _own_files(contents, self._folder)
+            # The first events in a sub-folder decide whether it belongs to the run.
+            inside = [str(path) for path in contents.event_files if path.parent != self._folder]
+            self._watched = [*contents.folders, *inside]
+        return self._paths
+
+
+def _stamp(path: str) -> object:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def event_files_of(folder: Path) -> list[Path]:
     """In the order of writing, with those of sub-folders, such as Keras's `train`, that are no runs of their own."""
-    paths = _all_in(folder)
-    inner = {path.parent for path in folder.glob(f"*/**/{layout.MANIFEST}")}.union(_runs_among(paths, folder))
-    return [path for path in paths if inner.isdisjoint(path.parents)]
+    return _own_files(_contents(folder), folder)
 
 
 def inner_runs(folder: Path) -> list[Path]:
     """The sub-folders whose event files are no part of the folder's run."""
-    return _runs_among(_all_in(folder), folder)
+    return _runs_among(_contents(folder).event_files, folder)
 
 
-def _all_in(folder: Path) -> list[Path]:
-    paths = [path for path in folder.rglob("*tfevents*") if path.is_file() and not path.name.endswith(".profile-empty")]
-    return sorted(paths, key=lambda path: path.name)
+def _own_files(contents: _Contents, folder: Path) -> list[Path]:
+    inner = contents.with_manifest.union(_runs_among(contents.event_files, folder)) - {folder}
+    return [path for path in contents.event_files if not inner or inner.isdisjoint(path.parents)]
+
+
+def _contents(folder: Path) -> _Contents:
+    contents = _Contents([], [], set())
+    for parent, children, names in os.walk(folder):
+        contents.folders.append(parent)
+        if layout.MANIFEST in names:
+            contents.with_manifest.add(Path(parent))
+            if layout.MEDIA in children:  # It may hold a file for each step, and has no events.
+                children.remove(layout.MEDIA)
+        paths = (Path(parent, name) for name in names if "tfevents" in name and not name.endswith(".profile-empty"))
+        contents.event_files.extend(filter(Path.is_file, paths))
+    contents.event_files.sort(key=lambda path: path.name)
+    return contents
 
 
 def _runs_among(paths: list[Path], folder: Path) -> list[Path]:

@@ -7,17 +7,20 @@ import struct
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
 from ignite_trackers.core.formatting import encode_float
-from ignite_trackers.runs.event_folders import TIME, event_files_of, inner_runs
+from ignite_trackers.runs.event_folders import TIME, EventFiles, inner_runs
 from ignite_trackers.storage import layout
-from ignite_trackers.storage.history import History
+from ignite_trackers.storage.history import History, Shape
 from ignite_trackers.storage.manifest import manifest_fields
 from ignite_trackers.storage.run_format import Line
 from ignite_trackers.storage.source import Bookmark, Budget, Rewritten, Tail
+
+if TYPE_CHECKING:
+    from ignite_trackers.trackers.tensorboard.scalar_layouts import ScalarLayouts
 
 _NUMBER_FORMATS = {1: "<f", 2: "<d", 3: "<i", 9: "<q", 19: "<e"}  # By TensorFlow's number of the dtype.
 _PLACEHOLDER = "hp_metric"  # Lightning logs it as -1 before the user logs a value.
@@ -44,11 +47,20 @@ def _scalar_of(value: Any) -> float | None:
     return next(map(float, [*tensor.float_val, *tensor.double_val, *tensor.int_val, *tensor.int64_val, *halves]), None)
 
 
+def _no_layouts() -> "ScalarLayouts[Shape]":
+    # Imported here, because the protobufs take longer than a small report.
+    from ignite_trackers.trackers.tensorboard.scalar_layouts import ScalarLayouts
+
+    return ScalarLayouts()
+
+
 @dataclass
 class _File:
     bookmark: Bookmark
     prefix: str
     keys: dict[str, str] = field(default_factory=dict)  # Of the curves that it has begun, by their tags.
+    tags: set[str] = field(default_factory=set)  # Those of media and settings too.
+    layouts: "ScalarLayouts[Shape]" = field(default_factory=_no_layouts)
     damaged_at: list[int] = field(default_factory=list)
     is_torn: bool = False
 
@@ -70,6 +82,7 @@ class EventSource:
         self._history.run_id = manifest_fields(folder).get("run_id")
         self._plugins: dict[str, str] = {}  # Only a tag's first event has to name its plugin.
         self._files: dict[Path, _File] = {}
+        self._listing = EventFiles(folder) if path == folder else None
         self._tail = tail
         self._is_whole = tail is None
         self._signs = self._signs_of_our_writer()
@@ -79,7 +92,7 @@ class EventSource:
         )
 
     def read(self, budget: Budget) -> History:
-        paths = event_files_of(self._folder) if self._history.path == self._folder else [self._history.path]
+        paths = self._listing.now() if self._listing else [self._history.path]
         if self._files and (self._files.keys() - paths or self._signs != self._signs_of_our_writer()):
             raise Rewritten
         self._files = {
@@ -88,9 +101,8 @@ class EventSource:
         if self._tail:
             self._skip_to(self._tail)
             self._tail = None
-        last_read = {file.prefix: path.name for path, file in self._files.items() if file.keys}
-        for path, file in self._files.items():
-            self._read_file(file, budget, is_overtaken=path.name < last_read.get(file.prefix, ""))
+        for file in self._files.values():
+            self._read_file(file, budget)
         self._history.damage = [sentence for file in self._files.values() for sentence in file.damage()]
         # From the end, the counts would be wrong. And a run of ours has said what it replaced when it was resumed.
         hidden = self._history.about_hidden() if self._is_whole and not self._history.run_id else []
@@ -104,7 +116,6 @@ class EventSource:
         return has_lines, journal.stat().st_size if journal.exists() else 0
 
     def _skip_to(self, tail: Tail) -> None:
-        # Imported here, because the protobufs take longer than a small report.
         from ignite_trackers.trackers.tensorboard.event_file import events_backward
 
         taken: Counter[str] = Counter()
@@ -116,38 +127,60 @@ class EventSource:
             else:
                 file.bookmark.offset = path.stat().st_size
 
-    def _read_file(self, file: _File, budget: Budget, is_overtaken: bool) -> None:
+    def _read_file(self, file: _File, budget: Budget) -> None:
+        bookmark = file.bookmark
+        with bookmark.open() as opened:
+            size = os.fstat(opened.fileno()).st_size
+            unread = self._read_frames(file, opened, size, budget) if bookmark.offset < size else 0
+        budget.unread += unread
+        # One who looks only at the end mostly looks at a file that is being written.
+        file.is_torn = not unread and bookmark.offset < size and self._is_whole
+
+    def _read_frames(self, file: _File, opened: BinaryIO, size: int, budget: Budget) -> int:
+        """Gives how many bytes it had to leave for the next read."""
         from ignite_trackers.trackers.tensorboard.event_file import DecodeError, Event, frames_in
 
-        history = self._history
-        keys = file.keys
-        parse = Event.FromString
-        with file.bookmark.open() as opened:
-            size = os.fstat(opened.fileno()).st_size
-            file.is_torn = False
-            for at, end, data in frames_in(opened, size):
-                if budget.left <= 0:
-                    budget.unread += size - at
-                    return
-                budget.left -= end - at
-                file.bookmark.offset = end
-                try:
-                    if data is None:
-                        raise ValueError("wrong checksum")
-                    # A slice is quicker to go through than the protobuf's own list.
-                    values = (event := parse(data)).summary.value[:]
-                    if not values:
-                        continue
-                    if is_overtaken:  # A later file has been read, which may hide these points.
-                        raise Rewritten
-                    if len(values) == 1 and (number := values[0].simple_value) and (key := keys.get(values[0].tag)):
-                        history.add_point(key, event.step, event.wall_time, number)
-                    else:
-                        history.add(self._line(file, event, values))
-                except (DecodeError, ValueError, TypeError, OverflowError, struct.error):
-                    file.damaged_at.append(at)
-            # One who looks only at the end mostly looks at a file that is being written.
-            file.is_torn = file.bookmark.offset < size and self._is_whole
+        bookmark = file.bookmark
+        limit = bookmark.offset + budget.left
+        later_tags = self._tags_after(file)
+        read_known = file.layouts.read
+        add_numbers = self._history.add_numbers
+        unread = 0
+        for at, end, data in frames_in(opened, size):
+            if at >= limit:
+                unread = size - at
+                break
+            bookmark.offset = end
+            try:
+                if data is None:
+                    raise ValueError("wrong checksum")
+                if not later_tags and (record := read_known(data)):
+                    add_numbers(*record)
+                else:
+                    self._add_event(file, Event.FromString(data), len(data), later_tags)
+            except (DecodeError, ValueError, TypeError, OverflowError, struct.error):
+                file.damaged_at.append(at)
+        budget.left = limit - bookmark.offset
+        return unread
+
+    def _tags_after(self, file: _File) -> set[str]:
+        """What has been read of the later files in its sub-folder, as when two writers share one."""
+        later = itertools.takewhile(lambda other: other is not file, reversed(self._files.values()))
+        return {tag for other in later if other.prefix == file.prefix for tag in other.tags}
+
+    def _add_event(self, file: _File, event: Any, size: int, later_tags: set[str]) -> None:
+        values = event.summary.value[:]  # A slice is quicker to go through than the protobuf's own list.
+        if not values:
+            return
+        tags = tuple(value.tag for value in values)
+        # A later file may hide these points, and its keys come after this one's.
+        if later_tags and not (file.tags.issuperset(tags) and later_tags.isdisjoint(tags)):
+            raise Rewritten
+        file.tags.update(tags)
+        line = self._line(file, event, values)
+        self._history.add(line)
+        if len(line["scalars"]) == len(tags):
+            file.layouts.learn(size, tags, Shape(None, False, False, tuple(line["scalars"])))
 
     def _line(self, file: _File, event: Any, values: list[Any]) -> Line:
         scalars: dict[str, float] = {}

@@ -76,6 +76,7 @@ def _read(source: Source, most_bytes: int | None) -> History:
     budget = Budget(most_bytes)
     history = source.read(budget)
     history.unread = budget.unread
+    history.settle()
     return history
 
 

@@ -1,15 +1,19 @@
 """Parses a stored line or a launch's status, and checks that each field has its type."""
 
 import json
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
+
+import orjson
 
 from ignite_trackers.core.keys import MAX_DEPTH
 from ignite_trackers.storage.run_format import FORMAT, Line
 
 NOT_JSON = "it is no JSON object"
 _decode = json.JSONDecoder().raw_decode  # For a short line, `json.loads` takes twice as long.
+_PLAIN_FIELDS = frozenset(("format", "step", "time", "position", "phase", "partial", "late", "scalars"))
 
 Check = Callable[[Any], Any]  # Gives the value in its proper type, or raises.
 
@@ -166,12 +170,30 @@ def _media_entry(value: Any) -> Any:
     return _MEDIA.get(entry["kind"], _mapping)(entry)
 
 
-def parse(text: bytes) -> tuple[Line, list[str]]:
-    """The line without the fields that are wrong, and what is wrong with those. It raises if nothing can be used."""
+def _decoded(text: bytes) -> Line:
+    """orjson is five times as quick as json, which has the last word wherever the two could differ.
+
+    orjson refuses NaN, lone surrogates and bytes that are no UTF-8. And it makes a float of an integer beyond 64 bits,
+    which is harmless only in the fields of a plain record.
+    """
+    try:
+        line = orjson.loads(text)
+    except ValueError:
+        line = None
+    if type(line) is dict and line.keys() <= _PLAIN_FIELDS:
+        is_exact = type(line.get("format")) is int and type(line.get("step")) is int
+        if is_exact:
+            return line
     stripped = text.decode(errors="replace").strip("\ufeff \t\r\n")
     line, end = _decode(stripped)
     if type(line) is not dict or end < len(stripped):
         raise ValueError(NOT_JSON)
+    return line
+
+
+def parse(text: bytes) -> tuple[Line, list[str]]:
+    """The line without the fields that are wrong, and what is wrong with those. It raises if nothing can be used."""
+    line = _decoded(text)
     if line.get("format") != FORMAT and _checked("format", _whole, line.get("format")) > FORMAT:
         raise NewerFormat(int(line["format"]))
     if line.get("start") is not None:
@@ -182,10 +204,12 @@ def parse(text: bytes) -> tuple[Line, list[str]]:
     if None in line.values():
         line = {name: value for name, value in line.items() if value is not None}
     _keep_right(line, "", _OPTIONAL.get, wrong)
-    try:
-        line["scalars"] = {key: float(value) for key, value in line.get("scalars", {}).items()}
-    except (TypeError, ValueError, OverflowError):
-        _keep_right(line["scalars"], "scalars/", lambda _: _number, wrong)
+    scalars = line.setdefault("scalars", {})
+    if operator.countOf(map(type, scalars.values()), float) < len(scalars):
+        try:
+            line["scalars"] = {key: float(value) for key, value in scalars.items()}
+        except (TypeError, ValueError, OverflowError):
+            _keep_right(scalars, "scalars/", lambda _: _number, wrong)
     if "media" in line:
         _keep_right(line["media"], "media/", lambda _: _media_entry, wrong)
     if "notes" in line:

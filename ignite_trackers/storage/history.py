@@ -6,10 +6,11 @@ import dataclasses
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ignite_trackers.storage.blocks import Blocks
 from ignite_trackers.storage.bucket import Bucket
 from ignite_trackers.storage.replacing import hidden_records
 from ignite_trackers.storage.run_format import NOTHING, POINTS, TAILS, Line
@@ -22,7 +23,7 @@ class Shape(NamedTuple):
     phase: str | None
     partial: bool
     late: bool
-    keys: list[str]
+    keys: tuple[str, ...]
 
 
 class History:
@@ -71,16 +72,20 @@ class History:
         self.positions = array("d")
         self.position = 0.0
         self.notes: dict[str, Series] = defaultdict(lambda: Series([]))
-        self._scalars: dict[str, Series] = defaultdict(lambda: Series(array("d")))
+        self._blocks = Blocks()
         self._media: dict[str, Series] = defaultdict(lambda: Series([]))
-        self._shapes: list[tuple[Any, ...] | str] = []  # A key alone stands for a record of one number.
-        self._known_shapes: dict[tuple[Any, ...], tuple[Any, ...]] = {}  # So that lines share them.
+        self._shapes: list[Shape] = []
+        self._known_shapes: dict[tuple[Any, ...], Shape] = {}  # So that lines share them.
         self._reach: dict[int, float] = {}  # The highest position of each launch that has ended, by its end.
         self._trainers_starts: list[int] = []
         self._attached: dict[str, list[Line]] = {}
         self._replaces: str | None = None
         self._only_adds = False
         self._resume_is_open = False
+
+    @property
+    def _scalars(self) -> dict[str, Series]:
+        return self._blocks.series()
 
     def scalars(self) -> dict[str, Series]:
         """A series for each key. It may change with the next line, so copy what you keep."""
@@ -90,9 +95,7 @@ class History:
         return self._shown(self._media)
 
     def shape(self, number: int) -> Shape:
-        shape = self._shapes[number]
-        phase, partial, late, *keys = (None, None, None, shape) if isinstance(shape, str) else shape
-        return Shape(phase, bool(partial), bool(late), keys)
+        return self._shapes[number]
 
     def add(self, line: Line, is_part: bool = False) -> None:
         """Take a start or a record, in the form that it has in `metrics.jsonl`."""
@@ -101,9 +104,15 @@ class History:
             self._start(line["start"], is_part)
         number = len(self.times)
         step: int = 0 if is_start else line["step"]
-        scalars = line.get("scalars", ())
-        shape = (line.get("phase"), line.get("partial"), line.get("late"), *scalars, *line.get("media", ()))
-        self._shapes.append(self._known_shapes.setdefault(shape, shape))
+        scalars = line.get("scalars", {})
+        keys = tuple(scalars)
+        form = (
+            line.get("phase"),
+            bool(line.get("partial")),
+            bool(line.get("late")),
+            keys + tuple(line.get("media", ())),
+        )
+        self._shapes.append(self._known_shapes.get(form) or self._known_shapes.setdefault(form, Shape(*form)))
         self.times.append(line.get("time", math.nan))
         self.steps.append(step)
         self.positions.append(line.get("position", step))
@@ -113,7 +122,7 @@ class History:
         if not self._only_adds and "late" not in line:
             self.position = self.positions[number]
         if scalars:
-            _add_points(self._scalars, scalars, number, step)
+            self._blocks.add(keys, scalars.values(), number, step)
             if self._resume_is_open:  # Without a trainer, its first point shows where it goes on.
                 self._resume_is_open = False
                 self.resumes.append(step - 1)
@@ -126,18 +135,20 @@ class History:
             self.configs[number] = line["config"]
             self.config = {**self.config, **line["config"], **(self.config if self._only_adds else {})}
 
-    def add_point(self, key: str, step: int, time: float, value: float) -> None:
-        """A quicker `add` for a record of one number, as other loggers' event files have by the million."""
+    def add_numbers(self, shape: Shape, numbers: Sequence[float], step: int, time: float) -> None:
+        """`add` for a record with nothing but a number for each key, in a format that has no starts."""
         number = len(self.times)
-        self._shapes.append(key)
+        self._shapes.append(shape)
         self.times.append(time)
         self.steps.append(step)
         self.positions.append(step)
         self.lines.append(number)
-        series = self._scalars[key]
-        series.lines.append(number)
-        series.steps.append(step)
-        series.values.append(value)
+        self.position = step
+        self._blocks.add(shape.keys, numbers, number, step)
+
+    def settle(self) -> None:
+        """Do now what the first look would do, so that several threads may look."""
+        self._blocks.series()
 
     def add_part(self, lines: list[Line]) -> None:
         """Take all lines of a part, which is a launch of its own."""
@@ -163,12 +174,14 @@ class History:
     def about_hidden(self) -> list[str]:
         """A sentence, if `rewind` has hidden anything."""
         hidden = sum(len(series.steps) for series in self.hidden.values())
+        if not hidden:
+            return []
         total = hidden + sum(len(series.steps) for series in self._scalars.values())
         sentence = (
             f"In {self.path} the steps go back, as after a restart. What came later hides {hidden:,} of {total:,} "
             "points. To see them, give --with-hidden to report, compare or export, or with_hidden=True in Python."
         )
-        return [sentence] if hidden else []
+        return [sentence]
 
     def scalars_with_hidden(self) -> dict[str, Series]:
         """Also what `rewind` has hidden, in the order of logging."""
@@ -194,7 +207,8 @@ class History:
         for name, value in vars(self).items():
             if isinstance(value, (list, dict, array)):
                 setattr(twin, name, copy.copy(value))
-        for by_key in (twin._scalars, twin._media, twin.notes):
+        twin._blocks = self._blocks.copy()
+        for by_key in (twin._media, twin.notes):
             by_key.update({key: series.copy() for key, series in by_key.items()})
         twin._attached = {path: list(entries) for path, entries in self._attached.items()}
         return twin
@@ -224,7 +238,7 @@ class History:
 
     def _last_first(self, began: int, ended: int) -> Iterator[tuple[float, bool, int]]:
         for number in reversed(self._between(began, ended)):
-            yield self.positions[number], self.shape(number).late, number
+            yield self.positions[number], self._shapes[number].late, number
 
     def _hide(self, last_first: list[int]) -> None:
         if not last_first:
@@ -284,7 +298,4 @@ class History:
 
 def _add_points(by_key: dict[str, Series], values: dict[str, Any], number: int, step: int) -> None:
     for key, value in values.items():
-        series = by_key[key]
-        series.lines.append(number)
-        series.steps.append(step)
-        series.values.append(value)
+        by_key[key].append(number, step, value)

@@ -23,6 +23,7 @@ class JsonlSource:
         self._placed: list[tuple[Path, int]] = []  # The parts that are in the history, and how many lines each had.
         self._last_start = -math.inf
         self._history = History(path.parent)
+        self._with_waiting: tuple[object, History] | None = None  # A copy, and what it was made of.
         if tail:
             curves = manifest_curves(manifest_fields(path.parent))
             self._history.first_steps = {key: extent.first_step for key, extent in curves.items()}
@@ -42,14 +43,23 @@ class JsonlSource:
                     history.add_part(parts[path])
                     self._placed.append((path, count))
             history.add(line)
+            self._with_waiting = None
         waiting = list(parts.values())[len(self._placed) :]
         if waiting and not budget.unread:
-            history = history.copy()  # The main file's next lines have to come before these.
-            for lines in waiting:
-                history.add_part(lines)
+            history = self._copy_with(waiting)
         files = [*(file for file, _ in self._parts.values()), self._main]
         history.damage = [sentence for file in files for sentence in file.damage()]
         return history
+
+    def _copy_with(self, waiting: list[list[Line]]) -> History:
+        """The main file's next lines have to come before these parts. A copy is dear, so it is kept until then."""
+        made_of = [(lines[0], len(lines)) for lines in waiting]
+        if self._with_waiting is None or self._with_waiting[0] != made_of:
+            history = self._history.copy()
+            for lines in waiting:
+                history.add_part(lines)
+            self._with_waiting = (made_of, history)
+        return self._with_waiting[1]
 
     def _read_parts(self, budget: Budget) -> dict[Path, list[Line]]:
         """The lines of each, the oldest part first."""

@@ -75,6 +75,12 @@ class ScalarEvents:
         head: bytes = Event(wall_time=wall_time, step=step).SerializeToString()
         return head + self._summary.tobytes()
 
+    def pieces(self) -> tuple[bytes, ...]:
+        """The bytes before each number, which are the same in all of these events."""
+        summary = self._summary.tobytes()
+        starts = self._places[::4].tolist()
+        return tuple(summary[before + 4 : start] for before, start in zip([-4, *starts], starts, strict=False))
+
 
 def frame(event: Any) -> bytes:
     return framed(event.SerializeToString())
@@ -125,21 +131,41 @@ def frames(content: bytes) -> Iterator[tuple[int, int, bytes | None]]:
 
 def frames_in(file: BinaryIO, size: int) -> Iterator[tuple[int, int, bytes | None]]:
     """Where each begins and ends, and its event's bytes. Damage gives None, and a torn frame at the end nothing."""
+    # Local names, since the look-ups for each event add up.
+    length_at = _LENGTH.unpack_from
+    checksum_at = _CHECKSUM.unpack_from
+    crc_of = google_crc32c.value
     at = file.tell()
     while at + _HEAD + _CHECKSUM.size <= size:
-        head = file.read(_HEAD)
-        length = int.from_bytes(head[: _LENGTH.size], "little")
-        end = at + _HEAD + length + _CHECKSUM.size
-        # A damaged length mustn't make it load the rest of a large file.
-        is_likely = end <= size and (length < _CHUNK_BYTES or head[_LENGTH.size :] == _checksum(head[: _LENGTH.size]))
-        if is_likely and _checksum(data := file.read(length)) == file.read(_CHECKSUM.size):
+        offset = at
+        chunk = _chunk_at(file, offset, size)
+        last = len(chunk) - _CHECKSUM.size
+        start = _HEAD
+        while start <= last:
+            stop = start + length_at(chunk, start - _HEAD)[0]
+            if stop > last or checksum_at(chunk, stop)[0] != _masked(crc_of(data := chunk[start:stop])):
+                break
+            end = offset + stop + _CHECKSUM.size
             yield at, end, data
-        elif following := _next_frame(file, at + 1, size):
-            end = file.seek(following)
-            yield at, end, None
-        else:
-            return
-        at = end
+            at = end
+            start = end - offset + _HEAD
+        if at == offset:  # Only a chunk's first frame is sure to be whole in it, so only that is judged.
+            following = _next_frame(file, at + 1, size)
+            if following is None:
+                return
+            yield at, following, None
+            at = following
+
+
+def _chunk_at(file: BinaryIO, offset: int, size: int) -> bytes:
+    """With the whole frame that begins there. A damaged length mustn't make it load the rest of a large file."""
+    file.seek(offset)
+    chunk = file.read(min(_CHUNK_BYTES, size - offset))
+    length = chunk[: _LENGTH.size]
+    frame_size = _HEAD + int.from_bytes(length, "little") + _CHECKSUM.size
+    if len(chunk) < frame_size <= size - offset and chunk[_LENGTH.size : _HEAD] == _checksum(length):
+        chunk += file.read(frame_size - len(chunk))
+    return chunk
 
 
 def _next_frame(file: BinaryIO, start: int, size: int) -> int | None:
