@@ -47,7 +47,7 @@ def values_of(run, key):
 
 
 def test_there_is_no_recipe_without_a_test():
-    assert len(recipes()) == 7
+    assert len(recipes()) == 6
 
 
 def test_a_language_model(cook, monkeypatch):

@@ -27,11 +27,15 @@ class RunReader:
 
     Args:
         tail: start from the end, at a cost that doesn't depend on the run's length.
+
+    Attributes:
+        beginnings: how often it has begun. While that and the number of lines stay the same, nothing has changed.
     """
 
     def __init__(self, location: Location, tail: Tail | None = None) -> None:
         self._url, self._path = split_location(location)
         self._tail = tail
+        self.beginnings = 0
         self._source: Source | None = None
 
     def read(self, most_bytes: int | None = None) -> History:
@@ -53,6 +57,7 @@ class RunReader:
                 history = _read(source, most_bytes)
                 self._source = source
                 return history
+        self.beginnings += 1
         bucket = fetch_run(self._url) if self._url else None
         path = bucket.folder if bucket else self._path
         if not path.exists():

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import time
 from pathlib import Path
 
 import psutil
@@ -197,6 +198,24 @@ def test_what_comes_before_the_checkpoint_is_loaded_does_not_cost_the_history(fo
     train(folder, 2.0, 8, saved if with_state else {"iteration": 5}, before=before)
     assert curve(folder, LOSS) == flat(1, 1, 5) + flat(2, 6, 8)
     assert ("notes" in read_run(folder).media) == (before is write_text)
+
+
+def test_files_move_only_once_a_slower_tracker_has_written_what_belongs_in_them(tmp_path, folder):
+    class Slow(TensorboardTracker):
+        def write(self, record):
+            time.sleep(0.2 * (record.step == 2))
+            super().write(record)
+
+    def slowly(values):
+        time.sleep(0.2 * (values["loss"] == 3))
+        return 0
+
+    train(folder, 1, 10)
+    values = iter([2, 3, 4, 4, 4])
+    options = {"trackers": [Slow(), "jsonl"], "derived": {"late": slowly}}
+    train(folder, lambda: next(values), 8, {"iteration": 5}, before=warm_up, **options)
+    assert curve(folder, LOSS) == flat(1, 1, 5) + flat(4, 6, 8)
+    assert [curve(path, LOSS) for path in tmp_path.glob("run.earlier-*")] == [[(1, 2), (2, 3)]]
 
 
 def test_text_before_a_plain_loop_goes_with_that_loop(tmp_path, folder):

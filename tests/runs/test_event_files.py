@@ -125,7 +125,8 @@ def test_a_run_that_ultralytics_calls_train_is_no_phase(tmp_path):
 
 
 @pytest.mark.parametrize("key", ["rollout/ep_rew_mean", "bbox/APl", "metrics/mAP50(B)", "coco/bbox_mAP_s", "segm/AP50"])
-def test_main_scores_have_a_direction_and_lead(tmp_path, capsys, key):
+def test_main_scores_have_a_direction_and_lead(tmp_path, capsys, monkeypatch, key):
+    monkeypatch.setenv("COLUMNS", "200")
     write(tmp_path, **dict.fromkeys(["train/loss", "val/a_loss", "val/b_loss", "val/recall", key], 1))
     assert Directions().best_of(key) == "highest"
     assert main(["ls", str(tmp_path)]) == 0

@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import pickle
+import contextlib
+import secrets
 import socket
 import tempfile
 import time
@@ -30,8 +32,11 @@ class Outcome(NamedTuple):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below those that the system hands out, so that no other connection takes it before it is used."""
+    while True:
+        port = 12_000 + secrets.randbelow(16_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def in_process(function, *args, deadline=60):

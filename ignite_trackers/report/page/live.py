@@ -54,8 +54,8 @@ class _LiveRun:
         began = time.monotonic()
         launches = [history.launch] if history.launch else read_launches(history.folder, history.run_id)
         endings = [(launch["step"], launch["epochs"], status_of(launch)) for launch in launches]
-        signs = (history.version(), history.unread, endings, [*history.damage, *history.remarks])
-        is_changed = signs != self._signs or history.bucket is not None
+        signs = (self._reader.beginnings, len(history.times), history.unread, endings, [*history.damage, *history.remarks])
+        is_changed = signs != self._signs
         if is_changed:
             self._signs = signs
             self.error = None

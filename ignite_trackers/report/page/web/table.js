@@ -140,7 +140,8 @@ function drawMenus(columns) {
   });
   const choices = columns.map((column) => {
     const ids = [column.id];
-    const changes = isShown(column) ? { add: { without: ids }, drop: { with: ids } } : { add: { with: ids } };
+    const [joined, left] = isShown(column) ? ["drop", "add"] : ["add", "drop"];
+    const changes = { [joined]: { with: ids }, [left]: { without: ids } };
     return checkbox(
       isShown(column),
       changes,
