@@ -15,11 +15,11 @@ from ignite_trackers.core.directions import Directions
 from ignite_trackers.core.errors import TrackerWarning, announce, as_shown
 from ignite_trackers.core.formatting import printable
 from ignite_trackers.core.libraries import import_extra
-from ignite_trackers.report import export, listing, ranking
+from ignite_trackers.report import export, listing, printout, ranking
 from ignite_trackers.report.page import render
 from ignite_trackers.report.runs import Runs, read_runs
 from ignite_trackers.report.terminal import show
-from ignite_trackers.report.text import as_json, as_text
+from ignite_trackers.report.text import as_json
 from ignite_trackers.runs.discovery import read_each
 from ignite_trackers.runs.reader import read_history
 from ignite_trackers.runs.replay import replay
@@ -80,17 +80,36 @@ def _parser() -> argparse.ArgumentParser:
                 )
         return reader
 
-    reading("ls", _list, "list runs with their status, progress, age and headline values")
-    watcher = reading("watch", _watch, "follow runs in the terminal until they end")
+    lister = reading("ls", _list, "list runs with their status, progress, age and headline values")
+    lister.add_argument("--sort", metavar="BY", help="name, status, step, age, or a key, whose best comes first")
+    lister.add_argument("--reverse", action="store_true", help="turn the order round")
+    lister.add_argument(
+        "--status",
+        action="extend",
+        type=_statuses,
+        default=[],
+        help=f"only such runs: {', '.join(listing.STATUSES)}; several with commas",
+    )
+
+    watcher = reading("watch", _watch, "follow a run until it ends, or a sweep's folder until Ctrl-C")
     watcher.add_argument("--interval", type=_seconds, default=2.0, metavar="SECONDS", help="between looks (default: 2)")
     watcher.add_argument("--once", action="store_true", help="print one view and end")
 
     reporter = reading("report", _report, "print the status, findings, last and best values and time budget of runs")
+    reporter.add_argument("--each", action="store_true", help="print each run's details after the overview of several")
     reporter.add_argument("--html", metavar="FILE", help="also write one self-contained page")
     reporter.add_argument("--full", action="store_true", help="keep every point and every step of media in the page")
 
     comparer = reading("compare", _compare, "rank runs by a key, with the settings that differ")
-    comparer.add_argument("--by", required=True, metavar="KEY", help="the key to rank by")
+    comparer.add_argument("--by", metavar="KEY", help="the key to rank by (default: the most telling score)")
+    comparer.add_argument(
+        "--columns",
+        action="extend",
+        type=_items,
+        default=[],
+        metavar="GLOB",
+        help="the settings and keys to show; several with commas",
+    )
     comparer.add_argument("--over", metavar="SETTING", help="take the mean over this setting, such as seed")
     comparer.add_argument("--at", choices=["last", "min", "max"], default="last", help="which value of each run")
     comparer.add_argument("--unfinished", action="store_true", help="also count runs that didn't finish")
@@ -131,6 +150,18 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",")]
+
+
+def _statuses(text: str) -> list[str]:
+    statuses = _items(text.lower())
+    for status in statuses:
+        if status not in listing.STATUSES:
+            raise argparse.ArgumentTypeError(f"{status!r} is no status. Choose among {', '.join(listing.STATUSES)}.")
+    return statuses
+
+
 def _read(args: argparse.Namespace) -> Runs:
     return read_runs(args.runs, with_hidden=args.with_hidden)
 
@@ -147,7 +178,13 @@ def _output_file(location: str, option: str) -> Path:
 
 def _list(args: argparse.Namespace) -> None:
     runs, _ = read_each(args.runs, listing.read_end)
-    show(listing.list_as_json(runs) if args.json else listing.list_as_text(runs, args.key))
+    names, key = listing.listed(runs, args.status, args.sort, args.reverse)
+    if not names:
+        announce(f"No run has the status {' or '.join(args.status)}. There are: {listing.count_of_statuses(runs)}.")
+    if args.json:
+        show(listing.list_as_json(names))
+    elif names:
+        show(listing.list_as_text(names, args.key, key))
 
 
 def _watch(args: argparse.Namespace) -> None:
@@ -160,13 +197,13 @@ def _report(args: argparse.Namespace) -> None:
     if args.html:
         page = render(runs, runs.skipped, args.full, _directions(args))
         _output_file(args.html, "--html").write_text(page, encoding="utf-8", errors="backslashreplace")
-    show((as_json if args.json else as_text)(runs, _directions(args)))
+    show(as_json(runs, _directions(args)) if args.json else printout.as_text(runs, _directions(args), args.each))
     if args.html and not args.json:
         show(f"\nThe page is in {printable(args.html)}")
 
 
 def _compare(args: argparse.Namespace) -> None:
-    rows = ranking.rank(_read(args), args.by, args.over, args.at, _directions(args), args.unfinished)
+    rows = ranking.rank(_read(args), args.by, args.over, args.at, _directions(args), args.unfinished, args.columns)
     show(ranking.ranking_as_json(rows) if args.json else ranking.ranking_as_text(rows, args.over is not None))
 
 

@@ -3,24 +3,33 @@
 import functools
 import json
 import math
+import re
 import sys
-import textwrap
 import time
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
-from ignite_trackers.core.errors import announce, as_shown
+from ignite_trackers.core.directions import Directions
+from ignite_trackers.core.errors import announce
 from ignite_trackers.core.failures import failure_message
-from ignite_trackers.core.formatting import encode_float, number, printable, shortened
+from ignite_trackers.core.formatting import encode_float, number, some_of
 from ignite_trackers.core.keys import chosen_keys
-from ignite_trackers.report.terminal import show, table, terminal_width
+from ignite_trackers.report.ranking import full_key
+from ignite_trackers.report.rounding import scores_as_text
+from ignite_trackers.report.terminal import show, table, terminal_width, wrapped
 from ignite_trackers.report.text import headline
 from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.discovery import read_each
 from ignite_trackers.runs.reader import RunReader
 from ignite_trackers.runs.sweep import run_names
+from ignite_trackers.storage.bucket import split_location
 from ignite_trackers.storage.source import Tail
 
+# In the order of --sort status: what may need a look comes first.
+STATUSES = ("running", "failed", "killed", "interrupted", "pruned", "finished", "unknown")
+
+_OWN_COLUMNS = ("name", "status", "step", "age")
 _END = Tail(records=80, evaluation=True)
 _HEADLINE_KEYS = 3
 _MOST_WATCHED_KEYS = 12
@@ -36,7 +45,55 @@ def read_end(location: str) -> RunData:
     return RunData(RunReader(location, _END).read())
 
 
-def list_as_text(runs: Sequence[RunData], patterns: Sequence[str]) -> str:
+def listed(
+    runs: Sequence[RunData], statuses: Sequence[str], sort: str | None, reverse: bool
+) -> tuple[dict[RunData, str], str | None]:
+    """The runs to show, in their order and with their names, and the key by which they are sorted, if any."""
+    names = run_names(runs)
+    key = None if sort is None or sort in _OWN_COLUMNS else _key_to_sort_by(runs, sort)
+    chosen = [run for run in runs if not statuses or run.status in statuses]
+    places = {run: index if sort is None else _place(run, names[run], key or sort) for index, run in enumerate(chosen)}
+    ordered = sorted((run for run in chosen if places[run] is not None), key=places.__getitem__, reverse=reverse)
+    ordered += [run for run in chosen if places[run] is None]
+    return {run: names[run] for run in ordered}, key
+
+
+def _key_to_sort_by(runs: Sequence[RunData], sort: str) -> str:
+    key = full_key(runs, sort)
+    if not any(run.has(key) for run in runs):
+        known = some_of(list(dict.fromkeys(each for run in runs for each in headline(run))), 12) or "none"
+        raise KeyError(f"--sort takes {', '.join(_OWN_COLUMNS)} or a key, unlike {sort!r}. The runs' keys: {known}")
+    if Directions().best_of(key) is None:
+        announce(f"The name {key!r} doesn't tell which is better, so it is taken to be the highest. See --reverse.")
+    return key
+
+
+def _place(run: RunData, name: str, sort: str) -> Any:
+    """The lowest comes first. None if the run has no such value."""
+    if sort == "name":  # So that trial-10 comes after trial-9.
+        return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
+    if sort == "status":
+        return STATUSES.index(run.status)
+    value = {"step": run.step_reached, "age": run.last_seen}.get(sort, run.last_values.get(sort))
+    if value is None or math.isnan(value):
+        return None
+    return value if Directions().best_of(sort) == "lowest" else -value
+
+
+def count_of_statuses(runs: Sequence[RunData]) -> str:
+    return ", ".join(f"{count:,} {status}" for status, count in Counter(run.status for run in runs).most_common())
+
+
+def status_with_mark(run: RunData) -> str:
+    return run.status + " (!)" * bool(run.damage)
+
+
+def last_values_as_text(runs: Sequence[RunData], key: str) -> list[str]:
+    return scores_as_text([run.last_values.get(key) for run in runs])
+
+
+def list_as_text(names: dict[RunData, str], patterns: Sequence[str], first_key: str | None = None) -> str:
+    runs = list(names)
     if patterns:
         keys = list(dict.fromkeys(key for run in runs for key in chosen_keys(run.last_values, patterns)))
     else:
@@ -46,17 +103,20 @@ def list_as_text(runs: Sequence[RunData], patterns: Sequence[str]) -> str:
         for run in runs:  # An empty row would read as a run that logged nothing.
             if not any(map(run.has, keys)):
                 keys += headline(run)[:1]
-    rows = []
-    for run, name in run_names(runs).items():
-        values = [number(run.last_values[key]) if run.has(key) else "" for key in keys]
-        rows.append([name, run.status + " (!)" * bool(run.damage), _progress(run), _age_as_text(run), *values])
+    if first_key is not None:
+        keys = list(dict.fromkeys([first_key, *keys]))
+    values = [last_values_as_text(runs, key) for key in keys]
+    rows = [
+        [names[run], status_with_mark(run), progress(run), _age_as_text(run), *own]
+        for run, *own in zip(runs, *values, strict=True)
+    ]
     damage = [f"(!) {sentence}" for run in runs for sentence in run.damage]
-    return table(["run", "status", "step", "age", *keys], rows) + _below(
+    return table(["run", "status", "step", "age", *keys], rows, "--key GLOB chooses the keys.") + _below(
         [*damage, *(remark for run in runs for remark in run.remarks)]
     )
 
 
-def list_as_json(runs: Sequence[RunData]) -> str:
+def list_as_json(names: dict[RunData, str]) -> str:
     rows = [
         {
             "name": name,
@@ -69,28 +129,40 @@ def list_as_json(runs: Sequence[RunData]) -> str:
             "remarks": run.remarks,
             "values": {key: encode_float(run.last_values[key]) for key in chosen_keys(run.last_values)},
         }
-        for run, name in run_names(runs).items()
+        for run, name in names.items()
     ]
     return json.dumps(rows, indent=2)
 
 
 def watch(locations: Sequence[str], patterns: Sequence[str], seconds: float, once: bool) -> None:
-    """Until no run is running. A job that has yet to start is waited for."""
+    """Until the runs end, if each was named itself. A sweep's folder may always get another, so it has no end.
+
+    A job that has yet to start is waited for.
+    """
+    named = {url or str(path) for url, path in map(split_location, locations)}
     reader_of = functools.cache(lambda location: RunReader(location, _END._replace(findings=True)))
     say_once = functools.cache(announce)
     shown = None
     while True:
         try:
-            runs, skipped = read_each(locations, lambda location: RunData(reader_of(location).read()), say_once)
+            found, skipped = read_each(locations, lambda at: (at, RunData(reader_of(at).read())), say_once)
         except FileNotFoundError as error:
             if once:
                 raise
             runs = []
-            text = printable(f"Waiting for a run. {error}")
+            is_over = False
+            text = wrapped(f"Waiting for a run. {error}")
         else:
-            text = _view(runs[0], patterns) if len(runs) == 1 else list_as_text(runs, patterns)
+            runs = [run for _, run in found]
+            is_a_sweep = any(location not in named for location, _ in found)
+            # A run that doesn't say how it stands may still be growing.
+            have_ended = not any(run.status in ("running", "unknown") for run in runs)
+            is_over = have_ended and not is_a_sweep
+            text = _view(runs[0], patterns) if len(runs) == 1 else list_as_text(run_names(runs), patterns)
             if sys.stdout.isatty() and not once:  # The warnings are cleared off the screen.
                 text += _below([f"A folder was skipped. {why}" for why in skipped])
+            if is_a_sweep and not once:
+                text += _below([f"{'Waiting for the next run. ' * have_ended}Ctrl-C stops watching."])
         state = repr(
             [
                 (run.status, run.step_reached, run.last_step, run.last_values, run.stored_findings, run.damage)
@@ -102,29 +174,27 @@ def watch(locations: Sequence[str], patterns: Sequence[str], seconds: float, onc
         elif state != shown:  # A log file gets no frame that says nothing new.
             show(text + "\n")
             shown = state
-        # A run that doesn't say how it stands may still be growing.
-        if once or (runs and not any(run.status in ("running", "unknown") for run in runs)):
+        if once or is_over:
             return
         time.sleep(seconds)
 
 
 def _view(run: RunData, patterns: Sequence[str]) -> str:
     host = f" on {run.last_launch['host']}" if run.last_launch.get("host") else ""
-    title = f"{run_names([run])[run]}: {run.status}{host}, step {_progress(run)}, last seen {_age_as_text(run)} ago"
+    title = f"{run_names([run])[run]}: {run.status}{host}, step {progress(run)}, last seen {_age_as_text(run)} ago"
     rates = [key for key in run.last_values if key.endswith(("samples_per_sec", "tokens_per_sec"))]
     keys = chosen_keys(run.last_values, patterns) if patterns else [*headline(run)[:_MOST_WATCHED_KEYS], *rates]
     notes = [f"{finding.kind}: {finding.message}" for finding in run.stored_findings[-_MOST_FINDINGS:]]
     if run.status == "failed":
         notes.append(f"failed: {failure_message(run.error or {})}")
     rows = [[key, number(run.last_values[key]), _trend(run.curve(key)[1])] for key in keys]
-    values = table(["key", "last", "lately"], rows)
-    return f"{shortened(printable(title), terminal_width())}\n\n{values}{_below([*notes, *run.damage, *run.remarks])}"
+    values = table(["key", "last", "lately"], rows, "Widen the terminal.") if rows else "It has no such values."
+    return f"{wrapped(title)}\n\n{values}{_below([*notes, *run.damage, *run.remarks])}"
 
 
 def _below(notes: Sequence[str]) -> str:
     """What follows a table."""
-    wrapper = textwrap.TextWrapper(terminal_width(), subsequent_indent="  ", break_on_hyphens=False)
-    return "\n\n" + "\n".join(wrapper.fill(printable(as_shown(note))) for note in notes) if notes else ""
+    return "\n\n" + "\n".join(map(wrapped, notes)) if notes else ""
 
 
 def _trend(values: Sequence[float]) -> str:
@@ -138,7 +208,7 @@ def _trend(values: Sequence[float]) -> str:
     )
 
 
-def _progress(run: RunData) -> str:
+def progress(run: RunData) -> str:
     step = run.step_reached
     total = run.last_launch.get("total")
     if step is None:

@@ -2,22 +2,84 @@
 
 import json
 import math
+import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ignite_trackers.core.directions import Directions
+from ignite_trackers.core.directions import Directions, is_main_score
 from ignite_trackers.core.errors import announce
-from ignite_trackers.core.formatting import encode_float, number
-from ignite_trackers.report.terminal import table
+from ignite_trackers.core.formatting import encode_float, number, some_of
+from ignite_trackers.core.keys import chosen_keys, sounds_like_evaluation, words_of
+from ignite_trackers.report.deciding import deciding_first
+from ignite_trackers.report.rounding import scores_as_text, settings_as_text
+from ignite_trackers.report.terminal import table, wrapped
+from ignite_trackers.report.text import headline
 from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.sweep import Group, group_runs, run_names, summarize
 
+_MOST_CANDIDATES = 12
+_WHOLE_LOSS = re.compile(r"((loss|total|train|training|val|valid|validation|eval|test|metrics|epoch)\b ?)+")
+
+
+def main_keys(runs: Sequence[RunData]) -> list[str]:
+    """The keys that most runs have, the most telling first: main scores, an evaluation's, the training loss."""
+    # Trials that were cut short may never have been evaluated.
+    ended = [run for run in runs if run.status in ("finished", "unknown") and headline(run)]
+    counts = Counter(key for run in ended or runs for key in headline(run))
+
+    def place(key: str) -> tuple[int, ...]:
+        best = Directions().best_of(key)
+        words = words_of(key).split()
+        is_evaluation = sounds_like_evaluation(key) and best is not None
+        is_loss = "loss" in words
+        return (
+            best is None,
+            not is_main_score(key),
+            not is_evaluation,
+            "train" in words and is_evaluation,
+            "test" in words,  # A test set is not for choosing.
+            is_loss == is_evaluation,  # An evaluation's scores come before its loss, and those of training after.
+            best != "highest",
+            not _WHOLE_LOSS.fullmatch(" ".join(words)),
+            -counts[key],
+        )
+
+    # Runs that share no score still share the learning rate, which must not crowd out their scores.
+    most = max((count for key, count in counts.items() if Directions().best_of(key)), default=0)
+    return sorted((key for key, count in counts.items() if 2 * count > most), key=place)
+
+
+def full_key(runs: Sequence[RunData], key: str) -> str:
+    """The end of a key will do, if only one has it. A key that no run has is given back."""
+    known = sorted({each for run in runs for each in run.last_values})
+    if key in known:
+        return key
+    fitting = [each for each in known if each.endswith((f"/{key}", f"-{key}"))]
+    if len(fitting) == 1:
+        return fitting[0]
+    candidates = fitting or [each for each in chosen_keys(known) if key in words_of(each).split()]
+    if len(candidates) > 1:
+        raise KeyError(f"{key!r} could be several keys. Give one in full: {some_of(candidates, _MOST_CANDIDATES)}")
+    return key
+
 
 def rank(
-    runs: Sequence[RunData], key: str, over: str | None, at: str, directions: Directions, unfinished: bool
+    runs: Sequence[RunData],
+    key: str | None,
+    over: str | None,
+    at: str,
+    directions: Directions,
+    unfinished: bool,
+    columns: Sequence[str] = (),
 ) -> list[dict[str, Any]]:
-    """The best first. Those without a number come last, and have no `rank`."""
-    key = _full_key(runs, key)
+    """The best first. Those without a number come last, and have no `rank`.
+
+    Args:
+        key: by default the first of `main_keys`.
+        columns: globs that choose the `settings`, and the keys whose last values each row has as `values`.
+    """
+    key = _most_telling_key(runs) if key is None else full_key(runs, key)
     groups = group_runs(runs, key, over, unfinished)
     best = directions.best_of(key) or {"min": "lowest", "max": "highest"}.get(at)
     if best is None:
@@ -30,6 +92,10 @@ def rank(
         key=lambda each: (math.isnan(each.mean), 0 if math.isnan(each.mean) else sign * each.mean),
     )
     names = run_names(runs)
+    settings = list(groups[0].settings)
+    keys: list[str] = []
+    if columns:
+        settings, keys = _chosen_columns(runs, settings, columns)
     return [
         {
             "rank": None if math.isnan(mean) else place,
@@ -37,7 +103,8 @@ def rank(
             "mean": mean if count else None,
             "std": std if count > 1 else None,
             "count": count,
-            "settings": group.settings,
+            "settings": {name: group.settings[name] for name in settings},
+            **({"values": {each: _last_value(group, each, over) for each in keys}} if columns else {}),
             "runs": [{"name": names[run], "status": run.status} for run in group.runs],
             "left_out": _left_out(group, names, key, at),
         }
@@ -57,32 +124,64 @@ def ranking_as_json(rows: list[dict[str, Any]]) -> str:
 
 
 def ranking_as_text(rows: list[dict[str, Any]], is_grouped: bool) -> str:
-    settings = list(rows[0]["settings"])
-    lines = []
-    for row in rows:
-        values = ["" if row["settings"][name] is None else str(row["settings"][name]) for name in settings]
-        if is_grouped:
-            left_out = ", ".join(f"{each['name']} ({each['why']})" for each in row["left_out"])
-            lines.append(
-                [
-                    str(row["rank"] or "-"),
-                    _number(row["mean"]),
-                    _number(row["std"]),
-                    str(row["count"]),
-                    *values,
-                    left_out,
-                ]
-            )
-        else:
-            (run,) = row["runs"] or row["left_out"]
-            lines.append(
-                [str(row["rank"] or "-"), _number(run.get("value", row["mean"])), run["name"], run["status"], *values]
-            )
-    if not is_grouped:
-        return table(["#", rows[0]["key"], "run", "status", *settings], lines)
-    text = table(["#", rows[0]["key"], "std", "runs", *settings], [line[:-1] for line in lines])
-    omitted = [[line[0], line[-1]] for line in lines if line[-1]]
-    return text + (f"\n\n{table(['#', 'in no mean'], omitted)}" if omitted else "")
+    columns = [("#", [str(row["rank"] or "-") for row in rows])]
+    key = rows[0]["key"]
+    if is_grouped:
+        columns.append((key, scores_as_text([row["mean"] for row in rows])))
+        columns.append(("std", ["" if row["std"] is None else number(row["std"]) for row in rows]))
+        columns.append(("runs", [str(row["count"]) for row in rows]))
+    else:
+        runs = [(row["runs"] or row["left_out"])[0] for row in rows]
+        values = [run.get("value", row["mean"]) for run, row in zip(runs, rows, strict=True)]
+        columns.append((key, scores_as_text(values)))
+        columns.append(("run", [run["name"] for run in runs]))
+        columns.append(("status", [run["status"] for run in runs]))
+    settings = {name: [row["settings"][name] for row in rows] for name in rows[0]["settings"]}
+    are_chosen = "values" in rows[0]
+    order = list(settings) if are_chosen else deciding_first(settings, [row["mean"] for row in rows])
+    columns += [(name, settings_as_text(settings[name])) for name in order]
+    columns += [(each, scores_as_text([row["values"][each] for row in rows])) for each in rows[0].get("values", ())]
+    header, cells = zip(*columns, strict=True)
+    lines = [table(header, list(zip(*cells, strict=True)), "--columns GLOB chooses among settings and keys.")]
+    if is_grouped and any(row["left_out"] for row in rows):
+        lines += ["", "In no mean"]
+        for row in rows:
+            if left_out := ", ".join(f"{each['name']} ({each['why']})" for each in row["left_out"]):
+                lines.append(wrapped(f"{row['rank'] or '-'}  {left_out}"))
+    return "\n".join(lines)
+
+
+def _most_telling_key(runs: Sequence[RunData]) -> str:
+    keys = main_keys(runs)
+    if not keys:
+        raise ValueError("These runs have no loss or score to rank by. --by KEY takes any curve.")
+    announce(f"Ranked by {keys[0]!r}. --by KEY takes another.")
+    return keys[0]
+
+
+def _chosen_columns(
+    runs: Sequence[RunData], settings: list[str], patterns: Sequence[str]
+) -> tuple[list[str], list[str]]:
+    """The settings and the keys, in the patterns' order. A last part will do, but for a timer's or monitor's."""
+    keys = list(dict.fromkeys(key for run in runs for key in run.last_values))
+    chosen = []
+    for pattern in patterns:
+        by_last_part = chosen_keys([*settings, *chosen_keys(keys)], [f"*[/.]{pattern}"])
+        found = [*chosen_keys([*settings, *keys], [pattern]), *by_last_part]
+        if not found:
+            known = some_of([*settings, *chosen_keys(keys)], 2 * _MOST_CANDIDATES)
+            raise KeyError(f"--columns {pattern!r} fits no key, and no setting that differs. There are: {known}")
+        chosen += found
+    chosen = list(dict.fromkeys(chosen))
+    return [name for name in chosen if name in settings], [name for name in chosen if name in keys]
+
+
+def _last_value(group: Group, key: str, over: str | None) -> float | None:
+    """A mean over only some of the group's runs would pass for that of all."""
+    runs = group.runs if over else [*group.runs, *group.left_out]
+    if not runs or not all(run.has(key) for run in runs):
+        return None
+    return sum(run.last_values[key] for run in runs) / len(runs)
 
 
 def _left_out(group: Group, names: dict[RunData, str], key: str, at: str) -> list[dict[str, Any]]:
@@ -93,14 +192,3 @@ def _left_out(group: Group, names: dict[RunData, str], key: str, at: str) -> lis
             {"name": names[run], "status": run.status, "why": why, "value": own.mean if own.count else None}
         )
     return described
-
-
-def _full_key(runs: Sequence[RunData], key: str) -> str:
-    """The end of a key will do, if only one has it."""
-    known = {each for run in runs for each in run.keys()}  # noqa: SIM118
-    fitting = [each for each in known if each.endswith((f"/{key}", f"-{key}"))]
-    return fitting[0] if key not in known and len(fitting) == 1 else key
-
-
-def _number(value: float | None) -> str:
-    return "" if value is None else number(value)

@@ -1,6 +1,5 @@
-"""What a run comes to: how it ended, its findings, last and best values and time budget, as text and as JSON."""
+"""What a run comes to: how it ended, its findings, last and best values and time budget, in words and as JSON."""
 
-import itertools
 import json
 import math
 import re
@@ -14,7 +13,7 @@ import numpy as np
 from ignite_trackers.core.config import config_rows
 from ignite_trackers.core.directions import Directions, is_main_score
 from ignite_trackers.core.errors import as_shown
-from ignite_trackers.core.formatting import encode_float, number, padded, printable, short_time, width_of
+from ignite_trackers.core.formatting import encode_float, number
 from ignite_trackers.core.keys import chosen_keys, sounds_like_evaluation, sounds_like_training_loss, under, words_of
 from ignite_trackers.diagnosis.curves import is_reinforcement_learning
 from ignite_trackers.runs.data import RunData
@@ -237,39 +236,3 @@ def as_json(runs: Sequence[RunData], directions: Directions = _BY_NAME) -> str:
         for run, name in run_names(runs).items()
     ]
     return json.dumps({"findings": [finding for run in runs for finding in run.findings], "runs": described}, indent=2)
-
-
-def as_text(runs: Sequence[RunData], directions: Directions = _BY_NAME) -> str:
-    names = run_names(runs)
-    lines = []
-    for run in runs:
-        lines += [f"Run {names[run]}", *(f"{label}: {text}" for label, text in outcome_rows(run).items())]
-        lines += ["", "Findings" if run.findings else no_findings(run)]
-        lines += [f"  {finding['kind']}: {finding['message']}" for finding in run.findings]
-        for title, text in traces(run).items():
-            lines += ["", title, *(f"  {line}" for line in text.splitlines())]
-        rows = [
-            [value.key, number(value.last), f"at {value.last_step}"]
-            + [
-                cell
-                for which, extreme, step in value.extremes()
-                for cell in (f"{which} {number(extreme)}", f"at {step}")
-            ]
-            for value in values_of(run, directions)
-        ]
-        lines += _section("Last and best values", rows)
-        lines += _section("Model", [[row["module"], f"{row['parameters']:,}", row["state"]] for row in run.model])
-        budget = [["  " * s.within_step + s.label, short_time(s.seconds), f"{s.share:.1%}"] for s in time_budget(run)]
-        lines += [*_section(f"Time: {short_time(run.seconds.get('wall', 0))}", budget), ""]
-    if len(runs) > 1 and (differences := config_table(runs)):
-        lines += _section(
-            "Config differences", [["", *names.values()], *([k, *row] for k, row in differences.items())]
-        )[1:]
-    return "\n".join(map(printable, lines)).rstrip()
-
-
-def _section(title: str, rows: list[list[str]]) -> list[str]:
-    rows = [list(map(printable, row)) for row in rows]
-    widths = [max(map(width_of, column)) for column in itertools.zip_longest(*rows, fillvalue="")]
-    lines = ["  " + "  ".join(map(padded, row, widths)).rstrip() for row in rows]
-    return ["", title, *lines] if rows else []

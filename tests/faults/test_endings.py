@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import optuna
 import pytest
@@ -37,7 +38,9 @@ def raising(error, at=100):
 
 
 def report(folder, capsys, *options):
-    assert main(["report", str(folder), *options]) == 0
+    """With each sentence on one line, wherever a path or a host's name has made it wrap."""
+    with mock.patch.dict(os.environ, COLUMNS="10000"):
+        assert main(["report", str(folder), *options]) == 0
     return capsys.readouterr().out
 
 

@@ -12,7 +12,7 @@ from ignite.engine import Engine, Events
 
 from ignite_trackers import AlertTracker, LoopEngine, StallMonitor, read_run, setup_tracking
 from ignite_trackers.core.threads import wait_until
-from ignite_trackers.report.text import as_text
+from ignite_trackers.report.printout import as_text
 from tests.distributed.training import ddp_engine
 from tests.support.engines import echo
 from tests.support.processes import run_ranks

@@ -114,7 +114,7 @@ def test_what_later_launches_hide_is_said_and_can_be_seen(tmp_path, capsys):
         write(tmp_path / "new", steps=range(5 - launch), loss=launch)
         next((tmp_path / "new").iterdir()).rename(tmp_path / f"events.out.tfevents.{launch}")
     assert main(["report", str(tmp_path)]) == 0
-    assert "hides 7 of 9 points. To see them, give --with-hidden" in capsys.readouterr().out
+    assert "hides 7 of 9 points. To see them, give --with-hidden" in " ".join(capsys.readouterr().out.split())
     assert list(read_run(tmp_path, with_hidden=True).curve("loss")[1]) == [1] * 4 + [2] * 3 + [3] * 2
 
 

@@ -153,7 +153,7 @@ def test_a_restart_says_what_it_hides(tmp_path, capsys):
     assert curves(read_run(path)) == {"loss": [(0, 4), (1, 3)], "val_acc": [(1, 0.25)]}
     assert read_run(path, with_hidden=True).scalars("loss") == [(0, 3), (1, 2), (2, 1), (0, 4), (1, 3)]
     assert main(["report", str(path)]) == 0
-    report = capsys.readouterr().out
+    report = " ".join(capsys.readouterr().out.split())
     assert "hides 5 of 8 points" in report
     assert "The best 'val_acc' is hidden: 0.75 at step 2" in report
     assert main(["compare", str(path), "--by", "val_acc", "--at", "max", "--with-hidden"]) == 0

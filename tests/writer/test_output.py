@@ -15,18 +15,8 @@ from tqdm import tqdm
 from ignite_trackers import ConsoleTracker, TrackerLogger, read_run, setup_tracking
 from tests.support.engines import echo, our_warnings
 from tests.support.tensorboard_server import dashboard
+from tests.support.terminal import screen
 from tests.support.waiting import eventually
-
-
-def screen(text):
-    """The lines that a terminal shows."""
-    lines = []
-    for line in text.split("\n"):
-        shown = ""
-        for part in line.split("\r"):
-            shown = part + shown[len(part) :]
-        lines.append(shown.rstrip())
-    return lines
 
 
 @pytest.mark.parametrize("trackers", ["jsonl", "tensorboard"])

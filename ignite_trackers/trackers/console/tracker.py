@@ -1,9 +1,11 @@
 """The console destination: a progress bar where someone is watching, and plain lines in a log file."""
 
+import contextlib
 import sys
 import time
 from typing import Any, TextIO
 
+from ignite_trackers.core import printed
 from ignite_trackers.core.formatting import clock_time, encodable, printable
 from ignite_trackers.core.record import Progress, Record
 from ignite_trackers.core.streams import WIDTH_OF_A_NOTEBOOK, dated_in_a_file, is_terminal, open_bars, watched_width
@@ -99,12 +101,18 @@ class ConsoleTracker(BaseTracker):
 
     def show_progress(self, progress: Progress) -> None:
         if self._bar is None:
+            # Before the bar is made, since tqdm holds on to the stream's `write`.
+            with contextlib.suppress(AttributeError, TypeError):  # A stream that takes no attribute prints as it did.
+                printed.listen(self._on_printed_line)
             self._bar = _new_bar(self._stream)
             open_bars[id(self._bar)] = self._bar
         room = (watched_width(self._stream) or WIDTH_OF_A_NOTEBOOK) - 1  # In the last column, the cursor would wrap.
         parts = [f"{progress.phase} {cells.epoch(progress).text}", _gauge(progress, self._stream, room)]
         parts += [cell.text for cell in (*cells.pace(progress, self._latest), *self._latest)]
         self._bar.set_description_str(fitted(list(map(self._shown, parts)), room))
+
+    def _on_printed_line(self, line: str) -> None:
+        """The line is of no use here. While anything listens, what others print or log goes above the bar."""
 
     def flush(self) -> None:
         self._stream.flush()
@@ -116,6 +124,7 @@ class ConsoleTracker(BaseTracker):
         bar = self._bar
         self._bar = None
         if bar is not None:
+            printed.stop_listening(self._on_printed_line)
             open_bars.pop(id(bar), None)
             bar.close()
         if self._status:
