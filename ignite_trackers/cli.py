@@ -6,17 +6,20 @@ import itertools
 import math
 import shlex
 import sys
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
+from urllib.parse import urlencode
 
 from ignite_trackers.core.directions import Directions
 from ignite_trackers.core.errors import TrackerWarning, announce, as_shown
 from ignite_trackers.core.formatting import printable
 from ignite_trackers.core.libraries import import_extra
 from ignite_trackers.report import export, listing, printout, ranking
-from ignite_trackers.report.page import render
+from ignite_trackers.report.page.overview import Options
+from ignite_trackers.report.page.saved import render
 from ignite_trackers.report.runs import Runs, read_runs
 from ignite_trackers.report.terminal import show
 from ignite_trackers.report.text import as_json
@@ -65,11 +68,14 @@ def _parser() -> argparse.ArgumentParser:
             reader.add_argument("--json", action="store_true", help="print JSON in place of text")
         if name not in ("ls", "watch"):
             reader.add_argument("--with-hidden", action="store_true", help="keep what restarts hide in others' logs")
-        if name in ("ls", "watch", "export"):
-            reader.add_argument(
-                "--key", action="append", default=[], metavar="GLOB", help="only these keys; may be repeated"
-            )
-        else:
+        where = " in the page" if name in ("report", "compare") else ""
+        reader.add_argument(
+            "--key", action="append", default=[], metavar="GLOB", help=f"only these keys{where}; may be repeated"
+        )
+        if name in ("report", "compare"):
+            reader.add_argument("--html", metavar="FILE", help="also save the page of `show` as one file")
+            reader.add_argument("--full", action="store_true", help="keep every point and step of media in the page")
+        if name in ("show", "report", "compare"):
             for better in ("lower", "higher"):
                 reader.add_argument(
                     f"--{better}",
@@ -79,6 +85,11 @@ def _parser() -> argparse.ArgumentParser:
                     help=f"keys for which {better} is better",
                 )
         return reader
+
+    shower = reading("show", _show, "serve a live page of runs, until Ctrl-C")
+    shower.add_argument("--port", type=int, metavar="N", help="default: 6116, or the next that is free")
+    shower.add_argument("--host", default="127.0.0.1", help="where to listen; any other than the default needs a token")
+    shower.add_argument("--no-browser", action="store_true", help="only print the address")
 
     lister = reading("ls", _list, "list runs with their status, progress, age and headline values")
     lister.add_argument("--sort", metavar="BY", help="name, status, step, age, or a key, whose best comes first")
@@ -97,8 +108,6 @@ def _parser() -> argparse.ArgumentParser:
 
     reporter = reading("report", _report, "print the status, findings, last and best values and time budget of runs")
     reporter.add_argument("--each", action="store_true", help="print each run's details after the overview of several")
-    reporter.add_argument("--html", metavar="FILE", help="also write one self-contained page")
-    reporter.add_argument("--full", action="store_true", help="keep every point and every step of media in the page")
 
     comparer = reading("compare", _compare, "rank runs by a key, with the settings that differ")
     comparer.add_argument("--by", metavar="KEY", help="the key to rank by (default: the most telling score)")
@@ -192,19 +201,53 @@ def _watch(args: argparse.Namespace) -> None:
         listing.watch(args.runs, args.key, args.interval, args.once)
 
 
-def _report(args: argparse.Namespace) -> None:
-    runs = _read(args)
+def _show(args: argparse.Namespace) -> None:
+    from ignite_trackers.report.page.server import PageServer  # No other command should wait for Werkzeug.
+
+    with contextlib.suppress(KeyboardInterrupt), PageServer(args.runs, args.host, args.port, _options(args)) as server:
+        print(f"The page is at {server.url}  (Ctrl-C ends it)")
+        if server.is_open_to_others:
+            print("Whoever has this address can read the runs, and nothing is encrypted. An SSH tunnel is safer.")
+        elif server.token not in server.url:
+            print(f"Through a proxy, add ?token={server.token} to its address.")
+        sys.stdout.flush()
+        for notice in server.notices:
+            _say("warning", notice)
+        if not args.no_browser:
+            server.open_browser()
+        while True:
+            time.sleep(3600)
+
+
+def _options(args: argparse.Namespace, over: str | None = None, view: dict[str, object] | None = None) -> Options:
+    return Options(_directions(args), over or "seed", urlencode(view or {}), args.with_hidden, tuple(args.key))
+
+
+def _save_page(args: argparse.Namespace, runs: Runs, options: Options) -> None:
     if args.html:
-        page = render(runs, runs.skipped, args.full, _directions(args))
+        page = render(runs, runs.skipped, args.full, options)
         _output_file(args.html, "--html").write_text(page, encoding="utf-8", errors="backslashreplace")
-    show(as_json(runs, _directions(args)) if args.json else printout.as_text(runs, _directions(args), args.each))
+
+
+def _say_where_the_page_is(args: argparse.Namespace) -> None:
     if args.html and not args.json:
         show(f"\nThe page is in {printable(args.html)}")
 
 
+def _report(args: argparse.Namespace) -> None:
+    runs = _read(args)
+    _save_page(args, runs, _options(args))
+    show(as_json(runs, _directions(args)) if args.json else printout.as_text(runs, _directions(args), args.each))
+    _say_where_the_page_is(args)
+
+
 def _compare(args: argparse.Namespace) -> None:
-    rows = ranking.rank(_read(args), args.by, args.over, args.at, _directions(args), args.unfinished, args.columns)
+    runs = _read(args)
+    rows = ranking.rank(runs, args.by, args.over, args.at, _directions(args), args.unfinished, args.columns)
+    view = ranking.view_of(rows[0]["key"], args.over, args.at, _directions(args), args.unfinished)
+    _save_page(args, runs, _options(args, args.over, view))
     show(ranking.ranking_as_json(rows) if args.json else ranking.ranking_as_text(rows, args.over is not None))
+    _say_where_the_page_is(args)
 
 
 def _export(args: argparse.Namespace) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from ignite_trackers.core.directions import split_key
 from ignite_trackers.core.errors import announce

@@ -19,6 +19,7 @@ from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.sweep import Group, group_runs, run_names, summarize
 
 _MOST_CANDIDATES = 12
+_EXTREMES = {"min": "lowest", "max": "highest"}
 _WHOLE_LOSS = re.compile(r"((loss|total|train|training|val|valid|validation|eval|test|metrics|epoch)\b ?)+")
 
 
@@ -81,7 +82,7 @@ def rank(
     """
     key = _most_telling_key(runs) if key is None else full_key(runs, key)
     groups = group_runs(runs, key, over, unfinished)
-    best = directions.best_of(key) or {"min": "lowest", "max": "highest"}.get(at)
+    best = directions.best_of(key) or _EXTREMES.get(at)
     if best is None:
         announce(
             f"The name {key!r} doesn't tell which is better, so the highest comes first. --lower KEY changes that."
@@ -110,6 +111,14 @@ def rank(
         }
         for place, (group, mean, std, count) in enumerate(summaries, 1)
     ]
+
+
+def view_of(key: str, over: str | None, at: str, directions: Directions, unfinished: bool) -> dict[str, object]:
+    """The same ranking as a view of the page."""
+    column = f"{_EXTREMES.get(at, at)}:{key}"
+    best = directions.best_of(key) or _EXTREMES.get(at)
+    switches = {name: 1 for name, is_on in (("over", over), ("unfinished", unfinished)) if is_on}
+    return {"sort": column, "order": "up" if best == "lowest" else "down", "add": column, **switches}
 
 
 def ranking_as_json(rows: list[dict[str, Any]]) -> str:

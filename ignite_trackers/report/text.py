@@ -20,6 +20,7 @@ from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.sweep import run_names
 from ignite_trackers.storage.status import that_trained
 
+KEY_DIAGNOSTICS = ("throughput-*", "grad-*/norm")  # Of the timers' and monitors' keys, these stand among the scores.
 _ENDINGS = {"running": "running", "killed": "killed, with no chance to close"}
 _NEARLY_FULL_PERCENT = 90
 _BY_NAME = Directions()
@@ -76,11 +77,15 @@ def outcome_rows(run: RunData) -> dict[str, str]:
     return rows
 
 
+def is_total_loss(key: str) -> bool:
+    return _TOTAL_LOSS.fullmatch(words_of(key)) is not None
+
+
 def headline(run: RunData) -> list[str]:
     """Its keys, the most telling first: the training loss, then the main scores, then those of an evaluation."""
     keys = chosen_keys(run.last_values)
     losses = [] if is_reinforcement_learning(keys) else filter(sounds_like_training_loss, keys)
-    loss = min(losses, key=lambda key: not _TOTAL_LOSS.fullmatch(words_of(key)), default=None)
+    loss = min(losses, key=lambda key: not is_total_loss(key), default=None)
     return sorted(
         keys,
         key=lambda key: (
@@ -148,7 +153,7 @@ def _checked(run: RunData) -> str:
 def values_of(run: RunData, directions: Directions) -> list[Value]:
     found = []
     for key in sorted(
-        [*chosen_keys(run.keys()), *chosen_keys(run.keys(), ["throughput-*", "grad-*/norm"])],
+        [*chosen_keys(run.keys()), *chosen_keys(run.keys(), KEY_DIAGNOSTICS)],
         key=lambda key: [not key.startswith(first) for first in ("loss", "metrics")],
     ):
         steps, values = map(np.asarray, run.curve(key))

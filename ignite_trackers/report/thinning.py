@@ -1,4 +1,4 @@
-"""Fewer points for a chart. A curve is cut into stretches: their extremes keep its spikes, and their means its level."""
+"""Fewer points for a chart. A curve is cut into stretches, whose extremes keep its spikes and means its level."""
 
 import math
 from typing import Any

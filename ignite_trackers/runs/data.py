@@ -108,7 +108,7 @@ class RunData:
         iterations = np.floor(np.asarray(self._history.positions)[np.asarray(series.lines)])
         if np.median(np.abs(iterations - series.steps)) == 0 or (np.diff(iterations) < 0).any():
             return iteration
-        return round(np.interp(iteration, np.append(0, iterations), np.append(0, series.steps)))
+        return round(float(np.interp(iteration, np.append(0, iterations), np.append(0, series.steps))))
 
     @functools.cached_property
     def _elapsed(self) -> Any:

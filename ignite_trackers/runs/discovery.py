@@ -203,4 +203,6 @@ def what_is_in(folder: Path) -> str:
         return f"{folder} is no run, but holds {len(runs)}, such as {runs[0]}. Name one, or use read_runs."
     known = [what for pattern, what in _OTHER_FORMATS.items() if fnmatch.filter(names, pattern)]
     ending = f": {', '.join(known)}, which can't be read." if known else "."
-    return " ".join([f"{opening} The folder holds {some_of(names, _MOST_NAMES) or 'nothing'}{ending}", *skipped[:_MOST_SKIPPED]])
+    return " ".join(
+        [f"{opening} The folder holds {some_of(names, _MOST_NAMES) or 'nothing'}{ending}", *skipped[:_MOST_SKIPPED]]
+    )

@@ -17,6 +17,7 @@ from ignite_trackers.core.keys import is_diagnostic, words_of
 from ignite_trackers.runs.data import RunData
 
 _AT = {"last": lambda values: values[-1], "min": np.min, "max": np.max}  # A NaN wins, so it shows.
+_NEARLY_ALL = 0.98  # Runs of episodes end a few steps apart. The page's script has the same share.
 _OF_ONE_RUN = re.compile(r"\b(dir|folder|path|name|id|output|out|time|date|host|port)\b")
 _RATE = re.compile(r"\b(lr0?|learning rate)$")
 _TUNED = re.compile(r"\b(lr|model|arch|algo|algorithm|optimizer|batch|decay|wd|dropout|layers|depth|width|hidden)\b")
@@ -140,10 +141,11 @@ def _identity(value: Any) -> str:
 
 
 def _leave_out(group: Group, key: str, unfinished: bool) -> None:
-    """A run that doesn't say how it ended counts as unfinished if it is shorter than the others."""
+    """A run that doesn't say how it ended counts as unfinished if it is clearly shorter than the others."""
     last_steps = {run: run.curve(key)[0][-1] for run in group.runs if run.has(key)}
+    furthest = max(last_steps.values(), default=0)
     for run in group.runs:
-        is_short = run.status == "unknown" and run in last_steps and last_steps[run] < max(last_steps.values())
+        is_short = run.status == "unknown" and run in last_steps and last_steps[run] < _NEARLY_ALL * furthest
         if run not in last_steps:
             group.left_out[run] = f"no {key}" if run.status in ("finished", "unknown") else run.status
         elif not unfinished and (is_short or run.status not in ("finished", "unknown")):

@@ -1,6 +1,7 @@
 """Delivers records to one tracker, in order, from a thread of its own."""
 
 import dataclasses
+import functools
 import math
 import threading
 import time
@@ -25,6 +26,7 @@ _LONGEST_RETRY_SECONDS = 5.0
 _RETRY_SECONDS_AT_CLOSE = 2.0
 # Clients raise a bare RuntimeError for outages too, so it gets this long to pass before a later record may overtake.
 _VAGUE_ERROR_SECONDS = 2.0
+_LONGEST_WAIT_FOR_OTHERS = 5.0
 
 _tracker_threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
 
@@ -285,6 +287,22 @@ class AsyncWriter:
             message += " A record that it keeps refusing is skipped.\n" + "".join(traceback.format_exception(error))
         # A full disk is one fault, however many trackers write to it.
         self._errors.report(getattr(error, "errno", None) or (self, type(error).__name__), message, error)
+
+
+def wait_for_each_other(writers: list[AsyncWriter]) -> None:
+    """Hold each thread at this place in its queue, until all that came before is in the run's files."""
+    written = {writer: threading.Event() for writer in writers if writer.tracker.stores_run}
+
+    def arrive(writer: AsyncWriter) -> None:
+        if writer in written:
+            writer.tracker.flush()
+            written[writer].set()
+        deadline = time.monotonic() + _LONGEST_WAIT_FOR_OTHERS  # A tracker that has failed never arrives.
+        for event in written.values():
+            event.wait(deadline - time.monotonic())
+
+    for writer in writers:
+        writer.put_call(functools.partial(arrive, writer), is_start=True)
 
 
 def _has_findings(pending: PendingRecord) -> bool:

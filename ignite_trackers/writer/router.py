@@ -15,7 +15,7 @@ from ignite_trackers.storage.run_format import NOTHING, POINTS
 from ignite_trackers.trackers.base import BaseTracker, RunInfo
 from ignite_trackers.trackers.file_tracker import FileTracker
 from ignite_trackers.writer import resume
-from ignite_trackers.writer.async_writer import AsyncWriter
+from ignite_trackers.writer.async_writer import AsyncWriter, wait_for_each_other
 from ignite_trackers.writer.pending import PendingRecord
 from ignite_trackers.writer.resume import Evidence, Launch, LaunchKind, Seen, Start
 from ignite_trackers.writer.start_message import StartMessage
@@ -250,7 +250,10 @@ class RecordRouter:
                     f'{self._folder.stored_in}. For a new run, pass on_existing="new".'
                 )
             self.status.leave(start.run.run_id)
-            self._open([writer for writer in self._writers if writer.needs_run], start)
+            in_folder = [writer for writer in self._writers if writer.needs_run]
+            if self._counter and self._counter.run().run_id != start.run.run_id:
+                wait_for_each_other(in_folder)  # The first to open the next run moves this one's files.
+            self._open(in_folder, start)
             self._take_place(start)
             self._moved_id = earlier.run_id if earlier and start.is_new and launch.mode == "auto" else None
             if start.resume_after is not None or start.replaces or (start.is_new and earlier):

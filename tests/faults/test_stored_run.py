@@ -206,8 +206,8 @@ def test_files_move_only_once_a_slower_tracker_has_written_what_belongs_in_them(
             time.sleep(0.2 * (record.step == 2))
             super().write(record)
 
-    def slowly(values):
-        time.sleep(0.2 * (values["loss"] == 3))
+    def slowly(means):
+        time.sleep(0.2 * (means.losses["loss"] == 3))
         return 0
 
     train(folder, 1, 10)

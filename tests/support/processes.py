@@ -1,9 +1,9 @@
 """Real processes under a deadline. They fork from a server that has imported torch, which saves seconds each."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
-import contextlib
 import secrets
 import socket
 import tempfile

@@ -80,7 +80,8 @@ def curve_table(run: RunData, key: str, most: int | None, zoom: Zoom | None = No
     columns.update({name: axis[span][kept] for name, axis in axes.items()})
     if (ends := range_keys(run, key)) and len(kept):
         for name, end, pick in zip(("low", "high"), ends, (np.fmin, np.fmax), strict=True):
-            edge = _extremes_at(columns["step"], *map(np.asarray, run.curve(end)), pick, is_whole=not start)
+            steps, extreme = map(np.asarray, run.curve(end))
+            edge = _extremes_at(columns["step"], steps, extreme, pick, is_whole=not start)
             columns[name] = np.where(np.abs(edge) < LARGEST, edge, columns["value"])
     return Table(list(columns), np.column_stack(list(columns.values())).astype("<f8"))
 

@@ -54,7 +54,8 @@ class _LiveRun:
         began = time.monotonic()
         launches = [history.launch] if history.launch else read_launches(history.folder, history.run_id)
         endings = [(launch["step"], launch["epochs"], status_of(launch)) for launch in launches]
-        signs = (self._reader.beginnings, len(history.times), history.unread, endings, [*history.damage, *history.remarks])
+        notes = [*history.damage, *history.remarks]
+        signs = (self._reader.beginnings, len(history.times), history.unread, endings, notes)
         is_changed = signs != self._signs
         if is_changed:
             self._signs = signs

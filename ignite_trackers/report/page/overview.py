@@ -56,7 +56,10 @@ def describe_sweep(runs: Sequence[RunData], options: Options) -> dict[str, Any]:
         ],
         "over": {"name": options.over, "others": list(settings_without(runs, options.over, lambda _: None))},
         "scores": [{"key": key, "best": options.directions.best_of(key)} for key in scores],
-        "charts": [{"title": title, "keys": list(charts[title]), "isDiagnostic": is_diagnostic(next(iter(charts[title])))} for title in order],
+        "charts": [
+            {"title": title, "keys": list(charts[title]), "isDiagnostic": is_diagnostic(next(iter(charts[title])))}
+            for title in order
+        ],
     }
 
 

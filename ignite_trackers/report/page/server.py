@@ -6,7 +6,9 @@ import ipaddress
 import os
 import secrets
 import socket
+import sys
 import threading
+import webbrowser
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -56,13 +58,20 @@ class PageServer:
         self.notices = self._runs.notices()
         with _listen(host, port) as listener:
             address, self.port = listener.getsockname()[:2]
-            self._server = make_server(address, self.port, self._app, True, request_handler=_Quiet, fd=listener.fileno())
+            self._server = make_server(
+                address, self.port, self._app, True, request_handler=_Quiet, fd=listener.fileno()
+            )
         self.is_open_to_others = not ipaddress.ip_address(address).is_loopback
         name = socket.gethostname() if ipaddress.ip_address(address).is_unspecified else host
         self.url = f"http://{f'[{name}]' if ':' in name else name}:{self.port}/"
         self.url += f"?token={self.token}" if self.is_open_to_others or not _is_this_machine(self.url) else ""
         self._thread = threading.Thread(target=self._server.serve_forever, args=[0.1], name="page server", daemon=True)
         self._thread.start()
+
+    def open_browser(self) -> None:
+        """Not on a Linux machine without a screen, where a text browser would take over the terminal."""
+        if sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))):
+            threading.Thread(target=webbrowser.open, args=[self.url], daemon=True).start()
 
     def close(self) -> None:
         self._server.shutdown()
@@ -181,7 +190,9 @@ def _listen(host: str, port: int | None) -> socket.socket:
     raise OSError(f"Port {port} is in use, perhaps by another `show`. Give another port, or none to get a free one.")
 
 
-def show_runs(*locations: Location | Iterable[Location], port: int | None = None, host: str = "127.0.0.1") -> PageServer:
+def show_runs(
+    *locations: Location | Iterable[Location], port: int | None = None, host: str = "127.0.0.1"
+) -> PageServer:
     """Serve the live page of `ignite-trackers show` from this process. As a notebook cell's result, it shows there.
 
     It takes what `read_runs` takes, and waits for runs that don't exist yet. The result has the `url` and `close()`.

@@ -50,7 +50,7 @@ export function allColumns() {
  */
 function scoreColumns(key, best, isUsual) {
   /** @type {Which[]} */
-  const kinds = best ? ["last", best] : ["last", "lowest", "highest"];
+  const kinds = best === "highest" ? ["last", "highest", "lowest"] : ["last", "lowest", "highest"];
   return kinds.map((which) => ({
     id: `${which}:${key}`,
     title: key,

@@ -163,14 +163,12 @@ export class Plot {
     const middle = (frame.x[0] + frame.x[1]) / 2;
     this.#set(
       "flags",
-      flags
-        .slice(0, 6)
-        .map((flag, index) => ({
-          ...flag,
-          text: ` ${flag.text} `,
-          y: 0.86 - index * 0.08,
-          align: flag.x > middle ? "right" : "left",
-        })),
+      flags.slice(0, 6).map((flag, index) => ({
+        ...flag,
+        text: ` ${flag.text} `,
+        y: 0.86 - index * 0.08,
+        align: flag.x > middle ? "right" : "left",
+      })),
     );
     if (isNew) await Bokeh.Plotting.show(figure, this.node);
     this.node.dataset.drawn = figure.id;
