@@ -25,7 +25,7 @@ _ENDINGS = {"running": "running", "killed": "killed, with no chance to close"}
 _NEARLY_FULL_PERCENT = 90
 _BY_NAME = Directions()
 _NO_BEST = re.compile(r"(lr|grad)(-|/|$)")
-_TOTAL_LOSS = re.compile(r"(train |total )*loss")
+_TOTAL_LOSS = re.compile(r"(loss )?(train |total )*loss")
 _ACTIVITIES = {
     "data": "waiting for data",
     "step": "the step",

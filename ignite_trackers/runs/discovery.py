@@ -5,6 +5,7 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterable
+from fractions import Fraction
 from pathlib import Path
 from typing import TypeVar
 
@@ -188,8 +189,9 @@ def _runs_at(url: str) -> list[str]:
 
 
 def _by_number(path: object) -> list[object]:
-    """So that version_10 comes after version_9."""
-    return [int(text) if index % 2 else text for index, text in enumerate(re.split(r"([0-9]+)", str(path)))]
+    """So that version_10 comes after version_9, and lr0.1 after lr0.05."""
+    parts = re.split(r"(0\.[0-9]+|[0-9]+)", str(path))
+    return [Fraction(text) if index % 2 else text for index, text in enumerate(parts)]
 
 
 def what_is_in(folder: Path) -> str:

@@ -59,3 +59,6 @@ def overlaid():
     masks = np.zeros((64, 64), int)
     masks[40:] = 2
     return Image(np.zeros((64, 64)), masks=masks, boxes=[[5, 15, 30, 30]], labels=[1], class_names=["", "cat", "road"])
+
+
+HOSTILE = '</td><script>document.title = "ran"</script><img src="missing.png"> $x_$ {{ 7 * 7 }} \x1b[31m'

@@ -61,7 +61,7 @@ class PageServer:
             self._server = make_server(
                 address, self.port, self._app, True, request_handler=_Quiet, fd=listener.fileno()
             )
-        self.is_open_to_others = not ipaddress.ip_address(address).is_loopback
+        self.is_open_to_others = not _is_loopback(address)
         name = socket.gethostname() if ipaddress.ip_address(address).is_unspecified else host
         self.url = f"http://{f'[{name}]' if ':' in name else name}:{self.port}/"
         self.url += f"?token={self.token}" if self.is_open_to_others or not _is_this_machine(self.url) else ""
@@ -173,9 +173,13 @@ def _is_this_machine(url: str) -> bool:
     """The port may be any, since a tunnel has its own."""
     try:
         name = urlsplit(url).hostname or ""
-        return name == "localhost" or ipaddress.ip_address(name).is_loopback
+        return name == "localhost" or _is_loopback(name)
     except ValueError:
         return False
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
 
 
 def _listen(host: str, port: int | None) -> socket.socket:

@@ -58,7 +58,7 @@ export class Chart {
     this.readout = new Readout(this.plot);
     this.#heading.textContent = title;
     const caption = element("figcaption", {}, this.#heading, !isLarge && button({ open: title }, "Enlarge"));
-    this.node = element("figure", { class: "chart" }, caption, area, this.readout.node, this.#legend, this.#notes);
+    this.node = element("figure", { class: "chart" }, caption, area, this.#legend, this.#notes, this.readout.node);
     area.addEventListener("keydown", (event) => this.#onKey(event));
     area.addEventListener("dblclick", () => change({ from: null, to: null, y: null }));
     for (const name of ["mouseleave", "blur"]) area.addEventListener(name, () => this.readout.hide());
@@ -129,7 +129,7 @@ export class Chart {
     this.#drawLegend(present.length > 1 ? pens : [], groups, present, isGrouped, drawing.shapes.bands.length > 0);
     await this.plot.draw(drawing.shapes, this.#frame);
     this.readout.follow(drawing.readables, this.#frame);
-    if (focus && !this.#drawnFor && chosen("at")) this.readout.show(Number(chosen("at")));
+    if (focus && !this.#drawnFor && chosen("at") && !chosen("x")) this.readout.showFrom(Number(chosen("at")));
     this.#drawnFor = state;
   }
 

@@ -49,6 +49,8 @@ export class Drawing {
       const level = levels ? `about ${number(interpolated(levels, logged.x[index]))}` : number(smooth.y[index], DIGITS);
       const figures = [place("step", curve.step[index]), axis !== "step" && place(axis, logged.x[index])];
       figures.push(`logged ${number(curve.value[index], DIGITS)}`, weight > 0 && `smoothed ${level}`);
+      if (withBand && curve.low && !curve.count)
+        figures.push(`batches ${number(curve.low[index])} to ${number(curve.high[index])}`);
       return figures.flatMap((figure) => figure || []);
     };
     this.readables.push({ ...pen, ...logged, figuresAt });

@@ -12,7 +12,7 @@ import { byId } from "page/dom.js";
 const library = new Promise((resolve) => {
   if ("Bokeh" in window) resolve(null);
   else byId("library").addEventListener("load", resolve);
-}).then(() => Bokeh.set_log_level("warn"));
+}).then(() => Bokeh.logger.set_level("warn"));
 
 /** @returns {Shapes} */
 export function noShapes() {

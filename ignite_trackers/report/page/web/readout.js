@@ -60,7 +60,12 @@ export class Readout {
     const shown = picks.slice(0, MOST_LINES);
     const rows = shown.map(({ line, index }) => {
       const figures = line.figuresAt(index).map((figure) => element("span", { class: "figure" }, `${figure} `));
-      return element("p", {}, element("span", { class: "name" }, swatch(line.colour), `${line.name} `), figures);
+      return element(
+        "p",
+        {},
+        element("span", { class: "name" }, swatch(line.colour), `${line.name} `),
+        element("span", { class: "figures" }, figures),
+      );
     });
     update(
       this.node,
@@ -68,8 +73,18 @@ export class Readout {
       picks.length > MOST_LINES &&
         element("p", { class: "quiet" }, `and ${picks.length - MOST_LINES} more, further away`),
     );
+    const room = innerHeight - (this.node.parentElement?.getBoundingClientRect().bottom ?? 0);
+    this.node.classList.toggle("above", room < this.node.offsetHeight);
     const points = shown.map(({ line, index }) => ({ x: line.x[index], y: line.y[index], colour: line.colour }));
     this.plot.showCursor(points.filter((point) => isDrawable(point.y, frame.isLog)));
+  }
+
+  /**
+   * A window is logged at its end, so an iteration shows in the first point from there on.
+   * @param {number} x
+   */
+  showFrom(x) {
+    this.show(this.#lines[0]?.x.find((each) => each >= x) ?? x);
   }
 
   /** @param {number} count how many points to the right, or to the left if it is negative */
