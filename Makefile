@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints-dev.txt --editable
 
-.PHONY: bench demo test test-gpu lint format
+.PHONY: bench demo test test-firefox test-gpu lint format
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/digits.py
 
 test: lint .venv/oldest-wandb
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+test-firefox: .venv/dev.installed
+	PAGE_BROWSER=firefox $(BIN)/pytest tests/page
 
 test-gpu: .venv/dev.installed
 	$(BIN)/pytest -m gpu -rsP
@@ -17,15 +20,22 @@ test-gpu: .venv/dev.installed
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks
 
-lint: .venv/dev.installed
+lint: .venv/dev.installed node_modules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	npm run --silent lint
 
-format: .venv/dev.installed
+format: .venv/dev.installed node_modules
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+	npm run --silent format
+
+# Only the checkers of the page's script.
+node_modules: package-lock.json
+	npm ci --silent
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -86,8 +86,7 @@ with setup_tracking(
 
 if rank == 0:
     # Through this interpreter, since its environment may not be active in the shell.
-    page = [sys.executable, "-m", "ignite_trackers", "report", args.log_dir, "--html", "report.html"]
-    print("For a page of the run:", shlex.join(page))
+    print("To see the run:", shlex.join([sys.executable, "-m", "ignite_trackers", "show", args.log_dir]))
     print("For TensorBoard:", shlex.join([sys.executable, "-m", "tensorboard.main", "--logdir", args.log_dir]))
 if world > 1:
     dist.destroy_process_group()

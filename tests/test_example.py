@@ -18,10 +18,11 @@ def test_the_example_learns_and_logs(tmp_path, ranks):
     launcher = [*torchrun, f"--master-port={free_port()}", "--"] if ranks == 2 else []
     command = [sys.executable, *launcher, EXAMPLE, "--log-dir", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    (page,) = re.findall("For a page of the run: (.*)", done.stdout)
-    if not launcher:
-        subprocess.run(shlex.split(page), cwd=tmp_path, capture_output=True, check=True)
-        assert "cross_entropy" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    (show,) = re.findall("To see the run: (.*)", done.stdout)
+    with subprocess.Popen([*shlex.split(show), "--no-browser"], stdout=subprocess.PIPE, text=True) as server:
+        first_line = server.stdout.readline()
+        server.kill()
+    assert first_line.startswith("The page is at http://127.0.0.1:")
     assert len(re.findall(r"val +step", done.stdout)) == 5
     assert "TrackerWarning" not in done.stderr
     if not launcher:  # A healthy run prints only its progress. The launcher and other libraries have their own remarks.

@@ -53,7 +53,7 @@ def test_what_matters_has_a_column_and_all_else_can_be_shown(tmp_path, shown):
     page.get_by_text("Columns").click()
     for name in ("option_8", "f last"):
         assert name not in row
-        page.locator("#menus").get_by_label(name).check()
+        page.locator("#menus .menu[open]").get_by_label(name).check()
     page.locator("#menus .menu[open]").get_by_label("lr", exact=True).uncheck()
     assert [(row["option_8"], row["last f"], "lr" in row) for row in table_of(page)] == [
         ("0", "0", False),

@@ -44,7 +44,7 @@ def test_text(runs, capsys):
     assert re.search(r"metrics-val/accuracy +0.7 +at 90 +highest 0.9 +at 60", text)
     assert re.search(r"metrics-val/mse +nan +at 90 +lowest 0.5 +at 30", text)
     assert re.search(r"waiting for data .*%\n  the step .*%\n  evaluation .*%\n  other handlers .*%\n  logging", text)
-    assert re.search(r"\nrun .* lr\b.*\nfirst .* 0.1\b.*\n.* 0.2\b", text)
+    assert re.search(r"\nrun .* lr\b.*\n.*\nfirst .* 0.1\b.*\n.* 0.2\b", text)
     assert "seed" not in text
     assert "\x1b" not in text
 
