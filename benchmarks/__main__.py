@@ -13,8 +13,10 @@ NAMES = [
     "mlflow_store",
     "anywhere",
     "digits",
+    "frameworks",
     "scaling",
     "many_runs",
+    "page",
     "gpu",
 ]
 

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import io
+import random
 import statistics
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 from ignite.engine import Engine, Events
@@ -14,9 +16,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.harness import in_turn
-from ignite_trackers import read_run, setup_tracking
+from ignite_trackers import read_run, record_loss, setup_tracking
 
-TURN, WINDOW, WARM_UP, WINDOWS = 10, 100, 2, 120
+TURN, WINDOW, WARM_UP, WINDOWS = 10, 100, 2, 60
 ITERATIONS = 20_000
 CHECKS = [
     "no_update",
@@ -30,12 +32,19 @@ CHECKS = [
 ]
 
 
-def digits_training():
+FORMS = {
+    "a flat dict": lambda loss: {"loss_dict": {"head/ce": loss}},
+    "a nested dict": lambda loss: {"loss_dict": {"head": {"ce": loss}}},
+    "record_loss": lambda loss: record_loss("head/ce", loss),
+}
+
+
+def digits_training(model=None, form=FORMS["a flat dict"]):
     digits = load_digits()
     samples = TensorDataset(
         torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16, torch.tensor(digits.target).long()
     )
-    model = nn.Sequential(
+    model = model or nn.Sequential(
         nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(512, 10)
     )
     optimizer = torch.optim.Adam(model.parameters())
@@ -47,39 +56,48 @@ def digits_training():
         loss.backward()
         optimizer.step()
         scheduler.step()
-        return {"loss_dict": {"cross_entropy": loss}}
+        return form(loss)
 
     return step, model, optimizer, DataLoader(samples, batch_size=32, shuffle=True, drop_last=True)
 
 
-def slowdown(folder, step, optimizer, loader, attach):
-    """Two engines take turns of a few iterations on one model, since the machine drifts by more than the difference.
+def take_turns(folder, forms):
+    """Engines take turns of a few iterations on one model, since the machine drifts by more than their difference.
 
-    The processor time of the logger's own threads is added, as if they always ran in place of training.
+    Each has its own optimizer, so that a bare one runs none of our hooks. A form of None stands for a bare engine. Gives
+    each one's processor seconds in each window, and those of all other threads for one window.
     """
-    bare, logged, windows = Engine(step), Engine(step), []
-    logger = attach(folder, logged, optimizer)
-    for engine in (bare, logged):
+    model = None
+    engines = {}
+    loggers = {}
+    for name, form in forms.items():
+        step, model, optimizer, loader = digits_training(model, form or FORMS["a flat dict"])
+        engines[name] = engine = Engine(step)
         engine.add_event_handler(Events.ITERATION_COMPLETED(every=TURN), engine.interrupt)
+        if form:
+            loggers[name] = setup_tracking(folder / name, engine, optimizer)
+    seconds = {name: [0] * (WARM_UP + WINDOWS) for name in forms}
+    order = random.Random(0)
     for window in range(WARM_UP + WINDOWS):
         if window == WARM_UP:  # By now the one-off work is done, such as opening files and asking git.
-            windows, background = [], time.process_time() - time.thread_time()
-        windows.append(seconds := {bare: 0, logged: 0})
-        for turn in range(WINDOW // TURN):
-            for engine in (bare, logged)[:: 1 if (window + turn) % 2 else -1]:
+            background = time.process_time() - time.thread_time()
+        for _ in range(WINDOW // TURN):
+            for name in order.sample(list(forms), len(forms)):
                 began = time.thread_time()
-                engine.run(loader, max_epochs=1, epoch_length=WINDOW * (WARM_UP + WINDOWS))
-                seconds[engine] += time.thread_time() - began
-    bare.run(loader)
-    began = time.thread_time()
-    logged.run(loader)  # Only the run's end is left.
-    if logger:
+                engines[name].run(loader, max_epochs=1, epoch_length=WINDOW * (WARM_UP + WINDOWS))
+                seconds[name][window] += time.thread_time() - began
+    background = time.process_time() - time.thread_time() - background
+    for name, logger in loggers.items():
+        engines[name].run(loader)  # Only the run's end is left.
         logger.close()
-    rest = (time.process_time() - began - background) / WINDOWS
-    assert not logger or len(read_run(folder).scalars("loss-train/cross_entropy")) == WARM_UP + WINDOWS
-    # Without the tenth at each end, where something else took the processor from one engine or the other.
-    ratios = sorted((seconds[logged] + rest) / seconds[bare] - 1 for seconds in windows)[WINDOWS // 10 : -WINDOWS // 10]
-    return statistics.mean(ratios), statistics.median(seconds[bare] for seconds in windows) / WINDOW
+        assert len(read_run(folder / name).scalars("loss-train/head/ce")) == WARM_UP + WINDOWS
+    return {name: each[WARM_UP:] for name, each in seconds.items()}, background / WINDOWS
+
+
+def added(seconds, name):
+    """To each iteration. Without the tenth of the windows at each end, where something else took the processor."""
+    differences = sorted(own - bare for own, bare in zip(seconds[name], seconds["bare"], strict=True))
+    return statistics.mean(differences[WINDOWS // 10 : -WINDOWS // 10]) / WINDOW
 
 
 def cost_of_the_checks():
@@ -103,10 +121,16 @@ def cost_of_the_checks():
 
 def main():
     print(f"\n{__doc__}")
-    for name, attach in {"setup_tracking": setup_tracking, "nothing, as a control": lambda *_: None}.items():
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            step, _, optimizer, loader = digits_training()
-            ratio, seconds = slowdown(folder, step, optimizer, loader, attach)
-        print(f"  {name:<24}{ratio:+.1%} on {seconds * 1e3:.2f} ms")
-    added = cost_of_the_checks()
-    print(f"  {'SetupMonitor alone':<24}{added / seconds:+.2%}, or {added * 1e6:.1f} µs")
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        pair, background = take_turns(Path(folder, "pair"), {"bare": None, "logged": FORMS["a flat dict"]})
+        seconds, _ = take_turns(Path(folder, "forms"), {"bare": None, "another bare engine": None, **FORMS})
+    step = statistics.median(pair["bare"]) / WINDOW
+    background /= WINDOW
+    print(f"  {'setup_tracking':<28}{(added(pair, 'logged') + background) / step:+.1%} on {step * 1e3:.2f} ms")
+    print(f"  {'of that, in the background':<28}{background / step:+.1%}")
+    checks = cost_of_the_checks()
+    print(f"  {'SetupMonitor alone':<28}{checks / step:+.2%}, or {checks * 1e6:.1f} µs")
+    print(f"  {'a second bare engine':<28}{added(seconds, 'another bare engine') / step:+.1%}")
+    for name in list(FORMS)[1:]:
+        ratio = (added(seconds, name) + background) / (added(seconds, "a flat dict") + background)
+        print(f"  {name:<28}costs {ratio:.2f}x a flat dict")
