@@ -64,8 +64,8 @@ def digits_training(model=None, form=FORMS["a flat dict"]):
 def take_turns(folder, forms):
     """Engines take turns of a few iterations on one model, since the machine drifts by more than their difference.
 
-    Each has its own optimizer, so that a bare one runs none of our hooks. A form of None stands for a bare engine. Gives
-    each one's processor seconds in each window, and those of all other threads for one window.
+    Each has its own optimizer, so that a bare one runs none of our hooks. A form of None stands for a bare engine.
+    Gives each one's processor seconds in each window, and those of all other threads for one window.
     """
     model = None
     engines = {}

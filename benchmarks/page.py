@@ -97,9 +97,8 @@ def main():
                 saved = Path(folder, "page.html")
                 save = [COMMAND, "report", root, "--html", saved]
                 saving = seconds_of(partial(subprocess.run, save, check=True, stdout=subprocess.DEVNULL))
-                print(
-                    f"  {title:<28}{first:.2f} s against {theirs:.2f} s: {first / theirs:.2f}x. All is read after "
-                    f"{statistics.median(whole):.1f} s. Saving takes {saving:.1f} s, for {saved.stat().st_size / 1e6:.1f} MB."
-                )
+                print(f"  {title:<28}{first:.2f} s against {theirs:.2f} s: {first / theirs:.2f}x")
+                print(f"    All is read after {statistics.median(whole):.1f} s.")
+                print(f"    Saving the page takes {saving:.1f} s, for {saved.stat().st_size / 1e6:.1f} MB.")
         with tempfile.TemporaryDirectory() as folder:
             delay_of_new_points(browser, Path(folder))

@@ -13,6 +13,8 @@ from ignite.engine import Engine, Events
 from benchmarks.harness import medians, seconds_of
 from benchmarks.scalars import cost, losses, our_handler
 from ignite_trackers import JsonlTracker, Record, TensorboardLogger, read_run, setup_tracking
+from ignite_trackers.windows.totals import RunningTotals
+from ignite_trackers.windows.window import Window
 
 IMPORT = """
 import time
@@ -41,6 +43,18 @@ def memory():
             trainer.run(range(1_000_000))
         assert len(read_run(folder).scalars("loss-train/loss_0")) == 10_000
     print("Memory after each 200,000 iterations:", ", ".join(f"{size / 2**20:.1f}" for size in sizes), "MiB")
+
+
+def backlog():
+    figures = []
+    for count in (100, 10_000):
+        totals = RunningTotals({})
+        windows = [Window([], step, [0], 0).read() for step in range(count)]
+        for window in windows:
+            totals.expect(window)
+        seconds = seconds_of(partial(list, map(totals.add, windows)))
+        figures.append(f"{seconds / count * 1e6:.1f} µs with {count:,} waiting")
+    print("Adding a window to the running totals:", ", ".join(figures))
 
 
 def reading():
@@ -75,6 +89,7 @@ def commands():
 def main():
     keys()
     memory()
+    backlog()
     reading()
     importing()
     commands()

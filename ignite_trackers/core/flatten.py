@@ -21,7 +21,7 @@ _device_index = torch.Tensor.get_device  # The quickest test: it is -1 on the ho
 def read_plain(values: Mapping[Any, Any], on_host: list[float], on_device: dict[int, torch.Tensor]) -> bool:
     """Add the values of a dict of plain numbers and tensors as floats or, by their position, as tensors on a device.
 
-    It runs at every iteration, and is ten times quicker than `FlatValues`. False, with nothing added, for all else.
+    It runs at every iteration, and is several times quicker than `FlatValues`. False, with nothing added, for all else.
     """
     if type(values) is not dict or len(values) > MAX_KEYS:
         return False
@@ -62,6 +62,10 @@ def read_plain(values: Mapping[Any, Any], on_host: list[float], on_device: dict[
 def as_scalar(value: Any) -> float | torch.Tensor | None:
     """A float, or a detached 0-d tensor if reading it would wait for a device. None if `value` is no scalar."""
     try:
+        if type(value) is float:
+            return value
+        if type(value) in PLAIN_TENSORS and value.is_cpu and not value.is_sparse:  # A loss, mostly.
+            return float(value.item())
         if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
             if is_masked(value):
                 return None
@@ -110,7 +114,8 @@ class FlatValues:
                     self._add_mapping(f"{prefix}{key_text(key)}/", value, (*parents, id(values)))
 
     def _add_leaf(self, key: str, value: Any) -> None:
-        if value is None or (is_masked(value) and value.mask.all()):
+        is_plain = type(value) is float or type(value) in PLAIN_TENSORS
+        if value is None or (not is_plain and is_masked(value) and value.mask.all()):
             return
         if key in self.scalars or key in self.non_scalars:
             self.refused[key] = DUPLICATE
@@ -120,5 +125,5 @@ class FlatValues:
             self.non_scalars[key] = value
             return
         self.scalars[key] = scalar
-        if is_dtensor(value) and any(placement.is_partial() for placement in value.placements):
+        if not is_plain and is_dtensor(value) and any(placement.is_partial() for placement in value.placements):
             self.partial[key] = value

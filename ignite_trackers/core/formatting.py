@@ -54,6 +54,8 @@ def storable(text: str) -> str:
 
 def printable(text: str) -> str:
     """`text` with control characters spelled out, so that it can't move the cursor or recolour a terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -65,6 +67,8 @@ def encodable(text: str, stream: object) -> str:
 
 def width_of(text: str) -> int:
     """In a terminal's columns."""
+    if text.isascii():
+        return len(text)
     return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
 
 

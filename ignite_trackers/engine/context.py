@@ -160,6 +160,10 @@ class EngineContext:
         """The stopwatch of `add_time_handlers`, if those are attached."""
         return self.timers.get(("iter", True, True)) if "timer iter" in self.attachments else None
 
+    def data_timer(self) -> Any:
+        """The same for the wait for a batch."""
+        return self.timers.get(("get_batch", False, True))
+
     def detach(self, name: Any) -> None:
         if name in self.attachments:
             self.attachments[name].remove()

@@ -57,7 +57,7 @@ class FreshMetrics:
         """What is due once the user's handlers have run."""
         iteration = engine.state.iteration
         fresh = self._look(engine, self._computed_at.get(engine.last_event_name, ()))
-        if engine.last_event_name == _ITERATION:
+        if engine.last_event_name is _ITERATION:
             self._completed_at = iteration
             if self._asked_at == iteration:  # The handler came before some of the metrics.
                 return self._take(engine, {*fresh, *self._sampled, *self._constant})
@@ -70,7 +70,7 @@ class FreshMetrics:
     def for_a_write(self, engine: Engine) -> dict[Any, Any]:
         iteration = engine.state.iteration
         fresh = self._look(engine, ())
-        if engine.last_event_name == _ITERATION and self._completed_at != iteration and self._may_handlers_compute:
+        if engine.last_event_name is _ITERATION and self._completed_at != iteration and self._may_handlers_compute:
             self._asked_at = iteration  # The others may still be the last iteration's, and come with `after_event`.
             return self._take(engine, fresh)
         return self._take(engine, {*fresh, *self._sampled, *self._constant})
@@ -89,7 +89,9 @@ class FreshMetrics:
     def _look(self, engine: Engine, computed: Any) -> set[Any]:
         """The names of the fresh entries."""
         metrics = engine.state.metrics
-        if engine.last_event_name == Events.EPOCH_STARTED:  # What a program sets then, its steps go on to fill.
+        if not metrics:
+            return set()
+        if engine.last_event_name is Events.EPOCH_STARTED:  # What a program sets then, its steps go on to fill.
             metrics = {name: value for name, value in metrics.items() if name in self._of_ignite}
         fresh = self._changed(metrics)
         for name in fresh:

@@ -155,6 +155,8 @@ class Reducer:
             weight = self._earlier_batches.add_up(weight, context.observations, context.new_times)
         tap = self._open.tap = context.tap
         groups = self._parser.find_groups(state, self._options.output_transform, self._errors)
+        if context.observations and not groups and (groups := context.observations.as_output()):
+            context.observations = None  # They share the row of the timers, since a second one costs as much again.
         if self._subscriptions.views or context.measurements or not context.timer_keys.issuperset(state.times):
             groups = self._other_groups(state) + groups
         weight = self._parser.feed(state, context.new_times, groups, weight, self._errors)

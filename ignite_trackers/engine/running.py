@@ -52,7 +52,7 @@ def end_run(engine: Engine | None) -> None:
     if engine is not None and context_of(engine).status:
         context_of(engine).status = None
         for outer in enclosing_engines(engine)[:1]:  # An evaluation between two steps is no wait for data.
-            if (timer := context_of(outer).timers.get(("get_batch", False, True))) and timer.running:
+            if (timer := context_of(outer).data_timer()) and timer.running:
                 timer.start()
 
 

@@ -304,8 +304,8 @@ class MetricLoggingHandler(Subscriber):
         if names and (engine.state.epoch > 1 or engine.last_event_name in (Events.EPOCH_COMPLETED, Events.COMPLETED)):
             check_metric_names(names, engine, self.tag, pending.errors)
         watch = MetricsWatch.of(engine, self, sink)
-        due = watch.fresh.for_a_write(engine) if watch else without_stale_scores(engine)
-        pending.add(f"metrics-{self.tag}/", state_metrics(engine, due, names))
+        if due := watch.fresh.for_a_write(engine) if watch else without_stale_scores(engine):
+            pending.add(f"metrics-{self.tag}/", state_metrics(engine, due, names))
 
     # These run in the pipeline.
 

@@ -160,13 +160,16 @@ class TrackerCallback(transformers.TrainerCallback):
         """Gives whether the method is wrapped now."""
         method: Any = getattr(owner, name, None)
         if method is not None and self not in getattr(method, "wrapped_for", ()):
-            wrapper: Any = functools.wraps(method)(functools.partial(self._call, around, method))
+            names = list(inspect.signature(method).parameters)
+            wrapper: Any = functools.wraps(method)(functools.partial(self._call, around, method, names))
             wrapper.wrapped_for = [*getattr(method, "wrapped_for", ()), self]
             setattr(owner, name, wrapper)
         return method is not None
 
-    def _call(self, around: Callable[..., Any], method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        arguments = inspect.signature(method).bind(*args, **kwargs).arguments
+    def _call(
+        self, around: Callable[..., Any], method: Callable[..., Any], names: list[str], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        arguments = dict(zip(names, args, strict=False), **kwargs)
         try:
             return around(functools.partial(method, *args, **kwargs), arguments)
         except BaseException as error:

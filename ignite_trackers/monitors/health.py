@@ -253,7 +253,7 @@ class HealthMonitor(SingleMonitor):
 
     def _nonfinite_in(self, layout: Layout, numbers: list[float], iteration: int) -> Iterable[Finding | None]:
         for section in ("loss", "metrics"):  # If both are hit, the finding names the loss.
-            losses = [key.name for key in layout.keys if key.section == section == "loss"]
+            losses = [key.name for key in layout.keys if key.section == "loss"] if section == "loss" else []
             for key, value in zip(layout.keys, numbers, strict=True):
                 if key.section == section and not math.isfinite(value):
                     yield self._nonfinite(key.name, losses, iteration, self._own_rank, self._own_rank is None)

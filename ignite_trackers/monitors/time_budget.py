@@ -51,15 +51,12 @@ class TimeMonitor(SingleMonitor):
 
     def on_abort(self, engine: Engine) -> None:
         """The step or the fetch that never ended has given its timer nothing, and would count as a handler."""
-        for part, name in (("step", "iter"), ("data", "get_batch")):
-            timer = context_of(engine).timers.get((name, name == "iter", True))
-            if (
-                timer
-                and timer.running
-                and part == ("data" if engine.last_event_name == Events.GET_BATCH_STARTED else "step")
-            ):
-                seconds = self._clock.leave_out(timer.seconds_so_far())
-                self.note("seconds", {"wall": seconds, part: seconds})
+        context = context_of(engine)
+        is_fetching = engine.last_event_name == Events.GET_BATCH_STARTED
+        part, timer = ("data", context.data_timer()) if is_fetching else ("step", context.step_timer())
+        if timer and timer.running:
+            seconds = self._clock.leave_out(timer.seconds_so_far())
+            self.note("seconds", {"wall": seconds, part: seconds})
 
     def summarize(self, means: Means, tag: str, notes: dict[str, Any]) -> Mapping[str, Any] | None:
         seconds = mean_budget(means.window, self._spans.names)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ignite_trackers.core.device import is_dtensor, is_masked, real_array, to_device, widest_float
-from ignite_trackers.core.flatten import as_scalar
+from ignite_trackers.core.flatten import PLAIN_TENSORS, as_scalar
 from ignite_trackers.windows.stats import MetricKey
 
 
@@ -55,6 +55,11 @@ class Observations:
         self.first_places = {}  # Lightning runs only a step's last batch inside the optimizer.
         self.rows = [row._replace(weight=weight) if row.weight is None else row for row in self.rows]
 
+    def as_output(self) -> list[tuple[MetricKey, Any]]:
+        """Its groups, if a step could have returned them: each key once, at the batch's weight. Else none."""
+        is_one_row = len(self.rows) == 1 and self.rows[0].weight is None and not self.vectors
+        return list(self.rows[0].groups.items()) if is_one_row else []
+
     def _add_scalar(self, group: MetricKey, name: str, scalar: Any, weight: Any) -> None:
         index = self._next_row.get((group, name), 0)
         while index < len(self.rows) and not _is_same_weight(self.rows[index].weight, weight):
@@ -101,7 +106,7 @@ def _copy_scalar(value: Any) -> Any:
         return value
     if getattr(value, "ndim", 0) or isinstance(value, (list, tuple)):
         return None
-    if is_dtensor(value):  # The parser knows what a rank's share of it means.
+    if type(value) not in PLAIN_TENSORS and is_dtensor(value):  # The parser knows what a rank's share of it means.
         return value.detach().clone()
     scalar = as_scalar(value)
     return scalar.clone() if isinstance(scalar, torch.Tensor) else scalar
