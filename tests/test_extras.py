@@ -1,5 +1,7 @@
 """The core works without the optional libraries."""
 
+import configparser
+import importlib
 import io
 import subprocess
 import sys
@@ -13,6 +15,7 @@ from ignite_trackers import (
     read_run,
 )
 from tests.support.events import EventFiles
+from tests.support.manual import ROOT
 from tests.support.values import FRAMES
 from tests.support.wandb_runs import offline_runs
 
@@ -48,3 +51,18 @@ def test_video_without_moviepy(tmp_path, monkeypatch):
         offline_runs(tmp_path)[0].file("v"),
     ):
         assert PIL.Image.open(io.BytesIO(file)).n_frames == 4
+
+
+@pytest.mark.parametrize(
+    ("extra", "library"), [("huggingface", "transformers"), ("lightning", "lightning"), ("accelerate", "accelerate")]
+)
+def test_an_integration_names_the_extra_that_brings_its_framework(monkeypatch, extra, library):
+    module = f"ignite_trackers.integrations.{extra}"
+    monkeypatch.setitem(sys.modules, library, None)
+    monkeypatch.delitem(sys.modules, module, raising=False)
+    with pytest.raises(ModuleNotFoundError, match=rf"ignite-trackers\[{extra}\]"):
+        importlib.import_module(module)
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg", encoding="utf-8")
+    assert f"\n{library}>=" in setup["options.extras_require"][extra]
+    assert library not in setup["options"]["install_requires"]

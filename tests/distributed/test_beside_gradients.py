@@ -275,3 +275,24 @@ def ways_beside(rank, what):
 def test_a_window_goes_through_the_store_unless_a_collective_is_shown_to_be_safe(what, way):
     mean = 0.5 if what == "its own subgroup" else 1.5
     assert run_ranks(ways_beside, 4, what)[0] == ([(mean, way)] * 2, [])
+
+
+def with_a_first_collective_that_fails(rank):
+    def fail(nbytes):
+        if rank == 1:
+            raise RuntimeError("It is broken.")
+
+    set_patience()
+    watch_collectives(fail)
+    training = Training("DDP")
+    try:
+        training.run()
+    except RuntimeError as error:
+        if rank == 1:
+            os._exit(5 if "It is broken." in str(error) and training.engine.state.iteration == 1 else 1)
+        return "raised"
+
+
+def test_the_error_of_our_first_collective_is_raised_and_the_peer_does_not_hang():
+    codes, outcomes = launch_ranks(with_a_first_collective_that_fails, 2)
+    assert (codes, outcomes[0].value) == ([0, 5], "raised")

@@ -197,3 +197,25 @@ class BadGradient(Ddp):
 def test_where_another_ranks_nan_was_born(tmp_path, program, rank, words):
     (findings,) = found_by(tmp_path, program)
     assert [(each["step"], each["rank"], words in each["message"]) for each in findings] == [(30, rank, True)], findings
+
+
+class StrictWithNoSampler(NoSampler):
+    def prepare(self):
+        self.epochs = 1
+        self.options = {"strict": True}
+
+
+class StrictPastTheWrapper(PastTheWrapper):
+    prepare = StrictWithNoSampler.prepare
+
+
+class IgnoresBoth(NoSampler, ARateForEachRank):
+    def prepare(self):
+        super().prepare()
+        self.options["ignore_findings"] = ["same_data", "replicas_differ"]
+
+
+def test_the_bugs_raise_nothing_under_strict_and_can_be_ignored(tmp_path):
+    found = found_by(tmp_path, StrictWithNoSampler, StrictPastTheWrapper, IgnoresBoth)
+    assert [[finding["kind"] for finding in findings] for findings in found] == [["same_data"], ["replicas_differ"], []]
+    assert {"same_data", "replicas_differ"}.isdisjoint(read_run(tmp_path / "IgnoresBoth").checked)

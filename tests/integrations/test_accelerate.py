@@ -1,7 +1,8 @@
 import pytest
+import torch
 from accelerate import Accelerator
 
-from ignite_trackers import read_run
+from ignite_trackers import Image, read_run
 from ignite_trackers.integrations.accelerate import AccelerateTracker
 
 
@@ -21,3 +22,14 @@ def test_the_tracker_stores_what_accelerate_logs(folder):
 def test_a_wrong_option_is_refused_at_once(folder):
     with pytest.raises(TypeError, match="log_every"):
         AccelerateTracker(folder, log_every=4)
+
+
+def test_tensors_nested_values_text_and_pictures_arrive(folder):
+    accelerator = Accelerator(cpu=True, log_with=AccelerateTracker(folder, trackers="jsonl", strict=True))
+    accelerator.init_trackers("project")
+    values = {"loss": torch.tensor(2.0), "val": {"acc": 0.5}, "sample": "a text", "picture": Image(torch.ones(2, 2))}
+    accelerator.log(values, step=3)
+    accelerator.end_training()
+    run = read_run(folder)
+    assert (run.scalars("loss"), run.scalars("val/acc")) == ([(3, 2)], [(3, 0.5)])
+    assert {key: [step for step, _ in run.media[key]] for key in run.media} == {"sample": [3], "picture": [3]}

@@ -4,6 +4,7 @@ import math
 import os
 import signal
 
+import optuna
 import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
@@ -238,3 +239,26 @@ def test_two_ranks(tmp_path):
     assert resumed.scalars("loss-train/loss") == [
         (step, pytest.approx(loss)) for step, loss in whole.scalars("loss-train/loss")[1:]
     ]
+
+
+def test_the_logger_is_there_once_it_runs_and_takes_the_options_of_setup_tracking(tmp_path, folder):
+    derived = {"twice": lambda means: 2 * means.losses["loss"]}
+    callback = TrackerCallback(folder, name="mine", derived=derived, ignore_findings="wrong_mode", capture_output=True)
+    speak = At(3, lambda _: print("in the third step"))
+    trainer = make(tmp_path, [callback, speak, At(3, lambda _: callback.logger.log({"direct": 7}, 2))], max_steps=4)
+    assert callback.logger is None
+    trainer.train()
+    run = read_run(folder)
+    assert (run.name, run.scalars("direct"), "wrong_mode" in run.checked) == ("mine", [(2, 7)], False)
+    assert run.scalars("metrics-train/twice") == [(4, pytest.approx(2 * run.last_values["loss-train/loss"]))]
+    assert "in the third step\n" in run.output
+
+
+def test_a_trial_that_is_pruned_is_no_failure(tmp_path, folder):
+    def prune(_):
+        raise optuna.TrialPruned
+
+    with pytest.raises(optuna.TrialPruned):
+        make(tmp_path, [TrackerCallback(folder), At(3, prune)]).train()
+    run = read_run(folder)
+    assert (run.status, run.error, kinds(run)) == ("pruned", None, [])

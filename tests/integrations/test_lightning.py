@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import lightning
+import optuna
 import pytest
 import torch
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, OnExceptionCheckpoint
@@ -286,3 +287,47 @@ def test_under_ddp_the_run_has_the_error_of_the_rank_that_crashed(tmp_path):
     _, run = launch(tmp_path, "ddp", "fails")
     assert (run.status, run.error["rank"], run.error["step"]) == ("failed", 1, 5)
     assert run.error["message"] == "planted on rank 1"
+
+
+def test_the_logger_is_there_once_it_runs_and_takes_the_options_of_setup_tracking(folder):
+    derived = {"twice": lambda means: 2 * means.losses["loss"]}
+    callback = TrackerCallback(folder, name="mine", derived=derived, ignore_findings="wrong_mode")
+    module = Classifier()
+    module.on_train_epoch_end = lambda: callback.logger.log({"direct": 7}, module.global_step)
+    assert callback.logger is None
+    fit(module, [callback], max_epochs=1)
+    run = read_run(folder)
+    assert (run.name, run.scalars("direct"), "wrong_mode" in run.checked) == ("mine", [(6, 7)], False)
+    assert run.scalars("metrics-train/twice") == [(6, pytest.approx(2 * run.last_values["loss-train/loss"]))]
+
+
+def test_what_is_logged_in_other_hooks_arrives(folder):
+    class Hooked(Classifier):
+        def on_before_optimizer_step(self, optimizer):
+            self.log("stepping", 1.0)
+
+        def on_train_epoch_end(self):
+            self.log_dict({"trained": 2.0 + self.current_epoch})
+
+        def on_validation_epoch_end(self):
+            self.log("validated", 4.0 + self.current_epoch)
+
+    fit(Hooked(), [TrackerCallback(folder, log_every_iters=4)])
+    run = read_run(folder)
+    assert run.scalars("metrics-train/stepping") == [(4, 1), (8, 1), (12, 1)]
+    assert run.scalars("metrics-train/trained") == [(6, 2), (12, 3)]
+    assert run.scalars("metrics-val/validated") == [(6, 4), (12, 5)]
+
+
+def test_a_trial_that_is_pruned_is_no_failure(folder):
+    module = Classifier()
+    module.before = lambda step: step == 3 and raise_(optuna.TrialPruned())
+    with pytest.raises(optuna.TrialPruned):
+        fit(module, [TrackerCallback(folder)])
+    run = read_run(folder)
+    assert (run.status, run.error, kinds(run)) == ("pruned", None, [])
+
+
+def test_a_wrong_option_is_refused_at_once(folder):
+    with pytest.raises(TypeError, match="log_every"):
+        TrackerCallback(folder, log_every=4)

@@ -9,6 +9,7 @@ from ignite.engine import Engine, Events
 from ignite_trackers import read_run, setup_tracking
 from ignite_trackers.report.charts import charts_of
 from ignite_trackers.report.thinning import thin
+from tests.monitors.programs import OF_TIME
 from tests.page.writing import score, write, write_long, write_sweep
 from tests.support.browser import Chart, becomes
 from tests.support.engines import our_warnings
@@ -204,3 +205,27 @@ def test_by_keyboard(folder, shown):
     becomes(lambda: chart.ranges()[0], pytest.approx([10, 60], abs=1))
     page.keyboard.press("Enter")
     assert Chart(page, "loss", "dialog").ranges()[0] == chart.ranges()[0]
+
+
+def test_one_nan_is_marked_on_a_curve_that_is_thinned_and_smoothed(folder, saved):
+    losses = np.ones(20_000)
+    losses[12_344] = math.nan
+    chart = Chart(saved(write_long(folder, "loss", losses), "smooth=0.99"), "loss")
+    becomes(lambda: [mark["x"] for mark in chart.shapes("marks")], [12_345])
+
+
+def test_a_mean_over_seeds_does_not_average_a_nan_away(tmp_path, saved):
+    for seed, loss in enumerate([0.1, math.nan]):
+        write(tmp_path / str(seed), [{"loss": 1}, {"loss": loss}], config={"seed": seed})
+    chart = Chart(saved(tmp_path, "over=1"), "loss")
+    becomes(chart.lines, [[(1, 1), (2, 0.1)], [(1, 1)], [(1, 1)]])
+    assert [mark["x"] for mark in chart.shapes("marks")] == [2]
+
+
+def test_a_finding_is_flagged_at_the_curves_step_where_that_is_not_the_iteration(folder, saved):
+    trainer = Engine(lambda engine, iteration: 500 if iteration == 72 else 1 + 1 / iteration)
+    options = {"trackers": "jsonl", "global_step_transform": lambda engine, _: 32 * engine.state.iteration}
+    with setup_tracking(folder, trainer, log_every_iters=20, ignore_findings=OF_TIME, **options):
+        trainer.run(range(1, 101))
+    chart = Chart(saved(folder), "loss")
+    becomes(lambda: [(flag["x"], flag["text"].strip()) for flag in chart.shapes("flags")], [(72 * 32, "spike")])

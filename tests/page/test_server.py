@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 import threading
+import webbrowser
+from types import SimpleNamespace
 from urllib.parse import urlencode, urlsplit
 
 import pytest
@@ -14,7 +16,7 @@ from werkzeug.middleware.http_proxy import ProxyMiddleware
 from werkzeug.serving import make_server
 from werkzeug.wrappers import Response
 
-from ignite_trackers import Image, TrackerLogger, show_runs
+from ignite_trackers import Image, TrackerLogger, cli, show_runs
 from ignite_trackers.cli import main
 from ignite_trackers.report.page import server as server_module
 from tests.page.writing import write
@@ -150,3 +152,21 @@ def test_the_command_prints_its_address_says_that_a_folder_is_empty_and_ends_at_
             assert (show.wait(30), show.stderr.read()) == (0, "")
         finally:
             show.kill()
+
+
+@pytest.mark.parametrize("options", [[], ["--no-browser"], ["--host", "127.0.0.1"]], ids=str)
+def test_the_command_opens_the_address_that_it_prints_unless_told_not_to(folder, capsys, monkeypatch, options):
+    opened = []
+    is_opened = "--no-browser" not in options
+
+    def look_and_interrupt(seconds):
+        url = re.search(r"http://\S+", capsys.readouterr().out)[0]
+        assert fetch(urlsplit(url).port)[0] == 200
+        eventually(lambda: opened == [url] * is_opened)
+        raise KeyboardInterrupt
+
+    monkeypatch.setenv("DISPLAY", ":0")
+    monkeypatch.setattr(webbrowser, "open", opened.append)
+    monkeypatch.setattr(cli, "time", SimpleNamespace(sleep=look_and_interrupt))
+    assert main(["show", str(write(folder, [{"loss": 1}])), "--port", "0", *options]) == 0
+    assert len(opened) == is_opened

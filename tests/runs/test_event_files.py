@@ -136,3 +136,31 @@ def test_main_scores_have_a_direction_and_lead(tmp_path, capsys, monkeypatch, ke
 @pytest.mark.parametrize("key", ["loss_dice", "train_loss_iou", "decode.loss_dice"])
 def test_a_loss_that_is_named_after_a_score_is_better_when_lower(key):
     assert Directions().best_of(key) == "lowest"
+
+
+def test_the_report_of_one_file_has_that_file_alone(tmp_path, capsys):
+    write(tmp_path, suffix=".first", mine=1)
+    write(tmp_path, other=2)
+    (path,) = tmp_path.glob("*.first")
+    assert main(["report", str(path)]) == 0
+    assert {"mine", "other"}.intersection(capsys.readouterr().out.split()) == {"mine"}
+
+
+def test_compare_finds_the_best_run_beside_a_stray_file(tmp_path, capsys):
+    for name, reward in {".": 26.5, "PPO_1": -50, "PPO_2": 340.25}.items():
+        write(tmp_path / name, **{"rollout/ep_rew_mean": reward, "train/loss": 1})
+    assert main(["compare", str(tmp_path), "--json"]) == 0
+    assert [row["mean"] for row in json.loads(capsys.readouterr().out)] == [340.25, 26.5, -50]
+
+
+@pytest.mark.parametrize("has_reward", [True, False])
+def test_a_loss_may_rise_with_the_reward_as_in_ppo(tmp_path, has_reward):
+    with SummaryWriter(tmp_path) as writer:
+        for update in range(300):
+            rise = max(0, update - 150)
+            writer.add_scalar("train/loss", 2 + math.sin(update) / 10 + rise, 2048 * update)
+            writer.add_scalar("train/value_loss", 4 + math.sin(update) / 5 + 2 * rise, 2048 * update)
+            if has_reward:
+                writer.add_scalar("rollout/ep_rew_mean", update - 100, 2048 * update)
+                writer.add_scalar("train/explained_variance", 0.5 if update else math.nan, 2048 * update)
+    assert (read_run(tmp_path).findings == []) == has_reward

@@ -1,5 +1,7 @@
 """Logs as other trainers, users and spreadsheets write them."""
 
+import csv
+import io
 import json
 import math
 
@@ -258,3 +260,23 @@ def test_findings_are_made_in_a_log(tmp_path):
     assert [finding["kind"] for finding in run.findings] == ["overfitting"]
     with pytest.raises(ValueError, match="has no times"):
         run.x_values("loss", "time")
+
+
+@pytest.mark.parametrize("is_a_file", [False, True])
+@pytest.mark.parametrize("name", [*KINDS, "trainer_state.json"])
+def test_the_commands_give_each_kind_under_its_own_names(tmp_path, capsys, name, is_a_file):
+    content, expected = KINDS.get(name, (state(2), {"loss": [(1, 1), (2, 0.5)]}))
+    path = put(tmp_path / "run" / name, content)
+    location = str(path if is_a_file else tmp_path / "run")
+    key, points = next(iter(expected.items()))
+
+    def printed(command, *options):
+        assert main([command, location, *options]) == 0
+        return capsys.readouterr().out
+
+    rows = list(csv.DictReader(io.StringIO(printed("export"))))
+    assert {each: [(int(row["step"]), float(row[each])) for row in rows if row[each]] for each in expected} == expected
+    (ranked,) = json.loads(printed("compare", "--by", key, "--higher", key, "--unfinished", "--json"))
+    assert (ranked["key"], ranked["mean"]) == (key, points[-1][1])
+    for command in (["ls", "--key", key], ["watch", "--once", "--key", key], ["report"]):
+        assert key in printed(*command).split(), command
