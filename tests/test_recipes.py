@@ -1,4 +1,7 @@
-"""The manual's recipes as they are printed, and what they log. Slurm's is also among the tests of signals."""
+"""The manual's whole programs as they are printed, and what they log.
+
+Slurm's is also among the tests of signals. The loop under Accelerate is in `integrations/test_manual.py`.
+"""
 
 import math
 import os
@@ -6,13 +9,15 @@ import shlex
 import subprocess
 import sys
 
+import numpy as np
+import PIL.Image
 import pytest
 import torch
 
 import ignite_trackers
-from ignite_trackers import read_run
+from ignite_trackers import Image, read_run
 from ignite_trackers.cli import main
-from tests.support.manual import recipes
+from tests.support.manual import FRAMEWORKS, recipes, snippets_in
 from tests.support.processes import free_port
 
 
@@ -27,6 +32,39 @@ def cook(tmp_path, monkeypatch):
         return variables
 
     return run
+
+
+@pytest.fixture
+def run_with_framework(tmp_path, monkeypatch):
+    """Runs the program of frameworks.md that imports one of our integrations, and gives its variables."""
+    if torch.__version__ < "2.5":
+        pytest.skip("today's transformers refuses such a torch")
+    from accelerate.state import AcceleratorState
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(integration):
+        programs = snippets_in(FRAMEWORKS.read_text(encoding="utf-8"))
+        [program] = [program for program in programs if f"integrations.{integration} import" in program]
+        torch.manual_seed(0)
+        exec(program, variables := {"__name__": "__main__"})
+        return variables
+
+    yield run
+    AcceleratorState._reset_state(reset_partial_state=True)  # It is kept for the whole process.
+
+
+@pytest.fixture
+def trained_on(monkeypatch):
+    """The losses on which `backward` is called, in their order."""
+    losses, backward = [], torch.Tensor.backward
+
+    def listen(loss, *args, **options):
+        losses.append(loss.item())
+        backward(loss, *args, **options)
+
+    monkeypatch.setattr(torch.Tensor, "backward", listen)
+    return losses
 
 
 def overhear(monkeypatch, name, wanted):
@@ -46,8 +84,19 @@ def values_of(run, key):
     return [value for _, value in run.scalars(key)]
 
 
+def means_of(values, window):
+    """The curve of equally weighted values, one from each iteration."""
+    ends = range(window, len(values) + 1, window)
+    return [(end, pytest.approx(np.mean(values[end - window : end]), rel=1e-5, abs=1e-7)) for end in ends]
+
+
+def last_picture(run, key):
+    return run.file(run.media[key][-1][1]["path"])
+
+
 def test_there_is_no_recipe_without_a_test():
     assert len(recipes()) == 6
+    assert len(snippets_in(FRAMEWORKS.read_text(encoding="utf-8"))) == 4
 
 
 def test_a_language_model(cook, monkeypatch):
@@ -62,36 +111,47 @@ def test_a_language_model(cook, monkeypatch):
     assert run.findings == []
 
 
-def test_a_gan(cook):
-    models = cook("A GAN")["models"]
+def test_a_gan(cook, trained_on):
+    made = cook("A GAN")
     run = read_run("runs/gan")
-    for name, model in models.items():
+    assert run.scalars("loss-train/critic") == means_of(trained_on[0::2], 10)
+    assert run.scalars("loss-train/generator") == means_of(trained_on[1::2], 10)
+    for name, model in made["models"].items():
         norm = torch.nn.utils.parameters_to_vector(model.parameters()).norm().item()
         assert values_of(run, f"grad-train/{name}/weight_norm")[-1] == pytest.approx(norm, rel=1e-5)
         assert values_of(run, f"lr-train/{name}/0") == [0.01] * 3
-        assert len(run.scalars(f"loss-train/{name}")) == len(run.scalars(f"grad-train/{name}/norm")) == 3
+        assert len(run.scalars(f"grad-train/{name}/norm")) == 3
     assert [step for step, _ in run.media["train/samples"]] == [10, 20, 30]
+    first_sample = made["generator"](made["fixed_noise"])[0, 0].detach().numpy()
+    with PIL.Image.open(last_picture(run, "train/samples")) as grid:
+        assert np.asarray(grid)[:8, :8] == pytest.approx(255 * first_sample, abs=1)
     assert run.findings == []
 
 
-def test_reinforcement_learning(cook, monkeypatch):
+def test_reinforcement_learning(cook, monkeypatch, trained_on):
     returns = overhear(monkeypatch, "record_metric", "return")
     cook("Reinforcement learning")
     run = read_run("runs/rl")
     assert {0, 1, 2} <= set(map(len, returns))
     means = [pytest.approx(torch.cat(window).mean().item()) for window in (returns[:100], returns[100:])]
     assert run.scalars("metrics-train/return") == list(zip([3200, 6400], means, strict=True))
+    assert run.scalars("loss-train/policy") == [(32 * end, mean) for end, mean in means_of(trained_on, 100)]
     assert run.findings == []
 
 
-def test_segmentation(cook):
-    metrics = cook("Segmentation")["evaluator"].state.metrics
+def test_segmentation(cook, trained_on):
+    made = cook("Segmentation")
+    metrics = made["evaluator"].state.metrics
     run = read_run("runs/segmentation")
+    assert run.scalars("loss-train/loss") == means_of(trained_on, 10)
     logged = [run.scalars(f"metrics-val/iou/{name}") for name in ("road", "tree", "sky")]
     assert logged == [[(30, pytest.approx(value))] for value in metrics["iou"].tolist()]
     assert values_of(run, "metrics-val/miou")[0] > 0.7
     pictures = {key for key, points in run.media.items() if points[0][1]["kind"] == "image"}
     assert pictures == {"metrics-val/confusion", "val/predicted", "val/true"}
+    images, truth = made["loader"][-1]
+    for key, masks in {"val/predicted": made["model"](images).argmax(1), "val/true": truth}.items():
+        assert last_picture(run, key).read_bytes() == Image(images, masks=masks, class_names=made["CLASSES"]).data
 
 
 def test_a_sweep(cook, capsys, tmp_path):
@@ -104,6 +164,39 @@ def test_a_sweep(cook, capsys, tmp_path):
     capsys.readouterr()
     assert main(shlex.split("compare runs/sweep --by mse --over seed")) == 0
     assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()] == ["lr", "0.1", "0.001"]
+
+
+def test_hugging_faces_trainer(run_with_framework, trained_on, monkeypatch):
+    from transformers import Trainer
+
+    scores, evaluate = [], Trainer.evaluate
+
+    def listen(*args, **options):
+        scores.append(evaluate(*args, **options))
+        return scores[-1]
+
+    monkeypatch.setattr(Trainer, "evaluate", listen)
+    run_with_framework("huggingface")
+    run = read_run("runs/hf")
+    assert run.scalars("loss-train/loss") == means_of(trained_on, 12)
+    evaluations = [pytest.approx(each["eval_loss"]) for each in scores]
+    assert run.scalars("loss-val/loss") == list(zip([4, 8, 12], evaluations, strict=True))
+    assert (run.status, run.config["model"]["n_embd"], run.findings) == ("finished", 16, [])
+
+
+def test_lightning(run_with_framework, trained_on):
+    trainer = run_with_framework("lightning")["trainer"]
+    run = read_run("runs/lightning")
+    assert run.scalars("loss-train/loss") == means_of(trained_on, 8)
+    largest = [batch.max().item() for batch in trainer.train_dataloader]
+    assert run.scalars("metrics-train/largest") == means_of(2 * largest, 8)
+    assert (run.status, run.config["width"], run.findings) == ("finished", 4, [])
+
+
+def test_accelerates_tracker(run_with_framework):
+    run_with_framework("accelerate")
+    run = read_run("runs/accelerate")
+    assert (run.status, run.config, run.scalars("loss")) == ("finished", {"lr": 0.1}, [(1, 0.5)])
 
 
 JOB = """
