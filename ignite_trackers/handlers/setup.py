@@ -122,11 +122,7 @@ def setup_tracking(
     visualizers = visualizers or {}
     if unknown := [tag for tag in (*local, *visualizers) if tag not in engines]:
         raise ValueError(f"{unknown[0]!r} is not the tag of an engine. The tags are: {', '.join(engines)}")
-    every = 1 if log_every_iters is None else as_step(log_every_iters, "log_every_iters")
-    if every < 1:
-        raise ValueError(f"log_every_iters must be at least 1, not {every}")
-    if log_every_secs is not None:
-        check_seconds(log_every_secs, "log_every_secs")
+    every = window_length(log_every_iters, log_every_secs)
     check_function(global_step_transform, "global_step_transform")
     cadence = _ITERATION if log_every_secs else _ITERATION(every=every)
 
@@ -141,7 +137,7 @@ def setup_tracking(
     server_flags("", server_options)  # It raises for a wrong one.
     trackers = make_trackers(trackers, tensorboard=_tracker_options(tensorboard_options))
     monitors = _choose_monitors(monitors, model, optimizers, ErrorReporter(strict))
-    ignored = _check_kinds(ignore_findings, monitors)
+    ignored = check_kinds(ignore_findings, monitors)
     exclude = as_patterns(exclude, "exclude")
     if class_names is not None and not isinstance(class_names, Collection):
         class_names = list(class_names)
@@ -218,6 +214,16 @@ def setup_tracking(
     return logger
 
 
+def window_length(log_every_iters: int | None, log_every_secs: float | None) -> int:
+    """In iterations. It raises if either argument is wrong."""
+    every = 1 if log_every_iters is None else as_step(log_every_iters, "log_every_iters")
+    if every < 1:
+        raise ValueError(f"log_every_iters must be at least 1, not {every}")
+    if log_every_secs is not None:
+        check_seconds(log_every_secs, "log_every_secs")
+    return every
+
+
 def _attach_evaluator(logger: TrackerLogger, evaluator: Engine, options: ReducerOptions, handlers: list[Any]) -> None:
     attachments = attachments_of(logger)
     attachments.keep(add_time_handlers(evaluator))
@@ -257,7 +263,7 @@ def _choose_monitors(given: Iterable[Monitor], model: Any, optimizers: Any, erro
     return chosen
 
 
-def _check_kinds(kinds: str | Iterable[str], monitors: list[Monitor]) -> list[str]:
+def check_kinds(kinds: str | Iterable[str], monitors: list[Monitor]) -> list[str]:
     """A monitor of the user's may have any."""
     listed = list(as_patterns(kinds, "ignore_findings"))
     are_all_ours = all(type(monitor).__module__.startswith("ignite_trackers.") for monitor in monitors)

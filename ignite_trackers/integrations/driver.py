@@ -1,5 +1,6 @@
 """One run of another framework's trainer, as `LoopEngine`s that its callback drives."""
 
+import dataclasses
 import inspect
 import os
 from collections.abc import Iterable, Mapping
@@ -9,8 +10,11 @@ import torch
 
 from ignite_trackers.core.config import as_mapping
 from ignite_trackers.engine.loop_engine import LoopEngine
+from ignite_trackers.engine.reducer_options import ReducerOptions
 from ignite_trackers.handlers.loggers.logger import TrackerLogger
-from ignite_trackers.handlers.setup import setup_tracking
+from ignite_trackers.handlers.setup import check_kinds, setup_tracking, window_length
+from ignite_trackers.trackers.registry import make_trackers
+from ignite_trackers.writer.run_writer import WriterOptions
 
 _TRACKERS = ("tensorboard", "jsonl")  # The framework has a progress bar of its own.
 _OF_THE_FRAMEWORK = {"output_path", "trainer", "optimizers", "evaluators", "tensorboard_options"}
@@ -31,6 +35,7 @@ class Driver:
         known = {*inspect.signature(setup_tracking).parameters, *_OF_TENSORBOARD} - _OF_THE_FRAMEWORK
         if unknown := options.keys() - known:
             raise TypeError(f"TrackerCallback() got an unexpected keyword argument {min(unknown)!r}")
+        check_options(output_path, options)
         self.output_path = os.fspath(output_path)
         self.options = {"trackers": _TRACKERS, **options}
         self.logger: TrackerLogger | None = None
@@ -121,6 +126,19 @@ class Driver:
         if self.is_running and self.logger is not None:
             self.is_running = False
             self.logger.__exit__(type(error), error, None)
+
+
+def check_options(output_path: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
+    """Raise where they are given, and not after the model and the data have been loaded."""
+
+    def fields_of(kind: Any) -> dict[str, Any]:
+        return {field.name: options[field.name] for field in dataclasses.fields(kind) if field.name in options}
+
+    WriterOptions(output_path, **fields_of(WriterOptions))
+    ReducerOptions(**fields_of(ReducerOptions))
+    make_trackers(options.get("trackers", ()))
+    window_length(options.get("log_every_iters"), options.get("log_every_secs"))
+    check_kinds(options.get("ignore_findings", ()), list(options.get("monitors", ())))
 
 
 def _keys(tag: str, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -26,10 +26,10 @@ import transformers  # noqa: E402
 
 _STATE = "ignite_trackers"  # Not the class's name, under which a resume may replace this object by a new one.
 _SIGTERMS_EXIT_CODE = 143
-# What the Trainer logs that the run has in a better form.
-_KNOWN = re.compile(
-    r"learning_rate|epoch|total_flos|num_input_tokens_seen|train_loss"
-    r"|(train_)?(runtime|(samples|steps|tokens)_per_second|(model_preparation|jit_compilation)_time)"
+# What the Trainer adds to any row, and to an evaluation's scores. The run has that in a better form.
+_ADDED_TO_ROWS = ("epoch", "num_input_tokens_seen", "train_runtime", "train_tokens_per_second")
+_ADDED_TO_SCORES = re.compile(
+    r"epoch|num_input_tokens_seen|runtime|(samples|steps|tokens)_per_second|(model_preparation|jit_compilation)_time"
 )
 
 
@@ -110,16 +110,18 @@ class TrackerCallback(transformers.TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         logs = kwargs["logs"]
         self._logged = {}
-        if self.logger is None or not self._driver.is_running or _prefix_of(logs):
+        if _prefix_of(logs):  # An evaluation, which `on_evaluate` takes, or the summary of training.
             return
-        own = self._logged = {key: value for key, value in logs.items() if not _KNOWN.fullmatch(key)}
-        if self._has_losses:
-            own.pop("loss", None)
-        elif "loss" in own and not self._has_said:
-            self._has_said = True
-            announce("The Trainer's training_step gives no single loss, so the loss that it logs is used.")
-        if "grad_norm" in own:
-            self.logger.log({"grad-train/norm_before_clipping": own.pop("grad_norm")}, state.global_step)
+        own = self._logged = {key: value for key, value in logs.items() if key not in _ADDED_TO_ROWS}
+        if self.logger is not None and self._driver.is_running and "loss" in own:  # The Trainer's own row.
+            own.pop("learning_rate", None)
+            if "grad_norm" in own:
+                self.logger.log({"grad-train/norm_before_clipping": own.pop("grad_norm")}, state.global_step)
+            if self._has_losses:
+                del own["loss"]
+            elif not self._has_said:
+                self._has_said = True
+                announce("The Trainer's training_step gives no single loss, so the loss that it logs is used.")
         self._driver.log("val", under("eval_", own), state.global_step)
         self._driver.log("train", {key: own[key] for key in own if not key.startswith("eval_")}, state.global_step)
 
@@ -127,7 +129,7 @@ class TrackerCallback(transformers.TrainerCallback):
         metrics = {key: value for key, value in kwargs["metrics"].items() if self._logged.get(key) is not value}
         prefix = _prefix_of(metrics) or self._prefix  # Another callback may have run a prediction since.
         scores = {key.removeprefix(f"{prefix}_"): value for key, value in metrics.items()}
-        scores = {name: value for name, value in scores.items() if not _KNOWN.fullmatch(name)}
+        scores = {name: value for name, value in scores.items() if not _ADDED_TO_SCORES.fullmatch(name)}
         evaluator = self._evaluator(prefix)
         if evaluator is None or prefix not in self._nan:
             self._driver.log(_tag(prefix), scores, state.global_step)

@@ -32,6 +32,7 @@ class TrackerCallback(Callback):
         self._driver = Driver(output_path, options)
         self._loaded: dict[str, Any] = {}
         self._seen: dict[str, Any] = {}  # The latest value of each key of `self.log`.
+        self._late: dict[str, Any] = {}  # What training logged after our hook, when an evaluation came next.
         self._trainer: Any = None  # While an epoch's values have yet to be logged.
         self._step = 0  # The `global_step` at the end of the last iteration.
         self._batch_ended = 0.0
@@ -45,7 +46,7 @@ class TrackerCallback(Callback):
         return self._driver.logger
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_seen": {}, "_scores": {}, "_trainer": None, "_loss_sum": None}
+        return {**vars(self), "_seen": {}, "_late": {}, "_scores": {}, "_trainer": None, "_loss_sum": None}
 
     def state_dict(self) -> dict[str, Any]:
         """Lightning saves it with its checkpoints."""
@@ -102,7 +103,7 @@ class TrackerCallback(Callback):
         loss = _returned_loss(outputs)
         if loss is not None:  # Lightning has divided it by the number of batches in a step.
             record_loss("loss", loss * trainer.accumulate_grad_batches)
-        for name, value in self._newly_logged(trainer).items():
+        for name, value in self._logged_in_training(trainer).items():
             (record_loss if loss is None and "loss" in name.lower() else record_metric)(name, value)
         if trainer.global_step != self._step:
             self._step = trainer.global_step
@@ -132,6 +133,7 @@ class TrackerCallback(Callback):
         self._loss_sum = None
         self._scores = {}
         if self._driver.is_running:
+            self._late = self._logged_in_training(trainer)
             self._driver.evaluators["val"].begin_run()
 
     def on_validation_batch_start(
@@ -188,8 +190,13 @@ class TrackerCallback(Callback):
         trainer = self._trainer
         self._trainer = None
         if trainer is not None and self.logger is not None:
-            values = self._newly_logged(trainer)
+            values = self._logged_in_training(trainer)
             self.logger.log({f"metrics-train/{name}": value for name, value in values.items()}, self._step)
+
+    def _logged_in_training(self, trainer: Any) -> dict[str, Any]:
+        late = self._late
+        self._late = {}
+        return {**late, **self._newly_logged(trainer)}
 
     def _newly_logged(self, trainer: Any) -> dict[str, Any]:
         """`logged_metrics` keeps each key's latest value. A new one has other memory than the last, which is held."""

@@ -262,3 +262,14 @@ def test_a_trial_that_is_pruned_is_no_failure(tmp_path, folder):
         make(tmp_path, [TrackerCallback(folder), At(3, prune)]).train()
     run = read_run(folder)
     assert (run.status, run.error, kinds(run)) == ("pruned", None, [])
+
+
+def test_the_users_own_rows_arrive_under_any_name_and_after_training(tmp_path):
+    own = {"train_loss": 2, "runtime": 3, "learning_rate": 4}
+    callbacks = [TrackerCallback(tmp_path / "run"), At(2, lambda _: trainer.log(dict(own)), "on_step_begin")]
+    trainer = make(tmp_path, callbacks, max_steps=4, eval_strategy="no")
+    trainer.train()
+    trainer.log({"afterwards": 5})
+    run = read_run(tmp_path / "run")
+    logged = {key.removeprefix("metrics-train/"): run.scalars(key) for key in run.keys() if key.startswith("metrics")}  # noqa: SIM118
+    assert logged == {**{name: [(1, value)] for name, value in own.items()}, "afterwards": [(4, 5)]}

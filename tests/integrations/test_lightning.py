@@ -331,3 +331,23 @@ def test_a_trial_that_is_pruned_is_no_failure(folder):
 def test_a_wrong_option_is_refused_at_once(folder):
     with pytest.raises(TypeError, match="log_every"):
         TrackerCallback(folder, log_every=4)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"trackers": "jsnol"}, {"on_existing": "apend"}, {"log_every_iters": 0}, {"ignore_findings": "x"}, {"timeout": 0}],
+)
+def test_so_is_a_wrong_value(folder, option):
+    with pytest.raises(ValueError, match=r"jsnol|on_existing|log_every_iters|ignore_findings|timeout"):
+        TrackerCallback(folder, **option)
+
+
+def test_what_is_logged_after_a_batch_is_no_validation_score(folder):
+    class Hooked(Classifier):
+        def on_train_batch_end(self, *_):
+            self.log("after", float(self.global_step))
+
+    fit(Hooked(), [TrackerCallback(folder)])
+    run = read_run(folder)
+    assert not run.has("metrics-val/after")
+    assert {(6, 6), (12, 12)} <= set(run.scalars("metrics-train/after"))

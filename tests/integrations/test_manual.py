@@ -1,4 +1,4 @@
-"""The manual's programs, with only the imports that they show."""
+"""The manual's loop for Accelerate. Its other programs are tested with the recipes."""
 
 import os
 
@@ -9,24 +9,14 @@ from tests.distributed.training import set_patience
 from tests.support.manual import FRAMEWORKS, snippets_in
 from tests.support.processes import run_ranks
 
-HUGGING_FACE, LIGHTNING, TRACKER, LOOP = snippets_in(FRAMEWORKS.read_text(encoding="utf-8"))
+*_, LOOP = snippets_in(FRAMEWORKS.read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize(
-    ("code", "run", "key", "steps"),
-    [
-        (HUGGING_FACE, "hf", "loss-val/loss", [4, 8, 12]),
-        (LIGHTNING, "lightning", "metrics-train/largest", [8]),
-        (TRACKER, "accelerate", "loss", [1]),
-        (LOOP, "loop", "grad-train/norm", [4, 8, 12, 16]),
-    ],
-    ids=["hf", "lightning", "tracker", "loop"],
-)
-def test_a_program_gives_its_run(tmp_path, monkeypatch, code, run, key, steps):
+def test_the_loop_gives_its_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(code, {"__name__": "__main__"})
-    stored = read_run(tmp_path / "runs" / run)
-    assert (stored.status, [step for step, _ in stored.scalars(key)]) == ("finished", steps)
+    exec(LOOP, {"__name__": "__main__"})
+    run = read_run("runs/loop")
+    assert (run.status, [step for step, _ in run.scalars("grad-train/norm")]) == ("finished", [4, 8, 12, 16])
 
 
 def loop_on_a_rank(rank, tmp_path):
