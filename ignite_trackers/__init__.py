@@ -4,11 +4,13 @@
 """
 
 import importlib
+import pkgutil
 import re
-from importlib.resources import files
 from typing import Any
 
-_STUB = files(__name__).joinpath("__init__.pyi").read_text(encoding="utf-8")
+__version__ = "0.2.0"  # setup.cfg takes it from here.
+
+_STUB = (pkgutil.get_data(__name__, "__init__.pyi") or b"").decode()
 _MODULE_OF = {name: module for module, name in re.findall(r"^from (\S+) import (\w+)", _STUB, re.MULTILINE)}
 __all__ = sorted(_MODULE_OF)
 

@@ -51,3 +51,5 @@ from .trackers.memory import MemoryTracker as MemoryTracker
 from .trackers.mlflow.tracker import MLflowTracker as MLflowTracker
 from .trackers.tensorboard.tracker import TensorboardTracker as TensorboardTracker
 from .trackers.wandb.tracker import WandbTracker as WandbTracker
+
+__version__: str

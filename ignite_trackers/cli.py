@@ -13,6 +13,7 @@ from datetime import datetime
 from pathlib import Path
 from urllib.parse import urlencode
 
+from ignite_trackers import __version__
 from ignite_trackers.core.directions import Directions
 from ignite_trackers.core.errors import TrackerWarning, announce, as_shown
 from ignite_trackers.core.formatting import printable
@@ -38,6 +39,7 @@ from ignite_trackers.trackers.wandb.tracker import WandbTracker
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("ignite-trackers", description="Work with the runs that ignite_trackers stored.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     sender = commands.add_parser("replay", help="send a run to another destination")

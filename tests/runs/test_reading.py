@@ -12,7 +12,7 @@ import pytest
 import torch
 from ignite.engine import Engine
 
-from ignite_trackers import TrackerLogger, TrackerWarning, read_run, setup_tracking
+from ignite_trackers import TrackerLogger, TrackerWarning, __version__, read_run, setup_tracking
 from ignite_trackers.cli import main
 from ignite_trackers.report.plots import thin
 from tests.support.events import EventFiles
@@ -185,6 +185,13 @@ def test_replay_reads_no_file_outside_the_folder(folder, tmp_path, capsys, how):
     assert "outside the run's folder" in capsys.readouterr().err
     assert EventFiles(folder / "replay-1").scalars("loss-train/loss") == LOSS
     assert not list(folder.rglob("taken"))
+
+
+def test_the_command_and_the_metadata_have_the_packages_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"ignite-trackers {__version__}\n"
+    assert "\nversion = attr: ignite_trackers.__version__\n" in (Path(__file__).parents[2] / "setup.cfg").read_text()
 
 
 def test_the_command_says_what_is_wrong(tmp_path):
