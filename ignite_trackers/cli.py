@@ -1,4 +1,7 @@
-"""The `ignite-trackers` command."""
+"""The `ignite-trackers` command.
+
+Each subcommand imports what only it needs, since importing everything would take longer than `ls` itself.
+"""
 
 import argparse
 import contextlib
@@ -11,6 +14,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlencode
 
 from ignite_trackers import __version__
@@ -18,23 +22,18 @@ from ignite_trackers.core.directions import Directions
 from ignite_trackers.core.errors import TrackerWarning, announce, as_shown
 from ignite_trackers.core.formatting import printable
 from ignite_trackers.core.libraries import import_extra
-from ignite_trackers.report import export, listing, printout, ranking
-from ignite_trackers.report.page.overview import Options
-from ignite_trackers.report.page.saved import render
-from ignite_trackers.report.runs import Runs, read_runs
+from ignite_trackers.report import listing
 from ignite_trackers.report.terminal import show
-from ignite_trackers.report.text import as_json
 from ignite_trackers.runs.discovery import read_each
 from ignite_trackers.runs.reader import read_history
-from ignite_trackers.runs.replay import replay
-from ignite_trackers.runs.restore import restore_before, restore_from
 from ignite_trackers.runs.urls import changing
 from ignite_trackers.storage.bucket import local_path, split_location
 from ignite_trackers.storage.history import History
-from ignite_trackers.trackers.base import BaseTracker
-from ignite_trackers.trackers.mlflow.tracker import MLflowTracker
-from ignite_trackers.trackers.registry import make_trackers
-from ignite_trackers.trackers.wandb.tracker import WandbTracker
+
+if TYPE_CHECKING:
+    from ignite_trackers.report.page.overview import Options
+    from ignite_trackers.report.runs import Runs
+    from ignite_trackers.trackers.base import BaseTracker
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -145,6 +144,8 @@ def _time(text: str) -> float:
 
 
 def _restore(args: argparse.Namespace) -> None:
+    from ignite_trackers.runs.restore import restore_before, restore_from
+
     with changing(args.run) as folder:
         if args.earlier is None:
             kept: Path | None = restore_before(folder, args.before)
@@ -173,7 +174,9 @@ def _statuses(text: str) -> list[str]:
     return statuses
 
 
-def _read(args: argparse.Namespace) -> Runs:
+def _read(args: argparse.Namespace) -> "Runs":
+    from ignite_trackers.report.runs import read_runs
+
     return read_runs(args.runs, with_hidden=args.with_hidden)
 
 
@@ -204,7 +207,7 @@ def _watch(args: argparse.Namespace) -> None:
 
 
 def _show(args: argparse.Namespace) -> None:
-    from ignite_trackers.report.page.server import PageServer  # No other command should wait for Werkzeug.
+    from ignite_trackers.report.page.server import PageServer
 
     with contextlib.suppress(KeyboardInterrupt), PageServer(args.runs, args.host, args.port, _options(args)) as server:
         print(f"The page is at {server.url}  (Ctrl-C ends it)")
@@ -221,11 +224,15 @@ def _show(args: argparse.Namespace) -> None:
             time.sleep(3600)
 
 
-def _options(args: argparse.Namespace, over: str | None = None, view: dict[str, object] | None = None) -> Options:
+def _options(args: argparse.Namespace, over: str | None = None, view: dict[str, object] | None = None) -> "Options":
+    from ignite_trackers.report.page.overview import Options
+
     return Options(_directions(args), over or "seed", urlencode(view or {}), args.with_hidden, tuple(args.key))
 
 
-def _save_page(args: argparse.Namespace, runs: Runs, options: Options) -> None:
+def _save_page(args: argparse.Namespace, runs: "Runs", options: "Options") -> None:
+    from ignite_trackers.report.page.saved import render
+
     if args.html:
         page = render(runs, runs.skipped, args.full, options)
         _output_file(args.html, "--html").write_text(page, encoding="utf-8", errors="backslashreplace")
@@ -237,6 +244,9 @@ def _say_where_the_page_is(args: argparse.Namespace) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
+    from ignite_trackers.report import printout
+    from ignite_trackers.report.text import as_json
+
     runs = _read(args)
     _save_page(args, runs, _options(args))
     show(as_json(runs, _directions(args)) if args.json else printout.as_text(runs, _directions(args), args.each))
@@ -244,6 +254,8 @@ def _report(args: argparse.Namespace) -> None:
 
 
 def _compare(args: argparse.Namespace) -> None:
+    from ignite_trackers.report import ranking
+
     runs = _read(args)
     rows = ranking.rank(runs, args.by, args.over, args.at, _directions(args), args.unfinished, args.columns)
     view = ranking.view_of(rows[0]["key"], args.over, args.at, _directions(args), args.unfinished)
@@ -253,6 +265,8 @@ def _compare(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
+    from ignite_trackers.report import export
+
     if args.out and not args.out.lower().endswith((".csv", ".parquet")):
         raise ValueError(f"--out must end in .csv or .parquet, unlike {args.out}")
     runs = _read(args)
@@ -268,6 +282,8 @@ def _export(args: argparse.Namespace) -> None:
 
 
 def _replay(args: argparse.Namespace) -> None:
+    from ignite_trackers.runs.replay import replay
+
     history = read_history(args.run)
     for remark in history.remarks:
         announce(remark)
@@ -290,7 +306,11 @@ def _replay(args: argparse.Namespace) -> None:
         show(f"Sent {len(history.lines):,} records to {'W&B' if args.to == 'wandb' else args.to}.")
 
 
-def _destination(args: argparse.Namespace, history: History) -> BaseTracker:
+def _destination(args: argparse.Namespace, history: History) -> "BaseTracker":
+    from ignite_trackers.trackers.mlflow.tracker import MLflowTracker
+    from ignite_trackers.trackers.registry import make_trackers
+    from ignite_trackers.trackers.wandb.tracker import WandbTracker
+
     if args.to == "wandb":
         return WandbTracker(args.project, entity=args.entity, group=args.group, name=args.name, mode=args.mode)
     if args.to == "mlflow":

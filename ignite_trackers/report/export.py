@@ -11,7 +11,7 @@ from ignite_trackers.core.formatting import storable
 from ignite_trackers.core.keys import matches
 from ignite_trackers.core.libraries import import_extra
 from ignite_trackers.report.runs import Runs
-from ignite_trackers.runs.sweep import run_names
+from ignite_trackers.runs.state import run_names
 
 _OWN_COLUMNS = ("run", "status", "step")
 _STARTS_OF_A_FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")

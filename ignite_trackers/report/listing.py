@@ -15,14 +15,12 @@ from ignite_trackers.core.errors import announce
 from ignite_trackers.core.failures import failure_message
 from ignite_trackers.core.formatting import encode_float, number, some_of
 from ignite_trackers.core.keys import chosen_keys
-from ignite_trackers.report.ranking import full_key
+from ignite_trackers.report.headline import MOST_CANDIDATES, full_key, headline
 from ignite_trackers.report.rounding import scores_as_text
 from ignite_trackers.report.terminal import show, table, terminal_width, wrapped
-from ignite_trackers.report.text import headline
-from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.discovery import read_each
 from ignite_trackers.runs.reader import RunReader
-from ignite_trackers.runs.sweep import run_names
+from ignite_trackers.runs.state import RunState, run_names
 from ignite_trackers.storage.bucket import split_location
 from ignite_trackers.storage.source import Tail
 
@@ -40,14 +38,14 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _AGES = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
 
 
-def read_end(location: str) -> RunData:
+def read_end(location: str) -> RunState:
     """Only the last points of its curves, at a cost that doesn't depend on its length."""
-    return RunData(RunReader(location, _END).read())
+    return RunState(RunReader(location, _END).read())
 
 
 def listed(
-    runs: Sequence[RunData], statuses: Sequence[str], sort: str | None, reverse: bool
-) -> tuple[dict[RunData, str], str | None]:
+    runs: Sequence[RunState], statuses: Sequence[str], sort: str | None, reverse: bool
+) -> tuple[dict[RunState, str], str | None]:
     """The runs to show, in their order and with their names, and the key by which they are sorted, if any."""
     names = run_names(runs)
     key = None if sort is None or sort in _OWN_COLUMNS else _key_to_sort_by(runs, sort)
@@ -58,17 +56,17 @@ def listed(
     return {run: names[run] for run in ordered}, key
 
 
-def _key_to_sort_by(runs: Sequence[RunData], sort: str) -> str:
+def _key_to_sort_by(runs: Sequence[RunState], sort: str) -> str:
     key = full_key(runs, sort)
     if not any(run.has(key) for run in runs):
-        known = some_of(list(dict.fromkeys(each for run in runs for each in headline(run))), 12) or "none"
+        known = some_of(list(dict.fromkeys(each for run in runs for each in headline(run))), MOST_CANDIDATES) or "none"
         raise KeyError(f"--sort takes {', '.join(_OWN_COLUMNS)} or a key, unlike {sort!r}. The runs' keys: {known}")
     if Directions().best_of(key) is None:
         announce(f"The name {key!r} doesn't tell which is better, so it is taken to be the highest. See --reverse.")
     return key
 
 
-def _place(run: RunData, name: str, sort: str) -> Any:
+def _place(run: RunState, name: str, sort: str) -> Any:
     """The lowest comes first. None if the run has no such value."""
     if sort == "name":  # So that trial-10 comes after trial-9.
         return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
@@ -80,19 +78,19 @@ def _place(run: RunData, name: str, sort: str) -> Any:
     return value if Directions().best_of(sort) == "lowest" else -value
 
 
-def count_of_statuses(runs: Sequence[RunData]) -> str:
+def count_of_statuses(runs: Sequence[RunState]) -> str:
     return ", ".join(f"{count:,} {status}" for status, count in Counter(run.status for run in runs).most_common())
 
 
-def status_with_mark(run: RunData) -> str:
+def status_with_mark(run: RunState) -> str:
     return run.status + " (!)" * bool(run.damage)
 
 
-def last_values_as_text(runs: Sequence[RunData], key: str) -> list[str]:
+def last_values_as_text(runs: Sequence[RunState], key: str) -> list[str]:
     return scores_as_text([run.last_values.get(key) for run in runs])
 
 
-def list_as_text(names: dict[RunData, str], patterns: Sequence[str], first_key: str | None = None) -> str:
+def list_as_text(names: dict[RunState, str], patterns: Sequence[str], first_key: str | None = None) -> str:
     runs = list(names)
     if patterns:
         keys = list(dict.fromkeys(key for run in runs for key in chosen_keys(run.last_values, patterns)))
@@ -116,7 +114,7 @@ def list_as_text(names: dict[RunData, str], patterns: Sequence[str], first_key: 
     )
 
 
-def list_as_json(names: dict[RunData, str]) -> str:
+def list_as_json(names: dict[RunState, str]) -> str:
     rows = [
         {
             "name": name,
@@ -145,7 +143,7 @@ def watch(locations: Sequence[str], patterns: Sequence[str], seconds: float, onc
     shown = None
     while True:
         try:
-            found, skipped = read_each(locations, lambda at: (at, RunData(reader_of(at).read())), say_once)
+            found, skipped = read_each(locations, lambda at: (at, RunState(reader_of(at).read())), say_once)
         except FileNotFoundError as error:
             if once:
                 raise
@@ -179,7 +177,7 @@ def watch(locations: Sequence[str], patterns: Sequence[str], seconds: float, onc
         time.sleep(seconds)
 
 
-def _view(run: RunData, patterns: Sequence[str]) -> str:
+def _view(run: RunState, patterns: Sequence[str]) -> str:
     host = f" on {run.last_launch['host']}" if run.last_launch.get("host") else ""
     title = f"{run_names([run])[run]}: {run.status}{host}, step {progress(run)}, last seen {_age_as_text(run)} ago"
     rates = [key for key in run.last_values if key.endswith(("samples_per_sec", "tokens_per_sec"))]
@@ -208,7 +206,7 @@ def _trend(values: Sequence[float]) -> str:
     )
 
 
-def progress(run: RunData) -> str:
+def progress(run: RunState) -> str:
     step = run.step_reached
     total = run.last_launch.get("total")
     if step is None:
@@ -216,11 +214,11 @@ def progress(run: RunData) -> str:
     return f"{step:,}" + (f" ({min(step / total, 1):.0%})" if total else "")
 
 
-def _age(run: RunData) -> float | None:
+def _age(run: RunState) -> float | None:
     return None if run.last_seen is None else max(time.time() - run.last_seen, 0)
 
 
-def _age_as_text(run: RunData) -> str:
+def _age_as_text(run: RunState) -> str:
     seconds = _age(run)
     if seconds is None or not math.isfinite(seconds):
         return "?"

@@ -11,7 +11,8 @@ from ignite_trackers.report.rounding import settings_as_text
 from ignite_trackers.report.terminal import fits, table, wrapped
 from ignite_trackers.report.text import no_findings, outcome_rows, time_budget, traces, values_of
 from ignite_trackers.runs.data import RunData
-from ignite_trackers.runs.sweep import differing_settings, run_names
+from ignite_trackers.runs.state import run_names
+from ignite_trackers.runs.sweep import differing_settings
 
 _BY_NAME = Directions()
 _INDENT = "  "

@@ -12,13 +12,13 @@ from ignite_trackers.core.errors import announce
 from ignite_trackers.core.formatting import encode_float, number, some_of
 from ignite_trackers.core.keys import chosen_keys, sounds_like_evaluation, words_of
 from ignite_trackers.report.deciding import deciding_first
+from ignite_trackers.report.headline import MOST_CANDIDATES, full_key, headline
 from ignite_trackers.report.rounding import scores_as_text, settings_as_text
 from ignite_trackers.report.terminal import table, wrapped
-from ignite_trackers.report.text import headline
 from ignite_trackers.runs.data import RunData
-from ignite_trackers.runs.sweep import Group, group_runs, run_names, summarize
+from ignite_trackers.runs.state import run_names
+from ignite_trackers.runs.sweep import Group, group_runs, summarize
 
-_MOST_CANDIDATES = 12
 _EXTREMES = {"min": "lowest", "max": "highest"}
 _WHOLE_LOSS = re.compile(r"((loss|total|train|training|val|valid|validation|eval|test|metrics|epoch)\b ?)+")
 
@@ -49,20 +49,6 @@ def main_keys(runs: Sequence[RunData]) -> list[str]:
     # Runs that share no score still share the learning rate, which must not crowd out their scores.
     most = max((count for key, count in counts.items() if Directions().best_of(key)), default=0)
     return sorted((key for key, count in counts.items() if 2 * count > most), key=place)
-
-
-def full_key(runs: Sequence[RunData], key: str) -> str:
-    """The end of a key will do, if only one has it. A key that no run has is given back."""
-    known = sorted({each for run in runs for each in run.last_values})
-    if key in known:
-        return key
-    fitting = [each for each in known if each.endswith((f"/{key}", f"-{key}"))]
-    if len(fitting) == 1:
-        return fitting[0]
-    candidates = fitting or [each for each in chosen_keys(known) if key in words_of(each).split()]
-    if len(candidates) > 1:
-        raise KeyError(f"{key!r} could be several keys. Give one in full: {some_of(candidates, _MOST_CANDIDATES)}")
-    return key
 
 
 def rank(
@@ -178,7 +164,7 @@ def _chosen_columns(
         by_last_part = chosen_keys([*settings, *chosen_keys(keys)], [f"*[/.]{pattern}"])
         found = [*chosen_keys([*settings, *keys], [pattern]), *by_last_part]
         if not found:
-            known = some_of([*settings, *chosen_keys(keys)], 2 * _MOST_CANDIDATES)
+            known = some_of([*settings, *chosen_keys(keys)], 2 * MOST_CANDIDATES)
             raise KeyError(f"--columns {pattern!r} fits no key, and no setting that differs. There are: {known}")
         chosen += found
     chosen = list(dict.fromkeys(chosen))

@@ -14,7 +14,8 @@ from ignite_trackers.report.plots import plot_groups, plot_run
 from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.discovery import Location, listed, read_each
 from ignite_trackers.runs.reader import read_history
-from ignite_trackers.runs.sweep import differing_settings, group_runs, run_names, summarize, warn_of_left_out
+from ignite_trackers.runs.state import run_names
+from ignite_trackers.runs.sweep import differing_settings, group_runs, summarize, warn_of_left_out
 
 _OWN_COLUMNS = ("name", "status", "step", "mean", "std", "count", "left_out")
 
@@ -113,7 +114,7 @@ class Runs(Sequence[Run]):
         `unfinished` counts them in.
         """
         groups = group_runs(self, key, over, unfinished)
-        names = run_names(self)
+        names: dict[RunData, str] = run_names(self)
         rows = [
             {
                 **{_column(setting, ()): value for setting, value in group.settings.items()},

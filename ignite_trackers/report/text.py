@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ignite_trackers.core.config import config_rows
 from ignite_trackers.core.directions import Directions, is_main_score
 from ignite_trackers.core.errors import as_shown
 from ignite_trackers.core.formatting import encode_float, number
-from ignite_trackers.core.keys import chosen_keys, sounds_like_evaluation, sounds_like_training_loss, under, words_of
+from ignite_trackers.core.keys import chosen_keys, sounds_like_evaluation, under
 from ignite_trackers.diagnosis.curves import is_reinforcement_learning
+from ignite_trackers.report.headline import headline as headline
+from ignite_trackers.report.headline import is_total_loss as is_total_loss
 from ignite_trackers.runs.data import RunData
-from ignite_trackers.runs.sweep import run_names
+from ignite_trackers.runs.state import run_names
 from ignite_trackers.storage.status import that_trained
 
 KEY_DIAGNOSTICS = ("throughput-*", "grad-*/norm")  # Of the timers' and monitors' keys, these stand among the scores.
@@ -25,7 +26,6 @@ _ENDINGS = {"running": "running", "killed": "killed, with no chance to close"}
 _NEARLY_FULL_PERCENT = 90
 _BY_NAME = Directions()
 _NO_BEST = re.compile(r"(lr|grad)(-|/|$)")
-_TOTAL_LOSS = re.compile(r"(loss )?(train |total )*loss")
 _ACTIVITIES = {
     "data": "waiting for data",
     "step": "the step",
@@ -75,26 +75,6 @@ def outcome_rows(run: RunData) -> dict[str, str]:
     if run.remarks:
         rows["Note"] = as_shown(" ".join([*run.remarks, *_better_hidden_score(run)]))
     return rows
-
-
-def is_total_loss(key: str) -> bool:
-    return _TOTAL_LOSS.fullmatch(words_of(key)) is not None
-
-
-def headline(run: RunData) -> list[str]:
-    """Its keys, the most telling first: the training loss, then the main scores, then those of an evaluation."""
-    keys = chosen_keys(run.last_values)
-    losses = [] if is_reinforcement_learning(keys) else filter(sounds_like_training_loss, keys)
-    loss = min(losses, key=lambda key: not is_total_loss(key), default=None)
-    return sorted(
-        keys,
-        key=lambda key: (
-            key != loss,
-            not is_main_score(key),
-            not sounds_like_evaluation(key),
-            _BY_NAME.best_of(key) != "highest",
-        ),
-    )
 
 
 def _better_hidden_score(run: RunData) -> list[str]:
@@ -186,14 +166,6 @@ def time_budget(run: RunData) -> list[Share]:
         ]:
             shares.append(Share(name, value, value / seconds["wall"], nested))
     return shares
-
-
-def config_table(runs: Sequence[RunData]) -> dict[str, list[str]]:
-    """One run's settings; of several, those that differ."""
-    configs = [dict(config_rows(run.config)) for run in runs]
-    keys = dict.fromkeys(key for config in configs for key in config)
-    rows = {key: [config.get(key, "(not set)") for config in configs] for key in keys}
-    return {key: list(map(str, row)) for key, row in rows.items() if len(runs) == 1 or len(set(map(repr, row))) > 1}
 
 
 def no_findings(run: RunData) -> str:

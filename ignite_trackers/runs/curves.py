@@ -1,4 +1,4 @@
-"""Which of a stored run's curves are training losses and evaluations, and whether they show overfitting."""
+"""A stored run's curves: which are training losses and evaluations, what their steps count, and overfitting."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -28,6 +28,21 @@ def training_losses(keys: Sequence[str]) -> list[str]:
         return sounds_like_training_loss(key) and not is_diagnostic(key) and "scale" not in key
 
     return list(filter(is_checked, keys))
+
+
+def iterations_of(series: Series, positions: Sequence[float]) -> Array:
+    """How many iterations were done at each of its points. `positions` are those of the history's lines."""
+    return np.asarray(np.floor(np.asarray(positions)[np.asarray(series.lines)]))
+
+
+def step_on_curve(iteration: int, series: Series, positions: Sequence[float]) -> int:
+    """Where an iteration lies on a curve whose steps may count something else, such as samples."""
+    iterations = iterations_of(series, positions)
+    # The median, since with uneven shards the last point of a curve that counts iterations is a little off.
+    counts_iterations = np.median(np.abs(iterations - series.steps)) == 0
+    if counts_iterations or (np.diff(iterations) < 0).any():  # Iterations that go back can't be interpolated.
+        return iteration
+    return round(float(np.interp(iteration, np.append(0, iterations), np.append(0, series.steps))))
 
 
 def with_overfitting(findings: list[Finding], scalars: Mapping[str, Series]) -> list[Finding]:

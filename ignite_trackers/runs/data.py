@@ -1,11 +1,10 @@
-"""The curves, media and notes of a stored run, as they are after every resume."""
+"""All that a stored run holds beyond its state: its findings, media and notes, and other axes for its curves."""
 
 import functools
 import re
 import shutil
 import tempfile
 import weakref
-from array import array
 from pathlib import Path
 from typing import Any
 
@@ -13,80 +12,17 @@ import numpy as np
 
 from ignite_trackers.core.failures import failure_message
 from ignite_trackers.core.finding import Finding
-from ignite_trackers.runs.findings import all_findings, checked_kinds, stored_findings
+from ignite_trackers.runs.curves import iterations_of, step_on_curve
+from ignite_trackers.runs.findings import all_findings, checked_kinds
+from ignite_trackers.runs.state import RunState
 from ignite_trackers.storage.disk import write_whole
 from ignite_trackers.storage.epochs import epochs_at
-from ignite_trackers.storage.history import History
 from ignite_trackers.storage.run_format import OUTPUT_TAG
-from ignite_trackers.storage.status import read_launches, status_of, that_trained
+from ignite_trackers.storage.status import that_trained
 
 
-class RunData:
+class RunData(RunState):
     """What plots and reports read. `Run` adds the methods that make them."""
-
-    def __init__(self, history: History, with_hidden: bool = False) -> None:
-        self.folder = history.folder
-        self.location = history.bucket.url if history.bucket else str(history.path)
-        self.run_id = history.run_id
-        self.name = history.name
-        self.config = history.config
-        self._history = history
-        self._judged = history.scalars()  # A restart would look like a spike, so findings never see hidden points.
-        self._scalars = history.scalars_with_hidden() if with_hidden else self._judged
-        self._with_hidden = with_hidden
-        self._notes = history.notes
-
-    def keys(self) -> list[str]:
-        """The keys of the scalars, sorted."""
-        return sorted(self._scalars)
-
-    def scalars(self, key: str) -> list[tuple[int, float]]:
-        """`(step, value)` in the order in which they were logged. Points that were added later are sorted in."""
-        steps, values = self.curve(key)
-        return list(zip(steps, values, strict=True))
-
-    def curve(self, key: str) -> tuple["array[int]", "array[float]"]:
-        """The steps and the values as two compact arrays."""
-        if key not in self._scalars:
-            known = self.keys()
-            raise KeyError(f"{key!r} is not a scalar of this run. It has {known[:20]}{' and more' * (len(known) > 20)}")
-        return self._scalars[key].steps, self._scalars[key].values
-
-    def has(self, key: str) -> bool:
-        """Whether it has a scalar of that key."""
-        return key in self._scalars
-
-    @functools.cached_property
-    def last_values(self) -> dict[str, float]:
-        """That of each scalar, in the order in which the keys first came."""
-        return {key: series.values[-1] for key, series in self._scalars.items()}
-
-    @property
-    def last_step(self) -> int:
-        """The highest step that a curve has reached, or 0."""
-        return max((series.steps[-1] for series in self._scalars.values()), default=0)
-
-    @property
-    def step_reached(self) -> int | None:
-        """How far training got: the trainer's iteration, or a plain loop's step. None if nothing says."""
-        launch = self.last_launch
-        if launch.get("step") is None:
-            return self.last_step if self._scalars else None
-        # The status file is written only now and then, so the records may be further.
-        lines = np.asarray(self._history.lines)
-        newer = lines[np.asarray(self._history.times)[lines] > (launch["seen"] or 0)]
-        return int(max(launch["step"], self._history.position, *(self._history.positions[line] for line in newer)))
-
-    @property
-    def last_seen(self) -> float | None:
-        """The time of its last record or sign of life."""
-        times = [self._history.times[series.lines[-1]] for series in self._scalars.values()]
-        return max((each for each in (*times, self.last_launch.get("seen") or 0) if each > 0), default=None)
-
-    @property
-    def has_times(self) -> bool:
-        """Other trainers' logs don't say when a row was written."""
-        return self._history.launch is None
 
     def x_values(self, key: str, x: str) -> Any:
         """For each point of `key`: its "step", its "time" without the gaps between launches, or another key."""
@@ -99,16 +35,12 @@ class RunData:
 
     def epochs_at(self, key: str) -> Any:
         """For each point of `key`, how many epochs were done. None if no launch says how long they are."""
-        positions = np.asarray(self._history.positions)[np.asarray(self._scalars[key].lines)]
-        return epochs_at(np.floor(positions), [launch["epochs"] or [] for launch in that_trained(self.launches)])
+        iterations = iterations_of(self._scalars[key], self._history.positions)
+        return epochs_at(iterations, [launch["epochs"] or [] for launch in that_trained(self.launches)])
 
-    def step_at(self, iteration: int, key: str) -> float:
+    def step_at(self, iteration: int, key: str) -> int:
         """Where an iteration lies on a curve, whose steps may count something else."""
-        series = self._scalars[key]
-        iterations = np.floor(np.asarray(self._history.positions)[np.asarray(series.lines)])
-        if np.median(np.abs(iterations - series.steps)) == 0 or (np.diff(iterations) < 0).any():
-            return iteration
-        return round(float(np.interp(iteration, np.append(0, iterations), np.append(0, series.steps))))
+        return step_on_curve(iteration, self._scalars[key], self._history.positions)
 
     @functools.cached_property
     def _elapsed(self) -> Any:
@@ -132,41 +64,13 @@ class RunData:
         return {key: list(zip(series.steps, series.values, strict=True)) for key, series in media.items()}
 
     def _noted(self, name: str) -> list[Any]:
-        return list(self._notes[name].values) if name in self._notes else []
-
-    @functools.cached_property
-    def launches(self) -> list[dict[str, Any]]:
-        """Each with its `status`, `error`, `host`, `slurm_job`, `time`, and the last `step` and time it was `seen`."""
-        if self._history.launch:
-            return [self._history.launch]
-        launches = read_launches(self.folder, self.run_id)
-        return [{**launch, "status": status_of(launch)} for launch in launches]
-
-    @property
-    def last_launch(self) -> dict[str, Any]:
-        """The last that trained, or an empty dict."""
-        trained = that_trained(self.launches)
-        return trained[-1] if trained else {}
-
-    @property
-    def status(self) -> str:
-        """One of "running", "finished", "failed", "interrupted", "pruned" and "killed", or else "unknown"."""
-        return str(self.last_launch.get("status", "unknown"))
-
-    @property
-    def error(self) -> dict[str, Any] | None:
-        """The `type`, `message`, `traceback`, `rank` and `step` of the error that ended it, and perhaps `memory`."""
-        return self.last_launch.get("error")
+        notes = self._history.notes
+        return list(notes[name].values) if name in notes else []
 
     @property
     def findings(self) -> list[dict[str, Any]]:
         """Each with its `kind`, `message`, `step`, `key` and `rank`: the stored ones, and those in the curves."""
         return [finding._asdict() for finding in self._findings]
-
-    @property
-    def stored_findings(self) -> list[Finding]:
-        """Those that monitors made while it trained."""
-        return stored_findings(self._history)
 
     @functools.cached_property
     def _findings(self) -> list[Finding]:
@@ -211,17 +115,6 @@ class RunData:
     def resumes(self) -> list[int]:
         """The steps after which training was resumed."""
         return list(self._history.resumes)
-
-    @property
-    def damage(self) -> list[str]:
-        """What couldn't be read."""
-        return list(self._history.damage)
-
-    @property
-    def remarks(self) -> list[str]:
-        """What was hidden, left out or decided in reading another logger's files."""
-        answered = self._history.about_hidden() if self._with_hidden else []
-        return [remark for remark in self._history.remarks if remark not in answered]
 
     def hidden_curve(self, key: str) -> list[tuple[int, float]]:
         """The points of a scalar that a restart in another logger's files hides."""

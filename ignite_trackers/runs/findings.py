@@ -1,6 +1,5 @@
 """A stored run's findings: those that its monitors stored, and what the same detectors find in its curves."""
 
-import bisect
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -8,49 +7,20 @@ from typing import Any
 import numpy as np
 
 from ignite_trackers.core.directions import split_key
-from ignite_trackers.core.finding import Finding, stored_finding
+from ignite_trackers.core.finding import Finding
 from ignite_trackers.core.formatting import number
 from ignite_trackers.core.keys import is_diagnostic, sounds_like_evaluation, under
 from ignite_trackers.diagnosis import overfitting
 from ignite_trackers.diagnosis.curves import is_back, is_reinforcement_learning
 from ignite_trackers.diagnosis.losses import MOST_CURVES, LossWatch, counts_as_a_loss, is_harmless_nan
 from ignite_trackers.diagnosis.rates import is_a_rate
-from ignite_trackers.runs.curves import Array, evaluations_in, training_losses, with_overfitting
+from ignite_trackers.runs.curves import Array, evaluations_in, step_on_curve, training_losses, with_overfitting
 from ignite_trackers.runs.loss_shapes import StoredRates, shapes_of
-from ignite_trackers.storage.history import History
+from ignite_trackers.runs.stored_findings import step_of
 from ignite_trackers.storage.series import Series
 
 CURVE_KINDS = ("nonfinite", "spike", "diverged", "collapsed")
 _LONGEST_END = 50
-_INCIDENTS = ("spike", "nonfinite", "stall")  # The other kinds are conditions that last.
-
-
-def stored_findings(history: History) -> list[Finding]:
-    """What a resumed run found again is left out, and so is a failure, which the run's status has."""
-    findings: list[Finding] = []
-    first_found_in: dict[str, int] = {}
-    series = history.notes.get("findings") or Series([])
-    for line, noted in zip(series.lines, series.values, strict=True):
-        start = bisect.bisect(history.starts, line)
-        for entry in noted:
-            finding = stored_finding(entry)
-            identity = repr([finding.kind, finding.key, finding.step if finding.kind in _INCIDENTS else None])
-            if first_found_in.setdefault(identity, start) != start or finding in findings or finding.kind == "failed":
-                continue
-            stalls = [index for index, each in enumerate(findings) if (each.kind, each.step) == ("stall", finding.step)]
-            if finding.kind == "nonfinite":  # One that names the cause may follow, as from the rank that knows it.
-                findings = [each for each in findings if not _is_explained_by(each, finding)]
-            if finding.kind == "stall" and stalls:  # It says that training went on.
-                stall = findings[stalls[-1]]
-                findings[stalls[-1]] = stall._replace(message=f"{stall.message} ({finding.message})")
-            else:
-                findings.append(finding)
-    return findings
-
-
-def _is_explained_by(earlier: Finding, later: Finding) -> bool:
-    is_same_loss = (earlier.kind, earlier.key) == (later.kind, later.key)
-    return is_same_loss and 0 <= _step(earlier) - _step(later) <= 1
 
 
 def checked_kinds(scalars: Mapping[str, Series], while_training: Iterable[str]) -> list[str]:
@@ -84,8 +54,8 @@ def all_findings(
     unwatched = [key for key in losses if not (was_watched and split_key(key).section)]
     judged = [] if is_reinforcement_learning(scalars) else unwatched[:MOST_CURVES]
     shapes = [finding for key in judged for finding in shapes_of(key, scalars[key], rates)]
-    found += filter(watch.is_news, sorted(shapes, key=_step))
-    found = sorted(filter(None, found), key=_step)
+    found += filter(watch.is_news, sorted(shapes, key=step_of))
+    found = sorted(filter(None, found), key=step_of)
     at_the_end = []
     for finding in [*stored, *found]:
         key = _curve_of(finding, losses) if finding.kind in ("diverged", "collapsed") else None
@@ -107,17 +77,10 @@ def _with_its_curves_step(finding: Finding, scalars: Mapping[str, Series], posit
     series = next((scalars[key] for key in scalars if key.startswith("loss-train/")), None)
     if series is None or finding.step is None:
         return finding
-    iterations = np.floor(np.asarray(positions)[np.asarray(series.lines)])
-    # On uneven shards a run's last window moves on a little, although it counts iterations.
-    if np.median(np.abs(iterations - series.steps)) == 0 or (np.diff(iterations) <= 0).any():
+    step = step_on_curve(finding.step, series, positions)
+    if step == finding.step or finding.step > positions[series.lines[-1]]:
         return finding
-    step = np.interp(finding.step, np.append(0, iterations), np.append(0, series.steps))
-    is_known = finding.step <= iterations[-1] and round(step) != finding.step
-    return (
-        finding._replace(message=f"{finding.message} (On the curves, that is about step {step:.0f}.)")
-        if is_known
-        else finding
-    )
+    return finding._replace(message=f"{finding.message} (On the curves, that is about step {step}.)")
 
 
 def _curve_of(finding: Finding, losses: Sequence[str]) -> str | None:
@@ -129,7 +92,7 @@ def _level_if_back(finding: Finding, findings: Sequence[Finding], steps: Array, 
     """As text, where a loss that had diverged or collapsed stood in the end, or before it did so again."""
     if finding.step is None:
         return None
-    again = [_step(each) for each in findings if each.kind == finding.kind and _step(each) > finding.step]
+    again = [step_of(each) for each in findings if each.kind == finding.kind and step_of(each) > finding.step]
     before = values[(steps < finding.step) & np.isfinite(values)]
     after = values[(steps > finding.step) & (steps < min(again, default=math.inf))]
     if not len(before) or len(after) < 2:
@@ -163,7 +126,3 @@ def _first_nonfinite(scalars: Mapping[str, Series]) -> Iterator[tuple[int, str, 
             is_loss = counts_as_a_loss(name, losses) and not sounds_like_evaluation(phase)
             if not is_harmless_nan(name, losses):
                 yield series.steps[bad[0]], key, is_loss or bool(training_losses([key]))
-
-
-def _step(finding: Finding) -> float:
-    return math.inf if finding.step is None else finding.step

@@ -4,7 +4,6 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from ignite_trackers.core.config import plain_config
 from ignite_trackers.core.errors import ErrorReporter
 from ignite_trackers.core.secrets import SecretMasker
 
@@ -16,7 +15,10 @@ _PLAIN_SCALARS = ("null", "bool", "int", "float")
 
 def settings_in(folder: Path, known: dict[str, Any], damage: list[str]) -> dict[str, Any]:
     """With the `known` ones, and with secrets masked. `damage` gets a sentence for a file that can't be read."""
+    # Imported here, because YAML and NumPy take longer than listing runs of our own.
     import yaml
+
+    from ignite_trackers.core.config import plain_config
 
     settings = dict(known)
     for path in filter(Path.is_file, (folder / name for name in SETTINGS_FILES)):

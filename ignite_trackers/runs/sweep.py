@@ -2,9 +2,7 @@
 
 import difflib
 import math
-import os
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +13,7 @@ from ignite_trackers.core.errors import announce, warn
 from ignite_trackers.core.formatting import some_of
 from ignite_trackers.core.keys import is_diagnostic, words_of
 from ignite_trackers.runs.data import RunData
+from ignite_trackers.runs.state import run_names as run_names
 
 _AT = {"last": lambda values: values[-1], "min": np.min, "max": np.max}  # A NaN wins, so it shows.
 _NEARLY_ALL = 0.98  # Runs of episodes end a few steps apart. The page's script has the same share.
@@ -36,17 +35,6 @@ class Summary(NamedTuple):
     mean: float
     std: float
     count: int  # type: ignore[assignment]
-
-
-def run_names(runs: Sequence[RunData]) -> dict[RunData, str]:
-    """The logger's name or else the folder's, with as much of the path as tells it from the others."""
-    absolute = [run.location if "://" in run.location else os.path.abspath(run.location) for run in runs]
-    paths = [location.replace("\\", "/").rstrip("/").split("/") for location in absolute]
-    names = [run.name or path[-1] for run, path in zip(runs, paths, strict=True)]
-    for depth in range(1, max(map(len, paths), default=0) + 1):
-        twice = {name for name, count in Counter(names).items() if count > 1}
-        names = ["/".join(path[-depth:]) if name in twice else name for name, path in zip(names, paths, strict=True)]
-    return dict(zip(runs, names, strict=True))
 
 
 def differing_settings(runs: Sequence[RunData]) -> dict[str, list[Any]]:

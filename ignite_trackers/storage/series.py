@@ -7,8 +7,6 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from ignite_trackers.storage.replacing import replaced_points
 from ignite_trackers.storage.run_format import NOTHING, UNSTEPPED_KINDS
 
@@ -75,6 +73,8 @@ class Series:
         end = bisect.bisect(self.lines, start)
         if end in (0, len(self.lines)) or self._is_unstepped():
             return [], self.is_shuffled
+        import numpy as np  # Not at the top, so that `ls` needs it only for the few runs that come this far.
+
         new = np.asarray(self.steps[end:])
         lowest = int(new.min())
         first = 0 if self.is_shuffled else end

@@ -194,6 +194,11 @@ def test_the_command_and_the_metadata_have_the_packages_version(capsys):
     assert "\nversion = attr: ignite_trackers.__version__\n" in (Path(__file__).parents[2] / "setup.cfg").read_text()
 
 
+def test_listing_imports_no_numpy(folder):
+    code = "import sys; from ignite_trackers.cli import main; assert main() == 0; assert 'numpy' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", code, "ls", folder]).returncode == 0
+
+
 def test_the_command_says_what_is_wrong(tmp_path):
     command = [sys.executable, "-m", "ignite_trackers", "replay", tmp_path, "--to", "wandb"]
     done = subprocess.run(command, capture_output=True, text=True)
