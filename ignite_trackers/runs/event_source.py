@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-import numpy as np
-
 from ignite_trackers.core.formatting import encode_float
 from ignite_trackers.runs.event_folders import TIME, EventFiles, inner_runs
 from ignite_trackers.storage import layout
@@ -230,7 +228,7 @@ class EventSource:
             }
         if value.HasField("histo") and all(map(math.isfinite, (value.histo.min, value.histo.max))):
             histo = value.histo
-            edges = np.clip([histo.min, *histo.bucket_limit], histo.min, histo.max).tolist()
+            edges = [min(max(edge, histo.min), histo.max) for edge in (histo.min, *histo.bucket_limit)]
             sums = {"sum": encode_float(histo.sum), "sum_squares": encode_float(histo.sum_squares), "nonfinite": 0}
             counts = list(map(int, histo.bucket))
             return {"kind": "histogram", "edges": edges, "counts": counts, "min": histo.min, "max": histo.max, **sums}
