@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-import re
 import sys
 import time
 from collections import Counter
@@ -18,10 +17,9 @@ from ignite_trackers.core.keys import chosen_keys
 from ignite_trackers.report.headline import MOST_CANDIDATES, full_key, headline
 from ignite_trackers.report.rounding import scores_as_text
 from ignite_trackers.report.terminal import show, table, terminal_width, wrapped
-from ignite_trackers.runs.discovery import read_each
+from ignite_trackers.runs.discovery import by_number, named_locations, read_each
 from ignite_trackers.runs.reader import RunReader
 from ignite_trackers.runs.state import RunState, run_names
-from ignite_trackers.storage.bucket import split_location
 from ignite_trackers.storage.source import Tail
 
 # In the order of --sort status: what may need a look comes first.
@@ -68,8 +66,8 @@ def _key_to_sort_by(runs: Sequence[RunState], sort: str) -> str:
 
 def _place(run: RunState, name: str, sort: str) -> Any:
     """The lowest comes first. None if the run has no such value."""
-    if sort == "name":  # So that trial-10 comes after trial-9.
-        return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
+    if sort == "name":
+        return by_number(name)
     if sort == "status":
         return STATUSES.index(run.status)
     value = {"step": run.step_reached, "age": run.last_seen}.get(sort, run.last_values.get(sort))
@@ -137,7 +135,7 @@ def watch(locations: Sequence[str], patterns: Sequence[str], seconds: float, onc
 
     A job that has yet to start is waited for.
     """
-    named = {url or str(path) for url, path in map(split_location, locations)}
+    named = named_locations(locations)
     reader_of = functools.cache(lambda location: RunReader(location, _END._replace(findings=True)))
     say_once = functools.cache(announce)
     shown = None

@@ -5,7 +5,7 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterable
-from fractions import Fraction
+from decimal import Decimal
 from pathlib import Path
 from typing import TypeVar
 
@@ -61,7 +61,7 @@ def read_each(
 
 def _expand(path: Path) -> list[Path]:
     """The folders that a glob matches, or else its files. A path that exists or matches nothing stays as it is."""
-    matched = [] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)), key=_by_number)
+    matched = [] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)), key=by_number)
     return [match for match in matched if match.is_dir()] or matched or [path]
 
 
@@ -85,7 +85,7 @@ def find_runs(locations: Iterable[Location], say: Callable[[str], None] = announ
     found = list({os.path.realpath(each) if "://" not in each else each: each for each in found}.values())
     # A run that a later one moved aside would count as one more seed.
     earlier = [each for each in found if _EARLIER.fullmatch(os.path.basename(each))]
-    named = {os.fspath(location).rstrip("/") for location in locations}
+    named = named_locations(locations)
     left_out = [each for each in earlier if each not in named]
     if left_out:
         say(
@@ -93,6 +93,11 @@ def find_runs(locations: Iterable[Location], say: Callable[[str], None] = announ
             "Name one to see it."
         )
     return [each for each in found if each not in left_out]
+
+
+def named_locations(locations: Iterable[Location]) -> set[str]:
+    """Each as `find_runs` spells it, to tell a run that the user named from one that was found."""
+    return {url or str(path) for url, path in map(split_location, locations)}
 
 
 def _runs_in(folder: Path, skipped: list[str], is_link: bool = False) -> list[Path]:
@@ -114,7 +119,7 @@ def _runs_in(folder: Path, skipped: list[str], is_link: bool = False) -> list[Pa
 
 
 def _runs_below(children: list[Path], skipped: list[str]) -> list[Path]:
-    return [run for child in sorted(children, key=_by_number) for run in _runs_in(child, skipped, child.is_symlink())]
+    return [run for child in sorted(children, key=by_number) for run in _runs_in(child, skipped, child.is_symlink())]
 
 
 def _runs_beside_events(folder: Path) -> list[Path]:
@@ -185,13 +190,13 @@ def _runs_at(url: str) -> list[str]:
     ]
     outermost = [each for each in chosen if not any(each.startswith(f"{other}/") for other in chosen)]
     start = url[: len(url) - (len(pattern) - len(base))]
-    return [start + each.removeprefix(base) for each in sorted(outermost, key=_by_number)]
+    return [start + each.removeprefix(base) for each in sorted(outermost, key=by_number)]
 
 
-def _by_number(path: object) -> list[object]:
-    """So that version_10 comes after version_9, and lr0.1 after lr0.05."""
+def by_number(path: object) -> list[object]:
+    """A sort key by which version_10 comes after version_9, and lr0.1 after lr0.05."""
     parts = re.split(r"(0\.[0-9]+|[0-9]+)", str(path))
-    return [Fraction(text) if index % 2 else text for index, text in enumerate(parts)]
+    return [Decimal(text) if index % 2 else text for index, text in enumerate(parts)]
 
 
 def what_is_in(folder: Path) -> str:

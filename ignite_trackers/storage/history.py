@@ -179,7 +179,7 @@ class History:
         total = hidden + sum(len(series.steps) for series in self._scalars.values())
         sentence = (
             f"In {self.path} the steps go back, as after a restart. What came later hides {hidden:,} of {total:,} "
-            "points. To see them, give --with-hidden to report, compare or export, or with_hidden=True in Python."
+            "points. To see them, give --with-hidden to show, report, compare or export, or with_hidden=True in Python."
         )
         return [sentence]
 

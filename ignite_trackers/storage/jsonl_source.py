@@ -49,6 +49,11 @@ class JsonlSource:
             history = self._copy_with(waiting)
         files = [*(file for file, _ in self._parts.values()), self._main]
         history.damage = [sentence for file in files for sentence in file.damage()]
+        history.damage += [
+            f"{path} is left out, since its first line doesn't say which run it belongs to."
+            for path, lines in parts.items()
+            if history.run_id and "start" not in lines[0]
+        ]
         return history
 
     def _copy_with(self, waiting: list[list[Line]]) -> History:
@@ -66,7 +71,7 @@ class JsonlSource:
         known = self._parts
         self._parts = {}
         for path in part_paths(self._history.folder):
-            file, lines = known.get(path) or (LineFile(path, self._tail), [])
+            file, lines = known.get(path) or (LineFile(path, self._tail, is_part=True), [])
             with contextlib.suppress(FileNotFoundError):  # Its launch has found its place, and taken it away.
                 lines += file.new_lines(budget)
                 self._parts[path] = (file, lines)

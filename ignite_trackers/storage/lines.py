@@ -19,11 +19,16 @@ _MOST_LINES_NAMED = 10
 
 
 class LineFile:
-    """Gives each usable line once. With a `tail` it skips most of those that are there already."""
+    """Gives each usable line once. With a `tail` it skips most of those that are there already.
 
-    def __init__(self, path: Path, tail: Tail | None = None) -> None:
+    It raises a `ValueError` for a file with no usable line or in a newer format. If the file `is_part`, that is only
+    `damage`, since the run can be read without it.
+    """
+
+    def __init__(self, path: Path, tail: Tail | None = None, is_part: bool = False) -> None:
         self.path = path
         self.tail = tail
+        self._is_part = is_part
         self._bookmark = Bookmark(path)
         self._number = 1  # Of the line at the bookmark.
         self._damaged: dict[int, str] = {}
@@ -56,44 +61,36 @@ class LineFile:
                 budget.left -= self._bookmark.offset - offset
                 if not text.endswith(b"\n"):  # What is written from now on belongs to this line.
                     break
-        if self._damaged and not self._has_records:
+        if self._damaged and not (self._has_records or self._is_part):
             raise ValueError(f"No line of {self.path} is a record. {_cause(self._damaged)}")
 
     def _take(self, text: bytes) -> Line | None:
-        line = None
         is_ended = text.endswith(b"\n")
         try:
-            line, wrong = parse(text)
+            line, fault = _line_and_fault(text)
         except NewerFormat as newer:
-            raise ValueError(
-                f"Line {self._number} of {self.path} is in format {newer}, and this release reads format {FORMAT}. "
-                "Upgrade ignite-trackers."
-            ) from None
-        except WrongField as error:
-            wrong = [str(error)]
-        except (ValueError, RecursionError):
-            wrong = [NOT_JSON] if text.removeprefix(codecs.BOM_UTF8).strip() else []
-            if not is_ended:  # It is read again once it is whole.
-                self._is_torn = bool(wrong)
-                return None
-        if wrong:
-            self._damaged[self._number] = wrong[0]
+            if not self._is_part:
+                raise ValueError(
+                    f"Line {self._number} of {self.path} is in format {newer}, and this release reads format {FORMAT}. "
+                    "Upgrade ignite-trackers."
+                ) from None
+            line, fault = None, f"the format is {newer}"
+        if line is None and fault in (None, NOT_JSON) and not is_ended:  # It is read again once it is whole.
+            self._is_torn = fault is not None
+            return None
+        if fault:
+            self._damaged[self._number] = fault
         self._has_records |= line is not None
         self._bookmark.offset += len(text)
         self._number += is_ended
         return line
 
     def _look_at(self, text: bytes) -> Line | None:
-        line = None
         try:
-            line, wrong = parse(text)
+            line, fault = _line_and_fault(text)
         except NewerFormat as newer:
-            wrong = [f"the format is {newer}"]
-        except WrongField as error:
-            wrong = [str(error)]
-        except (ValueError, RecursionError):
-            wrong = [NOT_JSON] if text.strip() else []
-        self._damage_in_tail = next(iter(wrong), self._damage_in_tail)
+            line, fault = None, f"the format is {newer}"
+        self._damage_in_tail = fault or self._damage_in_tail
         return line
 
     def damage(self) -> list[str]:
@@ -108,6 +105,19 @@ class LineFile:
                 "its run was killed or is writing."
             )
         return found
+
+
+def _line_and_fault(text: bytes) -> tuple[Line | None, str | None]:
+    """What can be used of it, and the first thing that is wrong with it. A blank line has neither."""
+    try:
+        line, wrong = parse(text)
+    except NewerFormat:
+        raise
+    except WrongField as error:
+        return None, str(error)
+    except (ValueError, RecursionError):
+        return None, NOT_JSON if text.removeprefix(codecs.BOM_UTF8).strip() else None
+    return line, wrong[0] if wrong else None
 
 
 def _cause(damaged: dict[int, str]) -> str:

@@ -9,6 +9,7 @@ import pytest
 from ignite_trackers import TrackerLogger, TrackerWarning, read_run, read_runs
 from ignite_trackers.cli import main
 from ignite_trackers.runs import reader
+from ignite_trackers.runs.data import RunData
 from ignite_trackers.trackers.tensorboard.event_file import framed, frames
 from tests.runs.damage import STORED, try_seed
 from tests.support.stored import flat, loop
@@ -39,6 +40,27 @@ def assert_flagged(bad, capsys, cause):
     assert cause in page.read_text()
     with pytest.warns(TrackerWarning, match=cause):
         assert read_runs(bad.parent)[-1].scalars("a") == flat(1, 1, 3)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda data: data.replace(b"}\n", b"\n"), "it is no JSON object"),
+        (lambda data: data.replace(b'"format":1', b'"format":2'), "the format is 2"),
+        (lambda data: data.replace(b"}\n", b"\n", 1), "is left out, since its first line"),
+    ],
+    ids=["no sound line", "newer format", "no start"],
+)
+def test_an_unusable_part_costs_only_itself(bad, capsys, change, cause):
+    with TrackerLogger(bad, "jsonl"), TrackerLogger(bad, "jsonl", on_existing="append") as scorer:
+        scorer.log({"fid": 7}, 2)
+    (part,) = bad.glob("metrics.added-*.jsonl")
+    part.write_bytes(change(part.read_bytes()))
+    assert main(["ls", str(bad)]) == 0
+    assert cause in " ".join(capsys.readouterr().out.split())
+    run = RunData(reader.RunReader(bad).read())
+    assert cause in run.damage[-1]
+    assert (run.keys(), run.scalars("a")) == (["a"], flat(1, 1, 3))
 
 
 @pytest.mark.parametrize(

@@ -199,3 +199,21 @@ def test_ls_shows_a_value_of_a_run_that_shares_no_key_with_the_others(tmp_path, 
 def test_a_mistyped_key_gets_the_nearest(sweep):
     with pytest.raises(KeyError, match=r"in full: val/loss['\"]"):
         read_runs(sweep).summary("los s")
+
+
+@pytest.mark.parametrize("spelling", ["a.earlier-1", "./a.earlier-1/", "~/a.earlier-1"])
+def test_an_earlier_run_is_read_however_its_name_is_spelled(tmp_path, monkeypatch, spelling):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with TrackerLogger("a.earlier-1", "jsonl") as logger:
+        logger.log({"loss": 1}, 1)
+    assert [run.last_values for run in read_runs(spelling)] == [{"loss": 1}]
+
+
+def test_sorting_by_name_reads_decimals(tmp_path, capsys):
+    names = ["lr0.05", "lr0.1", "lr9", "lr10"]
+    for name in names:
+        with TrackerLogger(tmp_path / name, "jsonl") as logger:
+            logger.log({"loss": 1}, 1)
+    assert main(["ls", str(tmp_path), "--sort", "name"]) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]] == names

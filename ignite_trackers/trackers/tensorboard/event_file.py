@@ -172,7 +172,7 @@ def _next_frame(file: BinaryIO, start: int, size: int) -> int | None:
     for offset in range(start, size, _CHUNK_BYTES):
         file.seek(offset)
         # The chunks overlap, since a frame's head may lie on the border.
-        found = _first_frame(file.read(min(_CHUNK_BYTES + _HEAD, size - offset)), 0)
+        found = _first_frame(file.read(min(_CHUNK_BYTES + _HEAD, size - offset)))
         if found is not None:
             return offset + found
     return None
@@ -215,7 +215,7 @@ def _chunks_backward(path: Path) -> Iterator[tuple[int, bytes]]:
             start = max(end - size, 0)
             file.seek(start)
             chunk = file.read(end - start)
-            first = _first_frame(chunk, 0) if start else 0
+            first = _first_frame(chunk) if start else 0
             if first is None:  # One event is larger than the chunk.
                 size *= 2
                 continue
@@ -224,9 +224,9 @@ def _chunks_backward(path: Path) -> Iterator[tuple[int, bytes]]:
             size = _CHUNK_BYTES
 
 
-def _first_frame(chunk: bytes, start: int) -> int | None:
-    """Where the first valid length lies from `start` on."""
-    for match in _LIKELY_FRAME.finditer(chunk, start):
+def _first_frame(chunk: bytes) -> int | None:
+    """Where the first valid length lies."""
+    for match in _LIKELY_FRAME.finditer(chunk):
         at = match.start()
         if chunk[at + _LENGTH.size : at + _HEAD] == _checksum(chunk[at : at + _LENGTH.size]):
             return at
