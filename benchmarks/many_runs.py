@@ -1,4 +1,4 @@
-"""Reading another writer's event files, listing a sweep, and the page of a large run."""
+"""Reading another writer's event files, and listing a sweep."""
 
 import os
 import shutil
@@ -8,17 +8,14 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from playwright.sync_api import sync_playwright
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.tensorboard import SummaryWriter
 
 from benchmarks.harness import medians, seconds_of, show
 from ignite_trackers import TrackerLogger, read_run
 
-
-def command(*arguments):
-    program = Path(sys.executable).with_name("ignite-trackers")
-    return seconds_of(lambda: subprocess.run([program, *arguments], check=True, stdout=subprocess.DEVNULL))
+REPOSITORY = Path(__file__).parents[1]
+RELEASE_0_2 = "f8a10b0"
 
 
 def write_run(folder, keys, steps):
@@ -48,27 +45,28 @@ def event_files(folder):
 
 
 def listing(folder):
-    write_run(folder / "0", 3, 100_000)
+    sweep = folder / "sweep"
+    write_run(sweep / "0", 3, 100_000)
     for number in range(1, 200):
-        shutil.copytree(folder / "0", folder / str(number), copy_function=os.link)
-    print(f"\n`ls` of 200 runs of 100,000 records, with its start-up: {command('ls', folder):.2f} s")
+        shutil.copytree(sweep / "0", sweep / str(number), copy_function=os.link)
 
+    archive = folder / "release.zip"
+    subprocess.run(["git", "archive", "-o", archive, RELEASE_0_2, "ignite_trackers"], cwd=REPOSITORY, check=True)
+    shutil.unpack_archive(archive, folder / "release")
+    # The first round compiles both, as installing them would.
+    environment = {**os.environ, "PYTHONPYCACHEPREFIX": str(folder / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
 
-def page(folder):
-    write_run(folder, 200, 100_000)
-    path = folder / "page.html"
-    seconds = command("report", folder, "--html", path)
-    print(f"\nThe page of 200 keys and 100,000 steps: {path.stat().st_size / 1e6:.1f} MB, made in {seconds:.0f} s")
-    if chromium := shutil.which("chromium"):
-        with sync_playwright() as playwright:
-            tab = playwright.chromium.launch(
-                executable_path=chromium, args=["--disable-background-networking"]
-            ).new_page()
-            seconds = seconds_of(lambda: (tab.goto(path.as_uri()), tab.locator(".main-svg").first.wait_for()))
-        print(f"  Its first chart shows after {seconds:.1f} s")
+    def ls(source):
+        """`python -m` takes the package from the working directory."""
+        command = [sys.executable, "-m", "ignite_trackers", "ls", sweep]
+        return seconds_of(lambda: subprocess.run(command, cwd=source, env=environment, check=True, capture_output=True))
+
+    seconds = medians({"ls": lambda _: ls(REPOSITORY), "ls of release 0.2.0": lambda _: ls(folder / "release")})
+    show("Listing 200 runs of 100,000 records, with the command's start-up.", seconds, "ls")
+    print(f"  It takes {seconds['ls'] / seconds['ls of release 0.2.0']:.2f} of the time of release 0.2.0.")
 
 
 def main():
-    for part in (event_files, listing, page):
+    for part in (event_files, listing):
         with tempfile.TemporaryDirectory() as folder:
             part(Path(folder))
