@@ -121,7 +121,7 @@ class LossCurve:
                 yield finding
 
     def _may_be_spike(self, value: float) -> bool:
-        """A quick test that most values fail. These two are in both sets of earlier values that `_spike` looks at."""
+        """A quick test that most values fail: a spike exceeds any two of the values that `_spike` compares it with."""
         recent = self.recent
         return len(recent) < _RECENT + _CLIMB or value > max(recent[_CLIMB], recent[-_CLIMB - 1])
 

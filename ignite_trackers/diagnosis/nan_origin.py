@@ -67,7 +67,8 @@ class NanOrigin:
     def cause(self, iteration: int, is_own: bool, knows_all_ranks: bool, module: Activations | None) -> Cause | None:
         """For the iteration of the first NaN in a loss, which `is_own` if this rank had it.
 
-        A bad gradient may come from another rank's bad loss. Only who knows all ranks' can blame the backward pass.
+        A bad gradient may come from another rank's bad loss. So the backward pass is blamed only if this rank
+        `knows_all_ranks` and their losses.
         """
         if iteration - 1 in self._bad_gradients:
             first = max((step for step in self._steps if step < iteration - 1), default=iteration - 2) + 1

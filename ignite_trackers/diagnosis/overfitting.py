@@ -55,7 +55,7 @@ def find_overfitting(evaluations: Evaluations, unit: str, of: str = "") -> Findi
     if not np.isfinite([loss, training]).all():
         return None
     best_at = int(loss[:-LAST].argmin())
-    # One lucky evaluation is no level. Second differences give the noise, whatever the trend.
+    # The best may be luck, so its neighbours count too. Second differences give the noise, whatever the trend.
     level = float(np.sort(loss[max(best_at - 1, 0) : best_at + 2])[1])
     noise = float(np.median(np.abs(np.diff(loss, 2))))
     last = loss[-LAST:]

@@ -17,8 +17,8 @@ def is_a_rate(key: str) -> bool:
 class RateLog:
     """One thread may note rates while another asks for them."""
 
-    def __init__(self, steps: Sequence[int] = (), rates: Sequence[float] = ()) -> None:
-        self._points = sorted(zip(steps, rates, strict=True), key=lambda point: point[0])
+    def __init__(self) -> None:
+        self._points: list[tuple[int, float]] = []
 
     def note(self, step: int, rate: float) -> None:
         points = self._points

@@ -31,7 +31,7 @@ def deciding_first(settings: dict[str, list[Any]], scores: Sequence[float | None
 
 
 def _places(values: Sequence[float]) -> Any:
-    """In place of the values, so that neither a diverged run nor a logarithmic range weighs more than the rest."""
+    """Their ranks. With those, neither a diverged run nor a logarithmic range weighs more than the rest."""
     ordered = np.sort(values)
     return (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / 2
 

@@ -131,7 +131,7 @@ def list_as_json(names: dict[RunState, str]) -> str:
 
 
 def watch(locations: Sequence[str], patterns: Sequence[str], seconds: float, once: bool) -> None:
-    """Until the runs end, if each was named itself. A sweep's folder may always get another, so it has no end.
+    """Follow the runs until they end. A sweep's folder may always get another run, so that is followed for ever.
 
     A job that has yet to start is waited for.
     """

@@ -26,7 +26,7 @@ class _Contents(NamedTuple):
 
 
 class EventFiles:
-    """`event_files_of` for one who asks again and again. It searches only if something has changed."""
+    """`event_files_of` for a live reader. It searches the folder again only if something there has changed."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -96,7 +96,7 @@ def _runs_among(paths: list[Path], folder: Path) -> list[Path]:
     largest: dict[Path, Path] = {}  # Of each sub-folder, since a launch that failed leaves an empty file.
     for path in sorted((path for path in paths if path.parent != folder), key=lambda path: path.stat().st_size):
         largest[folder / path.relative_to(folder).parts[0]] = path
-    # Such as test_1 and test_2, which are no phases.
+    # Names that differ only in a number, such as test_1 and test_2, are those of runs and not of phases.
     stems = [child.name.rstrip("0123456789") for child in largest]
     return [
         child

@@ -102,13 +102,17 @@ class EventSource:
         for file in self._files.values():
             self._read_file(file, budget)
         self._history.damage = [sentence for file in self._files.values() for sentence in file.damage()]
-        # From the end, the counts would be wrong. And a run of ours has said what it replaced when it was resumed.
+        # Only a whole read can count the hidden points. Our own runs announced theirs when they were resumed.
         hidden = self._history.about_hidden() if self._is_whole and not self._history.run_id else []
         self._history.remarks = [*hidden, *self._remarks]
         return self._history
 
     def _signs_of_our_writer(self) -> tuple[bool, int]:
-        """It may begin a `metrics.jsonl`, which is the better source. And only its journal shows a blanked point."""
+        """What tells that a logger of ours has changed the folder, so that it must be read anew.
+
+        A `metrics.jsonl` that appears is the better source. And a resume blanks points in place, which shows only in
+        the size of its undo journal.
+        """
         journal = self._folder / layout.UNDO
         has_lines = layout.holds_our_lines(layout.metrics_path(self._folder))
         return has_lines, journal.stat().st_size if journal.exists() else 0
@@ -131,7 +135,7 @@ class EventSource:
             size = os.fstat(opened.fileno()).st_size
             unread = self._read_frames(file, opened, size, budget) if bookmark.offset < size else 0
         budget.unread += unread
-        # One who looks only at the end mostly looks at a file that is being written.
+        # `ls` and `watch` often meet a file that is being written, so for them a torn end is no damage.
         file.is_torn = not unread and bookmark.offset < size and self._is_whole
 
     def _read_frames(self, file: _File, opened: BinaryIO, size: int, budget: Budget) -> int:
@@ -171,7 +175,7 @@ class EventSource:
         if not values:
             return
         tags = tuple(value.tag for value in values)
-        # A later file may hide these points, and its keys come after this one's.
+        # Files count in their order. If that could change the result, a later one that was read must be read again.
         if later_tags and not (file.tags.issuperset(tags) and later_tags.isdisjoint(tags)):
             raise Rewritten
         file.tags.update(tags)

@@ -88,7 +88,7 @@ class CsvRows(Format):
             return "there is one of git's conflict markers, and the rows of both sides were read"
         if cells[0].lower() in ("total", "sum", "average"):
             return f"there is a spreadsheet's {cells[0]!r} of the other rows"
-        # Those who log by the epoch fill every cell. A shorter row is then of a launch with other columns.
+        # A log by the epoch fills every cell, so a shorter row comes from a launch with other columns.
         is_short = any(header[len(cells) :]) and self.step.lower() == "epoch"
         if is_short or any(cells[len(header) :]):
             return f"there are {len(cells)} cells, and the header has {len(header)}"

@@ -110,7 +110,7 @@ class LogSource:
         if behind and epoch > self._epoch:
             self._offset = max(map(last_steps.__getitem__, behind)) + (step == 0)
         elif behind:
-            if epoch < self._epoch:  # What was counted on is of the launch before.
+            if epoch < self._epoch:  # A restart. The offset belonged to the launch before it.
                 self._offset = 0
             self._go_back(behind, step + self._offset)
         step += self._offset

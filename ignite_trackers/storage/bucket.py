@@ -175,7 +175,7 @@ class Bucket:
                 del self._stored[name]
 
     def delete_what_is_gone(self) -> None:
-        """For a command, in whose short life no cleaner of old files can have been the cause."""
+        """Delete what the local copy no longer has. Only for commands: in a long job, a cleaner may be the cause."""
         for name, stored in self._stored.items():
             if not (self.folder / name).exists():
                 self._delete(name, stored.offsets)
@@ -293,7 +293,7 @@ def _grows(name: str) -> bool:
 
 
 def _is_provisional(name: str) -> bool:
-    """What a launch writes before its place is known, and takes away again."""
+    """Whether it is a part, which a launch may delete again once it knows what its records replace."""
     return "added-" in name
 
 

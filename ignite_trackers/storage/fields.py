@@ -63,7 +63,7 @@ _mapping = _of_type(dict, "an object")
 
 
 def _settings(value: Any) -> Any:
-    """Whatever shows them goes down one call for each level."""
+    """An object of bounded depth, since the code that shows settings is recursive."""
     level = [_mapping(value)]
     for _ in range(2 * MAX_DEPTH):
         items = (item for each in level for item in (each.values() if isinstance(each, dict) else each))

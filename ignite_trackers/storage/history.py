@@ -147,7 +147,7 @@ class History:
         self._blocks.add(shape.keys, numbers, number, step)
 
     def settle(self) -> None:
-        """Do now what the first look would do, so that several threads may look."""
+        """Move the waiting numbers into their series. After that, reading changes nothing and is safe in threads."""
         self._blocks.series()
 
     def add_part(self, lines: list[Line]) -> None:
@@ -277,7 +277,7 @@ class History:
         return shown
 
     def _without_stored_steps(self, lines: list[Line]) -> list[Line]:
-        """A launch that is running or was killed before its place was known has announced nothing, so hides nothing."""
+        """A part's lines without the points at steps that are stored. No notice has said that it replaces those."""
         lines = list(map(dict, lines))
         for name, by_key in (("scalars", self._scalars), ("media", self._media)):
             keys = {key for line in lines for key in line.get(name, ())}

@@ -13,7 +13,11 @@ from ignite_trackers.storage.source import Budget, Rewritten, Tail
 
 
 class JsonlSource:
-    """A part comes after the launch that was running when it began, and so waits for the main file's next start."""
+    """Puts the lines of the main file and of the parts, which jobs write beside it, into one order.
+
+    A part's lines come after all lines of the launch that was running when the part began. Until the main file's next
+    start shows that this launch is over, the part waits, and is added only to a copy of the history.
+    """
 
     def __init__(self, path: Path, tail: Tail | None = None, with_parts: bool = True) -> None:
         self._main = LineFile(path, tail)
@@ -57,7 +61,7 @@ class JsonlSource:
         return history
 
     def _copy_with(self, waiting: list[list[Line]]) -> History:
-        """The main file's next lines have to come before these parts. A copy is dear, so it is kept until then."""
+        """A copy of the history with the waiting parts. Copying is slow, so it is kept until a line is added."""
         made_of = [(lines[0], len(lines)) for lines in waiting]
         if self._with_waiting is None or self._with_waiting[0] != made_of:
             history = self._history.copy()
@@ -72,7 +76,7 @@ class JsonlSource:
         self._parts = {}
         for path in part_paths(self._history.folder):
             file, lines = known.get(path) or (LineFile(path, self._tail, is_part=True), [])
-            with contextlib.suppress(FileNotFoundError):  # Its launch has found its place, and taken it away.
+            with contextlib.suppress(FileNotFoundError):  # Its launch may have moved the lines to the main file.
                 lines += file.new_lines(budget)
                 self._parts[path] = (file, lines)
         parts = [(path, lines) for path, (_, lines) in self._parts.items() if lines]

@@ -155,7 +155,7 @@ def _tail_backward(
                 if line["start"].get("resume_after") is not None:
                     resumed_after = min(resumed_after, line["start"]["resume_after"])
             elif missing <= 0 and not _has_any(text, of_evaluation):
-                line["scalars"] = {}  # They would pass for the latest values of their keys.
+                line["scalars"] = {}  # Later records were skipped, so these may not be the last values.
             elif line["scalars"] and line["position" if "position" in line else "step"] <= resumed_after:
                 missing -= 1
                 if missing < 0:

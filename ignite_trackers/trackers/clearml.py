@@ -70,7 +70,7 @@ class ClearMLTracker(BaseTracker):
             self._task.update_parameters({f"config/{key}": str(value) for key, value in config_rows(record.config)})
         for finding in (record.notes or {}).get("findings", ()):
             logger.report_text(f"{finding['kind']}: {finding['message']}", logging.WARNING, print_console=False)
-        iteration = self._less_the_offset(record)
+        iteration = self._step_without_offset(record)
         for key, value in record.scalars.items():
             title, series = _title_and_series(key)
             if math.isfinite(value):
@@ -92,7 +92,7 @@ class ClearMLTracker(BaseTracker):
         if self._task is not None:
             self._task.flush(wait_for_uploads=True)
 
-    def _less_the_offset(self, record: Record) -> int:
+    def _step_without_offset(self, record: Record) -> int:
         """A continued task adds its offset to each step. Setting that to 0 would move the user's own reports."""
         offset = int(self._task.get_initial_iteration())
         if offset:

@@ -156,7 +156,10 @@ def test_stored_rates_are_those_of_a_rate_log(count):
     steps = array("q", chance.choices(range(5, 40), k=count))
     rates = array("d", [chance.random() for _ in steps])
     stored = StoredRates(Series(rates, steps=steps) if count else None)
-    assert stored.at(range(50)) == RateLog(steps, rates).at(range(50))
+    noted = RateLog()
+    for step, rate in sorted(zip(steps, rates, strict=True), key=lambda point: point[0]):
+        noted.note(step, rate)
+    assert stored.at(range(50)) == noted.at(range(50))
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -46,7 +46,7 @@ class MLflowNames:
         noted = {tag: name for tag, name in stored.tags.items() if tag.startswith(self._tag_prefix)}
         taken = {*self._names.values(), *noted.values()}
         paths = _Paths([*taken, *getattr(stored, self._kind, ())])
-        # A valid key keeps its name. Of `norm` and each `norm/layer`, the one gives way to the many.
+        # Valid keys go first and keep their names. Deeper ones go first too, so `norm` is renamed, not `norm/*`.
         for key in sorted(keys, key=lambda key: (_valid(key) != key, -key.count("/"), key)):
             tag = self._tag_prefix + _digest(key)[:16]
             name = noted.get(tag) or self._free_name(key, taken, paths)

@@ -87,7 +87,7 @@ class WandbRows:
             self.run.log({**row, "_timestamp": record.time})
 
     def _join_open_row(self, row: dict[str, Any], step: int) -> None:
-        """On the thread of Ignite's own handlers, which move the counter up to their step. So does this."""
+        """Log as Ignite's own handlers do, on their thread: move W&B's counter to the step, and leave the row open."""
         counter = self.run.step
         (open_at, open_keys) = self._open_row
         if step > counter:
