@@ -8,7 +8,7 @@ import pkgutil
 import re
 from typing import Any
 
-__version__ = "0.2.0"  # setup.cfg takes it from here.
+__version__ = "0.3.0"  # setup.cfg takes it from here.
 
 _STUB = (pkgutil.get_data(__name__, "__init__.pyi") or b"").decode()
 _MODULE_OF = {name: module for module, name in re.findall(r"^from (\S+) import (\w+)", _STUB, re.MULTILINE)}

@@ -29,10 +29,9 @@ class SkippedSteps:
     def on_step(self, iteration: int, optimizer: Any) -> None:
         """A fused optimizer is called even after an overflow, and told of it by a flag. Some of the flags are read."""
         # The replays of a CUDA graph run no hook, so nothing shows whether they step.
-        self._is_unseen = (
-            self._is_unseen or is_capturing() or any(group.get("capturable") for group in optimizer.param_groups[:1])
-        )
-        if self._is_unseen:
+        groups = optimizer.param_groups
+        if self._is_unseen or is_capturing() or (groups and groups[0].get("capturable")):
+            self._is_unseen = True
             return
         self.has_seen_a_step = True
         overflowed = optimizer.__dict__.get("found_inf")

@@ -125,7 +125,7 @@ def _checked(run: RunData) -> str:
     if run.checked == ["nonfinite"] and is_reinforcement_learning(run.keys()):
         return "only for NaN, since losses may rise and jump in reinforcement learning"
     if run.checked == ["nonfinite"]:
-        return 'only for NaN, since no curve has "loss" in its name'
+        return 'only for NaN, since no training curve has "loss" in its name'
     source = "while training" if "data_bound" in run.checked else "in the stored curves alone"
     return f"for {', '.join(run.checked)}, {source}"
 
