@@ -19,8 +19,9 @@ from urllib.parse import urlencode
 
 from ignite_trackers import __version__
 from ignite_trackers.core.directions import Directions
-from ignite_trackers.core.errors import TrackerWarning, announce, as_shown
+from ignite_trackers.core.errors import TrackerWarning, announce, as_shown, describe
 from ignite_trackers.core.formatting import printable
+from ignite_trackers.core.keys import chosen_keys
 from ignite_trackers.core.libraries import import_extra
 from ignite_trackers.report import listing
 from ignite_trackers.report.terminal import show
@@ -195,6 +196,8 @@ def _list(args: argparse.Namespace) -> None:
     names, key = listing.listed(runs, args.status, args.sort, args.reverse)
     if not names:
         announce(f"No run has the status {' or '.join(args.status)}. There are: {listing.count_of_statuses(runs)}.")
+    elif args.key and not any(chosen_keys(run.last_values, args.key) for run in names):
+        announce(f"No key matches {', '.join(args.key)}. A glob must fit the whole key, as '*accuracy' does.")
     if args.json:
         show(listing.list_as_json(names))
     elif names:
@@ -270,7 +273,7 @@ def _export(args: argparse.Namespace) -> None:
     if args.out and not args.out.lower().endswith((".csv", ".parquet")):
         raise ValueError(f"--out must end in .csv or .parquet, unlike {args.out}")
     runs = _read(args)
-    rows = export.summary_rows(runs) if args.summary else export.curve_rows(runs, args.key)
+    rows = export.summary_rows(runs, args.key) if args.summary else export.curve_rows(runs, args.key)
     if args.out is None:
         export.write_csv(rows, sys.stdout)
     elif args.out.lower().endswith(".parquet"):
@@ -298,7 +301,10 @@ def _replay(args: argparse.Namespace) -> None:
             held = "a run" if args.to == "jsonl" else "event files"
             raise ValueError(f"{folder} already holds {held}, beside which every point would show twice.")
         folder.mkdir(parents=True, exist_ok=True)
-        replay(history, tracker, folder, args.id if args.to == "wandb" else None)
+        try:
+            replay(history, tracker, folder, args.id if args.to == "wandb" else None)
+        except Exception as error:  # Each service's client has errors of its own.
+            raise OSError(f"The run couldn't be sent to {args.to}. {describe(error)}") from error
     if args.to == "tensorboard":
         logdir = shlex.quote(as_shown(str(folder)))
         show(f"Wrote {len(history.lines):,} records. To see them: tensorboard --logdir {logdir}")

@@ -16,7 +16,7 @@ from ignite_trackers.core.secrets import SecretMasker
 from ignite_trackers.engine.attachment import Order, check_engine
 from ignite_trackers.engine.context import context_of, new_attachment
 from ignite_trackers.engine.optimizers import as_optimizers
-from ignite_trackers.engine.reducer import BY_SETUP, Reducer
+from ignite_trackers.engine.reducer import BY_SETUP, BY_USER, Reducer, reducer_of
 from ignite_trackers.engine.reducer_options import ReducerOptions, check_writer_in_group
 from ignite_trackers.engine.timing import add_time_handlers
 from ignite_trackers.handlers.loggers.follower import Confidence
@@ -194,6 +194,7 @@ def setup_tracking(
         announce(f"{_TRAIN!r} is the trainer's tag, so the evaluator with that tag is logged as {renamed[_TRAIN]!r}.")
     attachments.follower.consider(trainer, _TRAIN, Confidence.CERTAIN)
     attachments.keep(add_time_handlers(trainer))
+    _announce_replaced_reducers(engines)
     attachments.keep(Reducer(trainer, cadence, reducer_options[_TRAIN], BY_SETUP, log_every_secs).attachment)
     # Handlers write last, so that they see the metrics and learning rates of those that the user attaches later.
     for handler, event in zip(handlers[_TRAIN], (cadence, Events.EPOCH_COMPLETED), strict=False):
@@ -222,6 +223,15 @@ def window_length(log_every_iters: int | None, log_every_secs: float | None) -> 
     if log_every_secs is not None:
         check_seconds(log_every_secs, "log_every_secs")
     return every
+
+
+def _announce_replaced_reducers(engines: Mapping[str, Engine]) -> None:
+    for tag, engine in engines.items():
+        if (earlier := reducer_of(context_of(engine))) and earlier.role == BY_USER and global_rank() == 0:
+            announce(
+                f"setup_tracking replaces the DistributedReducer on {tag!r}, which gets no more results. Give that "
+                "one's options to setup_tracking instead."
+            )
 
 
 def _attach_evaluator(logger: TrackerLogger, evaluator: Engine, options: ReducerOptions, handlers: list[Any]) -> None:

@@ -49,9 +49,11 @@ def curve_rows(runs: Runs, patterns: Sequence[str]) -> Rows:
     return [*_OWN_COLUMNS, *(f"scalars/{key}" if key in _OWN_COLUMNS else key for key in keys)], rows()
 
 
-def summary_rows(runs: Runs) -> Rows:
+def summary_rows(runs: Runs, patterns: Sequence[str] = ()) -> Rows:
     rows = runs.rows()
-    columns = list(dict.fromkeys(column for row in rows for column in row))
+    unwanted = {key for run in runs for key in run.last_values if patterns and not matches(key, patterns)}
+    unwanted -= {"name", *_OWN_COLUMNS}
+    columns = list(dict.fromkeys(column for row in rows for column in row if column not in unwanted))
     return columns, ([row.get(column) for column in columns] for row in rows)
 
 

@@ -94,6 +94,13 @@ def test_a_reducer_after_setup_tracking_warns(tmp_path):
     assert ["replaces the one that setup_tracking attached" in text for text in warned] == [True]
 
 
+def test_a_reducer_before_setup_tracking_is_not_replaced_in_silence(tmp_path, caplog):
+    trainer = echo()
+    DistributedReducer().attach(trainer, Events.EPOCH_COMPLETED)
+    setup_tracking(tmp_path, trainer, **FILES).close()
+    assert "replaces the DistributedReducer on 'train'" in caplog.text
+
+
 def test_removing_lone_monitors_leaves_nothing():
     trainer, evaluator, model = echo(), echo(), torch.nn.Linear(1, 1)
     optimizer, threads = torch.optim.SGD(model.parameters(), 0.0), set(threading.enumerate())

@@ -100,6 +100,14 @@ def test_export(sweep, capsys, tmp_path):
     assert (len(curves["step"]), curves["val/loss"][:2]) == (22, [14, 12])
 
 
+def test_a_key_that_fits_nothing(sweep, capsys, caplog):
+    header = printed(capsys, "export", sweep, "--summary", "--key", "other").partition("\n")[0].split(",")
+    assert {"name", "status", "note"} <= set(header)
+    assert "val/loss" not in header
+    printed(capsys, "ls", sweep, "--key", "other")
+    assert "No key matches other" in caplog.text
+
+
 def test_watch_ends_with_the_run_and_says_why(sweep, capsys):
     text = printed(capsys, "watch", sweep / "lr2" / "seed2")
     assert "out of memory" in text
@@ -217,3 +225,8 @@ def test_sorting_by_name_reads_decimals(tmp_path, capsys):
             logger.log({"loss": 1}, 1)
     assert main(["ls", str(tmp_path), "--sort", "name"]) == 0
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]] == names
+
+
+def test_a_destination_that_refuses_a_replay_gives_a_message(sweep, capsys):
+    assert main(["replay", str(sweep / "lr2" / "seed2"), "--to", "mlflow", "--uri", "unheard-of://store"]) == 1
+    assert "couldn't be sent to mlflow" in capsys.readouterr().err
