@@ -8,13 +8,20 @@ from ignite_trackers.core.directions import split_key
 
 _PHASES = "train|training|val|valid|validation|eval|evaluation|test|testing|dev"
 _PHASE = re.compile(rf"(?:^|(?<=[/_. -]))({_PHASES})[/_. -]|[/_. -]({_PHASES})$", re.IGNORECASE)
+# Lightning logs a value for each step and for each epoch, and for each of several loaders.
+_VARIANT = re.compile(r"(?<=.)(?<!_per)(?<!global)(_step|_epoch)?(/dataloader_idx_\d+)?$")
+# With several evaluation sets, Hugging Face's `Trainer` puts each set's name into its keys, and times each.
+_TIMED_SET = re.compile(r"(eval[_/].+_)runtime")
 
 
 def charts_of(keys: Iterable[str]) -> dict[str, dict[str, str]]:
     """For each chart's title, its keys with their phases. Training comes first."""
+    keys = list(keys)
+    sets = sorted((timed[1] for key in keys if (timed := _TIMED_SET.fullmatch(key))), key=len, reverse=True)
     found: dict[str, dict[str, str]] = {}
     for key in keys:
-        title, phase = _title_and_phase(key)
+        prefix = next(filter(key.startswith, sets), None)
+        title, phase = (key.removeprefix(prefix), prefix[:-1]) if prefix else _title_and_phase(key)
         found.setdefault(title, {})[key] = phase
     return {title: dict(sorted(phases.items(), key=_training_first)) for title, phases in found.items()}
 
@@ -32,5 +39,7 @@ def _title_and_phase(key: str) -> tuple[str, str]:
     if section:  # An evaluator's loss may be one of its metrics.
         return (name if section in ("loss", "metrics") else f"{section}/{name}"), phase
     if (found := _PHASE.search(key)) and found.span() != (0, len(key)):
-        return key[: found.start()] + key[found.end() :], found[1] or found[2]
+        name = key[: found.start()] + key[found.end() :]
+        title = _VARIANT.sub("", name)
+        return title, (found[1] or found[2]) + name[len(title) :]
     return key, ""

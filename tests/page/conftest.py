@@ -5,7 +5,7 @@ from playwright.sync_api import sync_playwright
 
 from ignite_trackers import show_runs
 from ignite_trackers.cli import main
-from tests.support.browser import launch
+from tests.support.browser import launch, when_read
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def served(visit):
     with contextlib.ExitStack() as servers:
 
         def served(location, view="", **options):
-            return visit(f"{servers.enter_context(show_runs(location, port=0)).url}#{view}", **options)
+            return when_read(visit(f"{servers.enter_context(show_runs(location, port=0)).url}#{view}", **options))
 
         yield served
 
@@ -54,7 +54,7 @@ def saved(visit, tmp_path_factory):
     def saved(location, view="", command=("report",), **options):
         path = tmp_path_factory.mktemp("page") / "page.html"
         assert main([*command, str(location), "--html", str(path)]) == 0
-        return visit(f"{path.as_uri()}#{view}", **options)
+        return when_read(visit(f"{path.as_uri()}#{view}", **options))
 
     return saved
 

@@ -1,3 +1,4 @@
+import json
 import math
 import re
 import statistics
@@ -92,11 +93,31 @@ def test_nan_hides_no_number_when_a_curve_is_thinned():
         ["loss", "eval_loss"],
         ["Loss/train", "Loss/valid"],
         ["train/box_loss", "val/box_loss"],
+        ["train_loss_epoch", "train_loss_step", "val_loss", "val_loss/dataloader_idx_1"],
     ],
 )
 def test_training_and_validation_share_a_chart(keys):
     charts = charts_of([*reversed(keys), "interval", "train/other"])
     assert [next(iter(each)) for each in charts.values()] == [keys[0], "interval", "train/other"]
+
+
+def test_hugging_faces_evaluation_sets_share_the_trainings_chart():
+    charts = charts_of(["loss", "eval_wiki_loss", "eval_wiki_runtime", "eval_code_loss", "eval_code_runtime"])
+    assert charts["loss"] == {"loss": "", "eval_code_loss": "eval_code", "eval_wiki_loss": "eval_wiki"}
+    assert list(charts_of(["loss", "eval_box_loss", "eval_runtime"])) == ["loss", "box_loss", "runtime"]
+
+
+def test_a_validation_whose_steps_are_epochs_stands_at_those_epochs(tmp_path, saved):
+    """As MMEngine writes them."""
+    rows = []
+    for epoch in range(1, 9):
+        rows.append({"lr": 0.1, "data_time": 1, "loss": 1 / epoch, "time": 2, "epoch": epoch, "step": 2 * epoch})
+        rows += [{"mAP": epoch / 10, "data_time": 1, "time": 2, "step": epoch}] * (epoch % 4 == 0)
+    (tmp_path / "scalars.json").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    page = saved(tmp_path, "x=epoch")
+    assert Chart(page, "mAP").lines() == [[(4, 0.4), (8, 0.8)]]
+    assert Chart(page, "loss").lines()[0][-1] == (8, 1 / 8)
+    assert "the validation's steps are epochs" in page.inner_text("#findings")
 
 
 def test_a_shared_chart_has_both_curves_a_legend_and_the_others_zoom(folder, shown):
@@ -173,10 +194,19 @@ def test_the_mean_and_spread_over_seeds_leave_a_crashed_run_apart(tmp_path, show
     eventually(lambda: "lr=0.1 step 4 mean 0.4166667 ± 0.02082 3 runs" in chart.read_at(4, 0.4))
 
 
+def test_a_mean_counts_every_point_of_an_epoch_and_says_which_run_ends_it(tmp_path, saved):
+    for name, values in [("short", [1, 3, 1, 1]), ("long", [3, 5, 99, 99, 7, 7, 7, 7])]:
+        write(tmp_path / name, [{"error": value, "epoch": index // 2} for index, value in enumerate(values)])
+    chart = Chart(saved(tmp_path, "over=1&x=epoch&log=1"), "error")
+    assert chart.lines()[-1] == [(0, 3), (1, 50)]
+    assert chart.text(".notes") == "A mean goes only as far as its shortest run: short."
+    # The band reaches below 0, and so runs off the lower edge.
+    assert chart.shapes("bands")[0]["y"][1] < 0.5 < chart.ranges()[1][0] < 1
+
+
 def test_only_what_is_in_view_is_drawn_and_every_key_can_be_reached(folder, shown):
     page = shown(write(folder, [{f"metric/{number}": number for number in range(200)}]))
     Chart(page, "metric/0")
-    page.locator("body:not([aria-busy])").wait_for()
     assert page.locator("#charts .chart").count() == 200
     assert page.locator("[data-drawn]").count() < 20
     assert Chart(page, "metric/199").lines() == [[(1, 199)]]

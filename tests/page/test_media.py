@@ -1,9 +1,11 @@
 import math
+import re
 
 import pytest
 import torch
+from torch.utils.tensorboard import SummaryWriter
 
-from ignite_trackers import Audio, Curve, Histogram, Image, Table, Video
+from ignite_trackers import Audio, Curve, Histogram, Image, Table, Video, read_run
 from ignite_trackers.cli import main
 from ignite_trackers.report.page import saved as saved_page
 from tests.page.writing import write
@@ -89,6 +91,20 @@ def test_histograms_over_time_are_one_picture_and_count_their_nan(folder, shown)
     assert "25 of 125 values are NaN or infinite" in node.inner_text()
 
 
+def test_tensorboards_uneven_bins_keep_the_shape_of_the_values(folder, saved):
+    with SummaryWriter(folder) as writer:
+        writer.add_histogram("weights", torch.linspace(-1, 1, 48_000), 0)
+    bars = shapes(gallery(saved(folder), "weights").locator("[data-drawn]"), "boxes")
+    assert [bar["top"] for bar in bars] == pytest.approx([1000] * 48, rel=0.02)
+
+
+def test_a_saved_page_says_which_pictures_it_scales_down_and_which_keys_it_has(folder, saved):
+    write(folder, [{"wide": Image(torch.rand(10, 1440)), "loss": 1}])
+    page = saved(folder, command=["report", "--key", "wide"])
+    eventually(lambda: "Scaled down from 1,440 by 10 pixels" in gallery(page, "wide").inner_text())
+    assert "Only keys that match wide" in page.inner_text("#findings")
+
+
 def test_sound_video_curves_and_tables_can_be_used(folder, shown):
     sound = Audio(torch.zeros(4000), 8000)
     record = {
@@ -126,10 +142,15 @@ def test_a_colour_stays_beside_its_class_on_a_phone(folder, shown):
         assert swatch["x"] == whole["x"] < whole["x"] + whole["width"] <= 390
 
 
-def test_a_missing_file_costs_only_itself(folder, shown):
-    write(folder, [{"gone": Image(torch.rand(4, 4)), "text": "still here"}])
-    for path in folder.glob("media/**/*.png"):
-        path.unlink()
-    page = shown(folder)
+def test_a_missing_or_damaged_file_costs_only_itself(folder, shown):
+    media = {"gone": Image(torch.rand(4, 4)), "cut": Image(torch.rand(4, 4)), "sound": Audio(torch.zeros(80), 8000)}
+    run = read_run(write(folder, [{**media, "text": "still here"}]))
+    paths = {key: run.file(run.media[key][0][1]["path"]) for key in media}
+    paths["gone"].unlink()
+    for key in ("cut", "sound"):
+        paths[key].write_bytes(paths[key].read_bytes()[:12])
+    page = shown(folder, size=TALL)
+    for key in ("cut", "sound"):
+        gallery(page, key).get_by_text(re.compile("is damaged|can't be read")).wait_for()
     eventually(lambda: "still here" in gallery(page, "text").inner_text())
     eventually(lambda: "can't be read" in gallery(page, "gone").inner_text())

@@ -1,11 +1,12 @@
 """The table of runs, and the view that lives in the address."""
 
+import contextlib
 import re
 
 import pytest
 import torch
 
-from ignite_trackers import Image, Table, read_run, read_runs
+from ignite_trackers import Image, Table, TrackerLogger, read_run, read_runs
 from tests.page.writing import write, write_long, write_sweep
 from tests.support.browser import IS_FIREFOX, Chart, becomes, column_of, table_of
 from tests.support.values import HOSTILE
@@ -42,6 +43,31 @@ def test_the_last_and_the_best_are_told_apart(folder, shown):
     assert (row[SCORE], row["best (highest) val/accuracy"], row["best (lowest) val/loss"]) == ("0.7", "0.9", "0.2")
 
 
+def test_scores_have_the_digits_that_tell_them_apart_and_equal_ones_no_spread(tmp_path, saved):
+    for seed, accuracy in enumerate([0.99996, 0.91231, 0.91234]):
+        write(tmp_path / str(seed), [{"accuracy": accuracy, "loss": 0.1}], config={"seed": seed})
+    page = saved(tmp_path, "sort=name")
+    assert column_of(page, "last accuracy") == ["0.99996", "0.91231", "0.91234"]
+    page.get_by_label("0", exact=True).uncheck()
+    page.get_by_label("mean over seed").check()
+    (row,) = table_of(page)
+    assert (row["group"], row["last loss"]) == ("all runs (3 runs, 2 in the charts)", "0.1 ± 0")
+
+
+def test_a_better_score_that_a_restart_hides_is_told_above_the_table(tmp_path, saved):
+    (tmp_path / "log.csv").write_text("epoch,loss,val_accuracy\n0,2,0.5\n1,1,0.8\n0,2,0.4\n1,1,0.6\n")
+    assert "The best 'val_accuracy' is hidden: 0.8" in saved(tmp_path / "log.csv").inner_text("#findings")
+
+
+def test_an_interruption_leads_to_its_place_on_the_curve(folder, saved):
+    with contextlib.suppress(KeyboardInterrupt), TrackerLogger(folder, "jsonl") as logger:
+        logger.log({"loss": 1}, 7)
+        raise KeyboardInterrupt
+    page = saved(folder)
+    page.locator(".finding", has_text="interrupted at step 7").get_by_text("Show on the curve").click()
+    assert [flag["x"] for flag in Chart(page, "loss", "dialog").shapes("flags")] == [7]
+
+
 def test_what_matters_has_a_column_and_all_else_can_be_shown(tmp_path, shown):
     for number in range(2):
         config = {**{f"option_{each}": number for each in range(9)}, "lr": 4.835378585513e-05 * (1 + number)}
@@ -61,16 +87,21 @@ def test_what_matters_has_a_column_and_all_else_can_be_shown(tmp_path, shown):
     ]
 
 
-def test_the_filter(sweep, shown):
-    page = shown(sweep)
+def test_the_filter(sweep, saved):
+    page = saved(sweep)
     for text, names in [
         ("lr < 0.05 seed!=1", ["lr0.01-2", "lr0.01-0"]),
         ("accuracy>=0.51 status=finished", ["lr0.1-2", "lr0.1-1"]),
         ("FAIL", ["Didn't finish", "lr0.1-3"]),
         ("nothing", []),
+        ("adam decay<0.1 lr=1e-2 seed=0", ["lr0.01-0"]),
+        ("accuracy>0 momentum>0", []),
     ]:
         page.get_by_label("Filter runs").fill(text)
         becomes(lambda: column_of(page, "run"), names)
+    assert (
+        page.inner_text("#about-filter") == "accuracy is taken for val/accuracy. No setting or key is called momentum."
+    )
 
 
 def test_groups_have_the_mean_and_spread_that_python_gives(sweep, shown):

@@ -35,10 +35,11 @@ def score(rate, seed, step):
 
 def write_sweep(root):
     """Two rates with three seeds each, and a fourth seed that crashes with the highest score of all."""
+    shared = {"optimizer": "Adam", "weight_decay": 0.05}
     for rate in (0.01, 0.1):
         for seed in range(3):
             records = [{"train/loss": 1 / step, "val/accuracy": score(rate, seed, step)} for step in range(1, 6)]
-            write(root / f"lr{rate}-{seed}", records, config={"lr": rate, "seed": seed})
+            write(root / f"lr{rate}-{seed}", records, config={"lr": rate, "seed": seed, **shared})
     records = [{"train/loss": 1, "val/accuracy": 0.99}] * 2
-    write(root / "lr0.1-3", records, crashes=True, config={"lr": 0.1, "seed": 3})
+    write(root / "lr0.1-3", records, crashes=True, config={"lr": 0.1, "seed": 3, **shared})
     return root

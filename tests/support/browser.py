@@ -52,6 +52,12 @@ def becomes(read, expected):
         assert seen[-1] == expected
 
 
+def when_read(page):
+    """A server that is short of time shows the first runs while it still reads the others."""
+    page.locator("#findings .tally", has_not_text="Still reading").wait_for(state="attached")
+    return page
+
+
 def table_of(page):
     return page.locator("#table").evaluate(_ROWS)
 
@@ -67,6 +73,7 @@ class Chart:
         self.plot = self.node.locator(".plot")
         self.node.scroll_into_view_if_needed()
         self.node.locator("[data-drawn]").wait_for()
+        page.locator("body:not([aria-busy])").wait_for()  # What is drawn may be from before the last change.
 
     def shapes(self, kind):
         return shapes(self.plot, kind)

@@ -13,6 +13,7 @@ from ignite_trackers.core.keys import sounds_like_evaluation, words_of
 from ignite_trackers.report.plots import LARGEST, range_keys
 from ignite_trackers.report.thinning import Array, extremes, stretch_means
 from ignite_trackers.runs.data import RunData
+from ignite_trackers.runs.dialects import dialect_of
 
 # The keys that count something in the course of a run, under the names that trainers give them.
 _COUNTS = {
@@ -94,13 +95,28 @@ def axes_of(run: RunData, key: str) -> dict[str, Array]:
         axes["time"] = np.asarray(run.x_values(key, "time"))
     for axis, counter in counters_among(tuple(run.last_values)).items():
         at, counted = map(np.asarray, run.curve(counter))
-        if (np.diff(at) >= 0).all() and (np.diff(counted) >= 0).all():
+        # The size of each batch may have such a name too, but doesn't rise.
+        if (np.diff(at) >= 0).all() and (np.diff(counted) >= 0).all() and (axis == "epoch" or _rises(counted)):
             axes[axis] = np.where(steps == 0, 0, np.nan) if at[0] else np.full(len(steps), np.nan)
             is_covered = (at[0] <= steps) & (steps <= at[-1])
             axes[axis][is_covered] = np.interp(steps[is_covered], at, counted)
-    if "epoch" not in axes and (epochs := run.epochs_at(key)) is not None:
+    if (epochs := run.epochs_at(key)) is not None:
         axes["epoch"] = epochs
+    elif counts_epochs(run, key):
+        axes["epoch"] = steps
     return axes
+
+
+def _rises(counted: Array) -> bool:
+    return len(counted) == 1 or bool(counted[-1] > counted[0])
+
+
+def counts_epochs(run: RunData, key: str) -> bool:
+    """Whether this curve's steps are epochs while the training's are iterations, as with MMEngine's validation."""
+    if not (run.has("epoch") and run.has("data_time")) or dialect_of("step", run.last_values).has_one_axis:
+        return False
+    iterations, epochs = run.curve("epoch")
+    return run.curve(key)[0][-1] <= epochs[-1] < iterations[-1]
 
 
 @functools.lru_cache(maxsize=256)

@@ -51,7 +51,7 @@ def _content(run: RunData, entry: Entry, address_of: Callable[[Path, str], str |
     if kind == "histogram":
         bad = int(entry.get("nonfinite") or 0)
         note = f"{bad:,} of {bad + sum(entry['counts']):,} values are NaN or infinite, and in no bin." if bad else None
-        return {"edges": entry["edges"], "counts": entry["counts"], "note": note}
+        return {**_bars(entry), "note": note}
     if "path" not in entry:
         return {"text": f"A {kind}, which the page can't show."}
     path = run.file(entry["path"])
@@ -69,6 +69,17 @@ def _content(run: RunData, entry: Entry, address_of: Callable[[Path, str], str |
     return {**content, "text": f"This {kind} isn't in the saved page. It is stored as {entry['path']}"}
 
 
+def _bars(entry: Entry) -> dict[str, Any]:
+    """TensorBoard's bins widen away from 0. Drawn as they are, they would give a bell two humps."""
+    edges = np.clip(entry["edges"], -1e300, 1e300)
+    widths = np.diff(edges)[1:-1]  # The outer two may end at the lowest and the highest value.
+    if len(edges) <= _ROWS or widths.max() <= 2 * widths.min():
+        return {"edges": entry["edges"], "counts": entry["counts"], "labels": ["value", "count"]}
+    even = np.linspace(edges[0], edges[-1], _ROWS + 1)
+    labels = ["value", f"count, spread from {len(edges) - 1:,} uneven bins to {_ROWS} even ones"]
+    return {"edges": even.tolist(), "counts": _counts_in(even, entry).tolist(), "labels": labels}
+
+
 def _cell(cell: Any) -> Any:
     if not isinstance(cell, MediaCell):
         return cell_text(cell)
@@ -81,7 +92,7 @@ def _cloud(path: Path) -> dict[str, Any]:
     points = np.load(io.BytesIO(path.read_bytes()))[0]
     shown = points[:: -(-len(points) // _MOST_CLOUD_POINTS)]
     x, y = (list(map(encode_float, axis)) for axis in shown[:, :2].T.astype(float).round(6).tolist())
-    return {"x": x, "y": y, "labels": ["x", f"y, {len(shown):,} of {len(points):,} points"], "isScatter": True}
+    return {"x": x, "y": y, "labels": ["x", f"y ({len(shown):,} of {len(points):,} points)"], "isScatter": True}
 
 
 def _legend(entry: Entry) -> list[tuple[str, str]]:

@@ -8,9 +8,10 @@ from ignite_trackers.core.directions import Directions, split_key
 from ignite_trackers.core.errors import as_shown
 from ignite_trackers.core.formatting import encode_float, short_time
 from ignite_trackers.core.keys import chosen_keys, is_diagnostic, sounds_like_training_loss
+from ignite_trackers.diagnosis.curves import is_reinforcement_learning
 from ignite_trackers.report import text
 from ignite_trackers.report.charts import charts_of
-from ignite_trackers.report.page.curves import counters_among
+from ignite_trackers.report.page.curves import counters_among, counts_epochs
 from ignite_trackers.report.ranking import main_keys
 from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.sweep import (
@@ -22,6 +23,7 @@ from ignite_trackers.runs.sweep import (
 )
 
 _LAST_OUTPUT = 200_000
+_STOPS = {"killed": "was killed, with no chance to close,", "interrupted": "was interrupted"}
 
 
 class Options(NamedTuple):
@@ -47,13 +49,16 @@ def describe_sweep(runs: Sequence[RunData], options: Options) -> dict[str, Any]:
     scores = dict.fromkeys([*leading, *chosen_keys(keys), *chosen_keys(keys, text.KEY_DIAGNOSTICS)])
     charts = charts_of(key for key in options.chosen(keys) if split_key(key).section != "range")
     places = {key: place for place, key in enumerate(leading)}
-    order = sorted(charts, key=lambda title: _chart_order(list(charts[title]), places))
+    is_loss_first = not is_reinforcement_learning(keys)
+    order = sorted(charts, key=lambda title: _chart_order(title, list(charts[title]), places, is_loss_first))
+    shared = {name: value for run in runs[:1] for name, value in config_rows(run.config) if name not in settings}
     return {
         "runs": [{"id": run.location, "name": name} for run, name in run_names(runs).items()],
         "settings": [
             {"name": name, "values": [None if value is None else setting_text(value) for value in settings[name]]}
             for name in most_telling_first(settings)
         ],
+        "shared": [[name, setting_text(value)] for name, value in shared.items()],
         "over": {"name": options.over, "others": list(settings_without(runs, options.over, lambda _: None))},
         "scores": [{"key": key, "best": options.directions.best_of(key)} for key in scores],
         "charts": [
@@ -63,10 +68,10 @@ def describe_sweep(runs: Sequence[RunData], options: Options) -> dict[str, Any]:
     }
 
 
-def _chart_order(keys: list[str], places: dict[str, int]) -> tuple[bool, bool, int]:
+def _chart_order(title: str, keys: list[str], places: dict[str, int], is_loss_first: bool) -> tuple[bool, bool, int]:
     """The total loss, then the scores in the table's order, and the timers' and monitors' last."""
-    is_loss = any(sounds_like_training_loss(key) and text.is_total_loss(key) for key in keys)
-    return is_diagnostic(keys[0]), not is_loss, min(places.get(key, len(places)) for key in keys)
+    is_first = is_loss_first and any(map(text.is_total_loss, [title, *keys]))
+    return is_diagnostic(keys[0]), not is_first, min(places.get(key, len(places)) for key in keys)
 
 
 def describe_run(run: RunData, options: Options, is_read: bool = True) -> dict[str, Any]:
@@ -87,19 +92,37 @@ def describe_run(run: RunData, options: Options, is_read: bool = True) -> dict[s
             }
             for value in (text.values_of(run, options.directions) if is_read else ())
         },
-        "findings": [_placed(run, finding, stored) for finding in (run.findings if is_read else ())],
+        "findings": [_placed(run, finding, stored) for finding in (_findings(run) if is_read else ())],
         "allClear": text.no_findings(run),
-        "notes": [as_shown(note) for note in (*run.damage, *run.remarks)],
+        "notes": _notes(run) if is_read else [],
         # With a sign that changes when the page has to ask for a key's steps again.
         "media": [[key, f"{len(media[key])} {len(run.resumes)} {media[key][-1][0]}"] for key in options.chosen(media)],
     }
+
+
+def _findings(run: RunData) -> list[dict[str, Any]]:
+    """A run that was killed or interrupted has no finding of its own that says so."""
+    if run.status not in _STOPS:
+        return run.findings
+    step = run.step_reached or 0
+    message = f"It {_STOPS[run.status]} at step {step:,}."
+    return [*run.findings, {"kind": run.status, "message": message, "key": None, "step": step}]
+
+
+def _notes(run: RunData) -> list[str]:
+    """What has to be known before the table is believed, such as a better score that a restart hides."""
+    notes = [*run.damage, *([text.outcome_rows(run)["Note"]] if run.remarks else [])]
+    if any(counts_epochs(run, key) for key in run.last_values):
+        notes.append(f"In {run.location}, the validation's steps are epochs. The x axis 'epoch' lines all curves up.")
+    return list(map(as_shown, notes))
 
 
 def _placed(run: RunData, finding: dict[str, Any], stored: set[tuple[int | None, str | None]]) -> dict[str, Any]:
     """With the curve that it is about, and its step there. A monitor's own `step` counts iterations."""
     curve = _curve_of(run, finding["key"])
     step = finding["step"]
-    if curve and step is not None and (finding["kind"] == "failed" or (step, finding["key"]) in stored):
+    is_iteration = finding["kind"] in ("failed", *_STOPS) or (step, finding["key"]) in stored
+    if curve and step is not None and is_iteration:
         step = run.step_at(step, curve)
     return {"kind": finding["kind"], "message": finding["message"], "curve": curve, "step": step}
 

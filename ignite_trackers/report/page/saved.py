@@ -22,7 +22,8 @@ _MOST_POINTS = 3000
 _FEWEST_POINTS = 60
 _MEDIA_BYTES_IN_ALL = 8 * 2**20
 _LARGEST_FILE = 8 * 2**20
-_LARGEST_IMAGE = (720, 720)
+_PICTURES = ("image/png", "image/jpeg")
+_LONGEST_SIDE = 720
 _MOST_ROWS = 200
 _LONGEST_TEXT = 20_000
 _ALL = "--full keeps all, and so does `ignite-trackers show`."
@@ -52,6 +53,8 @@ def render(
     """With `full`, nothing is thinned."""
     options = options or Options()
     notices = [as_shown(f"A folder was skipped. {why}") for why in skipped]
+    if options.keys:
+        notices.append(f"Only keys that match {', '.join(options.keys)} have charts or media here.")
     room = _Room(full)
     return document(
         {
@@ -131,6 +134,8 @@ def _item(run: RunData, step: int, entry: Entry, full: bool) -> dict[str, Any]:
     if full:
         return media_item(run, step, entry, lambda path, media_type: data_url(media_type, path.read_bytes()))
     item = media_item(run, step, entry, _small_data_url)
+    if "file" in item and (size := _too_large(run.file(entry["path"]), item["file"]["type"])):
+        item["note"] = f"Scaled down from {size[0]:,} by {size[1]:,} pixels. {_ALL}"
     if len(item.get("text", "")) > _LONGEST_TEXT:
         item.update(text=item["text"][:_LONGEST_TEXT], note=f"The rest is left out. {_ALL}")
     if (count := len(item.get("rows", ()))) > _MOST_ROWS:
@@ -138,12 +143,22 @@ def _item(run: RunData, step: int, entry: Entry, full: bool) -> dict[str, Any]:
     return item
 
 
+def _too_large(path: Path, media_type: str) -> tuple[int, int] | None:
+    """The size of a picture that has to be scaled down."""
+    import PIL.Image
+
+    if media_type not in _PICTURES:
+        return None
+    with PIL.Image.open(path, formats=["PNG", "JPEG"]) as picture:
+        return picture.size if max(picture.size) > _LONGEST_SIDE else None
+
+
 def _small_data_url(path: Path, media_type: str) -> str | None:
     import PIL.Image
 
-    if media_type in ("image/png", "image/jpeg"):
+    if _too_large(path, media_type):
         with PIL.Image.open(path, formats=["PNG", "JPEG"]) as picture:
-            picture.thumbnail(_LARGEST_IMAGE)
+            picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
             picture.save(file := io.BytesIO(), "PNG")
         return data_url("image/png", file.getvalue())
     if media_type == DOWNLOAD or path.stat().st_size > _LARGEST_FILE:

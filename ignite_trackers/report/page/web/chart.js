@@ -2,12 +2,13 @@
 
 import { element, swatch, update } from "page/dom.js";
 import { Drawing } from "page/drawing.js";
+import { shownRuns } from "page/filter.js";
 import { counted, number } from "page/format.js";
 import { frameAround } from "page/frame.js";
 import { drawWhenNear } from "page/lazy.js";
 import { Plot } from "page/plot.js";
 import { Readout } from "page/readout.js";
-import { colourAt, grouping, groupsOf, shownRuns, store } from "page/runs.js";
+import { colourAt, grouping, groupsOf, store } from "page/runs.js";
 import { Curves, start } from "page/source.js";
 import { memoryOf } from "page/statistics.js";
 import { allChosen, button, change, chosen, chosenNumber } from "page/view.js";
@@ -17,7 +18,7 @@ const AXES = ["step", "epoch", "time", "samples", "tokens"];
 const POINTS_OF_A_CHART = 40_000;
 const MOST_POINTS = 2000;
 const FEWEST_POINTS = 150;
-const LONGEST_LEGEND = 8;
+const LONGEST_LEGEND = 10;
 const STEPS_OF_KEYS = new Map([
   ["ArrowRight", 1],
   ["ArrowLeft", -1],
@@ -55,7 +56,7 @@ export class Chart {
     const area = element("div", { class: "plot", tabindex: 0, role: "application", "aria-label": `Chart of ${title}` });
     this.plot = new Plot(area, { point: (x, y) => this.readout.show(x, y), zoom: (x, y) => this.#zoom(x, y) });
     /** @type {Readout} */
-    this.readout = new Readout(this.plot);
+    this.readout = new Readout(this.plot, isLarge ? 20 : 6);
     this.#heading.textContent = title;
     const caption = element("figcaption", {}, this.#heading, !isLarge && button({ open: title }, "Enlarge"));
     this.node = element("figure", { class: "chart" }, caption, area, this.#legend, this.#notes, this.readout.node);
@@ -111,10 +112,8 @@ export class Chart {
     if (title === this.title && Number(bottom) < Number(top) && !(options.isLog && Number(bottom) <= 0)) {
       this.#frame.y = [Number(bottom), Number(top)];
     }
-    const isCoarse =
-      start.saved &&
-      curves.some((each) => [...each.values()].some((curve) => curve.count)) &&
-      (chosen("from") || chosen("to"));
+    const isThinned = curves.some((each) => [...each.values()].some((curve) => curve.count));
+    const isCoarse = start.saved && isThinned && (chosen("from") || chosen("to"));
     const notes = [
       ...drawing.notes(),
       ...(isCoarse ? ["This saved page has only some of the points. `show` and --full have all."] : []),
@@ -126,7 +125,11 @@ export class Chart {
       this.#notes,
       notes.map((note) => element("p", {}, note)),
     );
-    this.#drawLegend(present.length > 1 ? pens : [], groups, present, isGrouped, drawing.shapes.bands.length > 0);
+    const spread = `one standard deviation${isThinned ? " of the runs' levels" : ""}`;
+    this.#drawLegend(present.length > 1 ? pens : [], groups, present, [
+      drawing.shapes.bands.length > 0 && `band: ${isGrouped ? spread : "lowest to highest batch"}`,
+      isThinned && (start.saved ? "thinned" : "thinned: zoom in for every point"),
+    ]);
     await this.plot.draw(drawing.shapes, this.#frame);
     this.readout.follow(drawing.readables, this.#frame);
     if (focus && !this.#drawnFor && chosen("at") && !chosen("x")) this.readout.showFrom(Number(chosen("at")));
@@ -159,10 +162,9 @@ export class Chart {
    * @param {{key: string, colour: string, dash: string}[]} pens
    * @param {Group[]} groups
    * @param {string[]} keys
-   * @param {boolean} isGrouped
-   * @param {boolean} hasBand
+   * @param {(string | false)[]} aboutShapes
    */
-  #drawLegend(pens, groups, keys, isGrouped, hasBand) {
+  #drawLegend(pens, groups, keys, aboutShapes) {
     const isAlone = groups.length === 1;
     const ofKeys = pens.map(({ key, colour, dash }) => {
       const stroke = element("span", { class: "stroke" });
@@ -176,9 +178,9 @@ export class Chart {
     const ofGroups = listed.map(({ name, colour }) => element("li", {}, !isAlone && swatch(colour), name));
     const remarks = [
       listed.length > 0 && drawn.length > listed.length && `and ${number(drawn.length - listed.length)} more`,
-      hasBand && (isGrouped ? "band: one standard deviation" : "band: lowest to highest batch"),
-      groups.some(({ apart }) => apart.length) && "thin: in no mean",
-      chosen("x") && `x: ${chosen("x") === "time" ? "time" : chartOptions().axis}`,
+      ...aboutShapes,
+      groups.some(({ apart }) => apart.length) && "lone fine line: in no mean",
+      chosen("x") && `x: ${chartOptions().axis}`,
     ];
     update(
       this.#legend,

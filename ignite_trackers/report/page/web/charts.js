@@ -2,9 +2,10 @@
 
 import { Chart, chartOptions } from "page/chart.js";
 import { arrange, byId, element, update } from "page/dom.js";
+import { shownRuns } from "page/filter.js";
 import { findingLine } from "page/findings.js";
 import { counted } from "page/format.js";
-import { shownRuns, store } from "page/runs.js";
+import { store } from "page/runs.js";
 import { button, change, chosen, isSearched } from "page/view.js";
 
 /** @type {Map<string, Chart>} */

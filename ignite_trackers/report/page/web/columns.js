@@ -1,7 +1,6 @@
 // The columns that the table of runs can have, and what each holds for a group of runs.
 
 import { element } from "page/dom.js";
-import { findingsOf } from "page/findings.js";
 import { number, setting } from "page/format.js";
 import { grouping, scoreOf, store } from "page/runs.js";
 import { meanAndSpread } from "page/statistics.js";
@@ -14,7 +13,7 @@ import { meanAndSpread } from "page/statistics.js";
  * @property {string} [above] a word above the title
  * @property {boolean} isUsual whether it is shown unless the user says otherwise
  * @property {"lowest" | "highest" | null} [best]
- * @property {(runs: Run[]) => Cell} cell
+ * @property {(runs: Run[], digits?: number) => Cell} cell
  */
 
 const USUAL_SCORES = 3;
@@ -57,7 +56,7 @@ function scoreColumns(key, best, isUsual) {
     above: which === best ? `best (${best})` : which,
     isUsual: isUsual && (which === "last" || which === best),
     best,
-    cell: (runs) => scoreCell(runs, key, which),
+    cell: (runs, digits) => scoreCell(runs, key, which, digits),
   }));
 }
 
@@ -65,9 +64,10 @@ function scoreColumns(key, best, isUsual) {
  * @param {Run[]} runs
  * @param {string} key
  * @param {Which} which
+ * @param {number} [digits]
  * @returns {Cell}
  */
-function scoreCell(runs, key, which) {
+function scoreCell(runs, key, which, digits) {
   const scores = runs.flatMap((run) => scoreOf(run, key, which) ?? []);
   if (!scores.length) return { order: null, content: [] };
   const { mean, spread } = meanAndSpread(scores.map(({ value }) => value));
@@ -77,7 +77,7 @@ function scoreCell(runs, key, which) {
   ];
   return {
     order: Number.isNaN(mean) ? null : mean,
-    content: [number(mean), element("span", { class: "quiet" }, beside)],
+    content: [number(mean, digits), element("span", { class: "quiet" }, beside)],
     title: scores.map(({ value, step }) => `${value} at step ${number(step)}`).join("\n"),
     style: Number.isFinite(mean) ? "" : "bad",
   };
@@ -103,12 +103,12 @@ function settingCell(runs, name) {
  */
 function statusCell(runs) {
   const statuses = [...new Set(runs.map((run) => (run.isRead ? run.status : "being read")))];
-  const kinds = [...new Set(runs.flatMap(findingsOf).map(({ kind }) => kind))].filter(
+  const kinds = [...new Set(runs.flatMap((run) => run.findings).map(({ kind }) => kind))].filter(
     (kind) => !statuses.includes(kind),
   );
   const found =
     kinds.length > 0 &&
-    element("span", { class: "bad" }, `, ${kinds[0]}${kinds.length > 1 ? ` +${kinds.length - 1}` : ""}`);
+    element("span", { class: "bad found" }, `, ${kinds[0]}${kinds.length > 1 ? ` +${kinds.length - 1}` : ""}`);
   const status = element("span", { class: statuses.length === 1 && statuses[0] }, statuses.join(", "));
   return { order: `${statuses} ${kinds}`, content: [status, found], title: kinds.join(", ") };
 }
@@ -121,7 +121,8 @@ function stepCell(runs) {
   const steps = runs.flatMap((run) => run.step ?? []);
   if (!steps.length) return { order: null, content: [] };
   const [low, high] = [Math.min(...steps), Math.max(...steps)];
-  const { total, status } = runs[0];
-  const share = runs.length === 1 && total && status !== "finished" ? ` (${Math.floor((100 * low) / total)}%)` : "";
+  const { total } = runs[0];
+  // A run that was stopped early, as at a NaN, has finished too.
+  const share = runs.length === 1 && total && low < total ? ` (${Math.floor((100 * low) / total)}%)` : "";
   return { order: low, content: [low === high ? number(low) + share : `${number(low)} to ${number(high)}`] };
 }

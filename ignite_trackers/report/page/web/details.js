@@ -1,9 +1,10 @@
 // All else that is known of one run: how it ended, its values, where its time went, its model and its settings.
 
 import { byId, element, table, update } from "page/dom.js";
+import { shownRuns } from "page/filter.js";
 import { number } from "page/format.js";
 import { drawWhenNear } from "page/lazy.js";
-import { scoreOf, shownRuns, store } from "page/runs.js";
+import { scoreOf, store } from "page/runs.js";
 import { detailsOf } from "page/source.js";
 import { chosen } from "page/view.js";
 

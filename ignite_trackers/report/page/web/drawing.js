@@ -1,14 +1,15 @@
 // Turns the curves of one chart into shapes to draw and lines to read, and says what can't be drawn.
 
 import { counted, number, place, someOf } from "page/format.js";
-import { isDrawable } from "page/frame.js";
+import { FLOOR, isDrawable } from "page/frame.js";
 import { noShapes } from "page/plot.js";
-import { interpolated, meanCurve, smoothed, sortedByX } from "page/statistics.js";
+import { extent, interpolated, meanCurve, smoothed, sortedByX } from "page/statistics.js";
 
 /** @typedef {{name: string, colour: string, dash: string}} Pen */
 
 const DIGITS = 7; // What a 32-bit float holds.
 const MOST_DOTS = 40;
+const MOST_OF_IT = 0.9;
 const FAINT = { alpha: 0.22, width: 1 };
 const STRONG = { alpha: 1, width: 1.6 };
 
@@ -63,18 +64,23 @@ export class Drawing {
    */
   addMean(members, pen) {
     const { axis, weight } = this.options;
-    const curves = members.filter(([run, curve]) => this.#hasAxis(curve, run.name)).map(([, curve]) => curve);
+    const drawable = members.filter(([run, curve]) => this.#hasAxis(curve, run.name));
+    const curves = drawable.map(([, curve]) => curve);
     if (!curves.length) return;
     for (const curve of curves) this.#addLine({ x: curve[axis], y: curve.value }, pen, FAINT, true);
     const mean = meanCurve(curves.map((curve) => sortedByX(smoothed(curve, axis, weight))));
     if (!mean.x.length) this.#omit("No mean, since the runs don't overlap here", pen.name);
+    const ranges = curves.map((curve) => extent(curve[axis]));
+    const [first, last] = extent(ranges.flat());
+    const short = drawable.filter((_, index) => ranges[index][1] - first < MOST_OF_IT * (last - first));
+    for (const [run] of short) this.#omit("A mean goes only as far as its shortest run", run.name);
     const [low, high] = [-1, 1].map((sign) => mean.y.map((y, index) => y + sign * mean.spread[index]));
     this.#addBand(mean.x, low, high, pen);
     this.#addLine(mean, pen, { ...STRONG, width: 2 }, false);
     const isThinned = curves.some((curve) => curve.count);
     /** @param {number} index */
     const figuresAt = (index) => {
-      const isRough = isThinned || mean.isInterpolated(index);
+      const isRough = isThinned || !mean.isExact(index);
       const value = isRough ? `about ${number(mean.y[index])}` : number(mean.y[index], DIGITS);
       const spread = Number.isNaN(mean.spread[index]) ? "" : ` ± ${number(mean.spread[index])}`;
       return [
@@ -161,12 +167,15 @@ export class Drawing {
   #addBand(x, low, high, { colour }) {
     const { isLog } = this.options;
     const kept = [...x.keys()].filter(
-      (index) => Number.isFinite(x[index]) && isDrawable(low[index], isLog) && isDrawable(high[index]),
+      (index) => Number.isFinite(x[index]) && isDrawable(low[index]) && isDrawable(high[index], isLog),
     );
     const back = kept.toReversed();
     const outline = {
       x: [...kept, ...back].map((index) => x[index]),
-      y: [...kept.map((index) => low[index]), ...back.map((index) => high[index])],
+      y: [
+        ...kept.map((index) => (isLog ? Math.max(low[index], FLOOR) : low[index])),
+        ...back.map((index) => high[index]),
+      ],
     };
     if (kept.length > 1) this.shapes.bands.push({ ...outline, colour });
   }

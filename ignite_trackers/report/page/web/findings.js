@@ -1,8 +1,9 @@
 // Did anything go wrong? How the runs ended, and what was found in them.
 
 import { byId, element, update } from "page/dom.js";
+import { filteredRuns } from "page/filter.js";
 import { counted, number } from "page/format.js";
-import { filteredRuns, store } from "page/runs.js";
+import { store } from "page/runs.js";
 import { button, chosen } from "page/view.js";
 
 const FIRST_FEW = 4;
@@ -10,7 +11,7 @@ const BAD_ENDINGS = ["failed", "killed", "interrupted"];
 
 export function drawFindings() {
   const runs = filteredRuns();
-  const found = runs.flatMap((run) => findingsOf(run).map((finding) => ({ run, finding })));
+  const found = runs.flatMap((run) => run.findings.map((finding) => ({ run, finding })));
   const isEnding = (/** @type {Finding} */ { kind }) => Number(BAD_ENDINGS.includes(kind));
   if (runs.length > 1) found.sort((a, b) => isEnding(b.finding) - isEnding(a.finding));
   const notes = [...store.notices, ...runs.flatMap((run) => run.notes)];
@@ -30,18 +31,6 @@ export function drawFindings() {
     more > 0 &&
       element("p", {}, button({ findings: isAll ? null : "all" }, isAll ? "Show fewer" : `Show ${number(more)} more`)),
   );
-}
-
-/**
- * A run that was killed or interrupted has no finding that says so.
- * @param {Run} run
- * @returns {Finding[]}
- */
-export function findingsOf(run) {
-  if (run.status !== "killed" && run.status !== "interrupted") return run.findings;
-  const how = run.status === "killed" ? "was killed, with no chance to close," : "was interrupted";
-  const message = `It ${how} after ${counted(run.step ?? 0, "step")}.`;
-  return [...run.findings, { kind: run.status, message, curve: null, step: null }];
 }
 
 /** @param {Run[]} runs */
@@ -70,7 +59,8 @@ function verdict(runs, count) {
     runs.length < store.runs.length ? ` The filter hides ${counted(store.runs.length - runs.length, "run")}.` : "";
   if (store.reading) return `Still reading ${counted(store.reading, "run")}…${filtered}`;
   if (count || !runs.length) return `${count ? `${counted(count, "finding")}.` : ""}${filtered}`;
-  return (runs.find((run) => run.status === "unknown") ?? runs[0]).allClear + filtered;
+  const { allClear } = runs.find((run) => run.status === "unknown") ?? runs[0];
+  return (runs.length > 1 ? allClear.replace("the run ", "the runs ") : allClear) + filtered;
 }
 
 /**

@@ -14,12 +14,22 @@ export function number(value, digits = 4) {
 }
 
 /**
+ * As many as tell these values apart, up to the 7 of a 32-bit float. An accuracy of 0.99996 is not 1 either.
+ * @param {number[]} values
+ */
+export function digitsFor(values) {
+  /** @param {number} digits */
+  const countAt = (digits) => new Set([1, ...values].map((value) => value.toPrecision(digits))).size;
+  return [4, 5, 6].find((digits) => countAt(digits) === countAt(7)) ?? 7;
+}
+
+/**
  * Only a fraction is rounded, since a seed has to stay whole.
  * @param {string | null | undefined} text
  */
 export function setting(text) {
   return text && /^-?\d+(\.\d+(e[-+]\d+)?|e-\d+)$/.test(text) && text.length > 7
-    ? number(Number(text), 5)
+    ? number(Number(text), Math.max(digitsFor([Number(text)]), 5))
     : (text ?? "");
 }
 

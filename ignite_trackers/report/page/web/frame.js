@@ -3,6 +3,8 @@
 import { extent, interpolated } from "page/statistics.js";
 
 const LARGEST = 1e300; // The library's own arithmetic would overflow near the largest float.
+/** Where a band ends on a log scale if it reaches 0. That is far below any frame. */
+export const FLOOR = 1e-300;
 
 /**
  * @param {number} y
@@ -32,7 +34,7 @@ export function frameAround(shapes, { axis = "", isLog = false, from = Number.Na
     ...shapes.boxes.flatMap(({ bottom, top }) => [bottom, top]),
   ];
   for (const { x, y } of [...shapes.lines, ...shapes.bands]) {
-    heights.push(...extent(y.filter((_, index) => x[index] >= low && x[index] <= high)));
+    heights.push(...extent(y.filter((each, index) => x[index] >= low && x[index] <= high && each !== FLOOR)));
   }
   // A line that comes in from outside counts where it crosses the edge.
   for (const line of shapes.lines) {

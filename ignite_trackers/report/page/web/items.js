@@ -7,14 +7,17 @@ import { noShapes } from "page/plot.js";
 
 /** @param {MediaFile} file */
 function fileElement({ url, type, name }) {
-  if (type.startsWith("image/")) return element("img", { src: url, alt: name, loading: "lazy" });
-  if (type.startsWith("audio/")) return element("audio", { src: url, controls: true, preload: "metadata" });
+  const [kind] = type.split("/");
   const link = element("a", { href: url, download: name }, `Download ${name}`);
-  if (!type.startsWith("video/")) return link;
-  const video = element("video", { src: url, controls: true, preload: "metadata" });
+  if (!["image", "audio", "video"].includes(kind)) return link;
+  const node =
+    kind === "image"
+      ? element("img", { src: url, alt: name })
+      : element(kind, { src: url, controls: true, preload: "metadata" });
   // Chromium, for one, no longer plays Ogg's usual codec.
-  video.addEventListener("error", () => video.after(element("p", {}, "This browser can't play it. ", link)));
-  return element("div", {}, video);
+  const why = "Its file is damaged or gone, or this browser doesn't know the format. ";
+  node.addEventListener("error", () => node.after(element("p", { class: "bad" }, why, link)), { once: true });
+  return element("div", {}, node);
 }
 
 /**
@@ -28,7 +31,7 @@ export function itemElements({ file, columns, rows, text, labels, legend, captio
     file && fileElement(file),
     cells && table(columns ?? [], cells),
     text !== undefined && element("p", { class: "text" }, text),
-    labels && element("p", { class: "quiet" }, `${labels[1]} over ${labels[0]}`),
+    labels && element("p", { class: "quiet" }, `Across: ${labels[0]}. Up: ${labels[1]}.`),
     classes.length > 0 && element("ul", { class: "legend" }, classes),
     caption && element("p", { class: "quiet" }, caption),
     note && element("p", { class: "bad" }, note),

@@ -13,12 +13,8 @@ let isDrawing = false;
 const observer = new IntersectionObserver(
   (entries) => {
     for (const { target, isIntersecting } of entries) {
-      if (isIntersecting) {
-        near.add(target);
-        waiting.add(target);
-      } else if (near.delete(target)) {
-        drawables.get(target)?.release?.();
-      }
+      if (isIntersecting) near.add(target);
+      if (isIntersecting || near.delete(target)) waiting.add(target);
     }
     drawWaiting();
   },
@@ -46,9 +42,10 @@ async function drawWaiting() {
   // A set's loop also reaches what is added while it runs.
   for (const node of waiting) {
     waiting.delete(node);
-    if (!near.has(node)) continue;
     try {
-      await drawables.get(node)?.draw();
+      // A release waits its turn too. In the middle of a draw it would leave a blank that counts as drawn.
+      if (near.has(node)) await drawables.get(node)?.draw();
+      else drawables.get(node)?.release?.();
       node.querySelector(":scope > .error")?.remove();
     } catch (error) {
       showError(node, error);

@@ -1,14 +1,17 @@
 // What does it produce? For each key, the runs' media side by side under one slider.
 
 import { arrange, byId, element, swatch, update } from "page/dom.js";
+import { shownRuns } from "page/filter.js";
 import { number } from "page/format.js";
 import { densityPlot, itemElements, itemPlot } from "page/items.js";
 import { drawWhenNear, redrawNear } from "page/lazy.js";
 import { Plot } from "page/plot.js";
-import { shownRuns, store } from "page/runs.js";
+import { store } from "page/runs.js";
 import { mediaItem, mediaSteps } from "page/source.js";
 import { lastUpTo } from "page/statistics.js";
 import { change, chosenNumber, isSearched } from "page/view.js";
+
+const MILLISECONDS_FOR_A_PICTURE = 300;
 
 /** @type {Map<string, Gallery>} */
 const galleries = new Map();
@@ -77,6 +80,17 @@ class Gallery {
   }
 }
 
+/**
+ * The last picture stays until the next can take its place, so that the page doesn't flicker and jump.
+ * @param {MediaItem[]} items
+ */
+async function loaded(items) {
+  const node = element("div", {}, items.flatMap(itemElements));
+  const pictures = Promise.allSettled([...node.querySelectorAll("img")].map((picture) => picture.decode()));
+  await Promise.race([pictures, new Promise((resolve) => setTimeout(resolve, MILLISECONDS_FOR_A_PICTURE))]);
+  return node;
+}
+
 /** One run's value of a key, at the slider's step or the last before it. */
 class Cell {
   /** @type {MediaSteps} */
@@ -87,6 +101,7 @@ class Cell {
   #items = "";
   #caption = element("figcaption", { class: "quiet" });
   #body = element("div");
+  #aboutDensity = element("p", { class: "quiet", hidden: true }, "Across: step. Up: value. More values, more colour.");
   #plots = [0, 1].map(() => new Plot(element("div", { class: "plot", hidden: true })));
 
   /**
@@ -100,7 +115,9 @@ class Cell {
       "figure",
       { class: "cell" },
       this.#caption,
-      this.#plots.map(({ node }) => node),
+      this.#plots[0].node,
+      this.#aboutDensity,
+      this.#plots[1].node,
       this.#body,
     );
     this.#body.style.minHeight = "220px";
@@ -135,10 +152,11 @@ class Cell {
     const when = items.length
       ? `step ${number(own)}${own === step ? "" : `, its last before ${number(step)}`}`
       : "nothing yet";
-    update(this.#caption, store.runs.length > 1 && [swatch(run.colour), `${run.name}: `], when);
-    // A sound or a video plays on while newer ones arrive.
-    if (JSON.stringify(items) !== this.#items) this.#body.replaceChildren(...items.flatMap(itemElements));
+    // A sound or a video plays on for as long as it is the one to show.
+    if (JSON.stringify(items) !== this.#items) this.#body.replaceChildren(await loaded(items));
     this.#items = JSON.stringify(items);
+    update(this.#caption, store.runs.length > 1 && [swatch(run.colour), `${run.name}: `], when);
+    this.#aboutDensity.hidden = !known.density;
     this.#body.style.minHeight = "";
     const last = items.at(-1);
     const contents = [

@@ -3,7 +3,6 @@
 import { element, swatch, update } from "page/dom.js";
 import { isDrawable } from "page/frame.js";
 
-const MOST_LINES = 6;
 const REACH = 0.012; // Of the chart's width. Within it the pointer picks by height too, so a spike can be hit.
 
 export class Readout {
@@ -15,9 +14,13 @@ export class Readout {
   /** @type {{x: number, y: number} | null} */
   cursor = null;
 
-  /** @param {import("page/plot.js").Plot} plot */
-  constructor(plot) {
+  /**
+   * @param {import("page/plot.js").Plot} plot
+   * @param {number} mostLines
+   */
+  constructor(plot, mostLines) {
     this.plot = plot;
+    this.mostLines = mostLines;
   }
 
   /**
@@ -56,8 +59,8 @@ export class Readout {
       );
       return { line, index, distance: across[index] + up[index] };
     });
-    if (picks.length > MOST_LINES) picks.sort((a, b) => a.distance - b.distance);
-    const shown = picks.slice(0, MOST_LINES);
+    if (picks.length > this.mostLines) picks.sort((a, b) => a.distance - b.distance);
+    const shown = picks.slice(0, this.mostLines);
     const rows = shown.map(({ line, index }) => {
       const figures = line.figuresAt(index).map((figure) => element("span", { class: "figure" }, `${figure} `));
       return element(
@@ -70,8 +73,8 @@ export class Readout {
     update(
       this.node,
       rows,
-      picks.length > MOST_LINES &&
-        element("p", { class: "quiet" }, `and ${picks.length - MOST_LINES} more, further away`),
+      picks.length > shown.length &&
+        element("p", { class: "quiet" }, `and ${picks.length - shown.length} more, further away`),
     );
     const room = innerHeight - (this.node.parentElement?.getBoundingClientRect().bottom ?? 0);
     this.node.classList.toggle("above", room < this.node.offsetHeight);

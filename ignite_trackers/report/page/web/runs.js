@@ -1,4 +1,4 @@
-// The runs as they now stand, and which of them the view shows.
+// The runs as they now stand, and their groups.
 
 import { number, setting } from "page/format.js";
 import { allChosen, chosen } from "page/view.js";
@@ -21,7 +21,7 @@ const NEARLY_ALL = 0.98;
 
 export const store = {
   /** @type {Sweep} */
-  sweep: { runs: [], settings: [], over: { name: "seed", others: [] }, scores: [], charts: [] },
+  sweep: { runs: [], settings: [], shared: [], over: { name: "seed", others: [] }, scores: [], charts: [] },
   /** @type {Run[]} */
   runs: [],
   /** @type {string[]} */
@@ -88,53 +88,6 @@ export function take({ sweep, runs, notices, reading }) {
 export function scoreOf(run, key, which) {
   const point = Object.hasOwn(run.values, key) ? run.values[key][which] : null;
   return point ? { value: Number(point[0]), step: point[1] } : null;
-}
-
-/** Those that pass the filter. */
-export function filteredRuns() {
-  const terms = chosen("filter")
-    .replace(/\s*(<=|>=|!=|[<>=])\s*/g, "$1")
-    .split(/\s+/);
-  return store.runs.filter((run) => terms.every((term) => passes(run, term)));
-}
-
-/** Those that are ticked too. */
-export function shownRuns() {
-  const hidden = new Set(allChosen("hide"));
-  return filteredRuns().filter((run) => !hidden.has(run.id));
-}
-
-/**
- * A term is a word to look for, or compares the status, the step, a setting or a key's last value.
- * @param {Run} run
- * @param {string} term
- */
-function passes(run, term) {
-  const [, name, operator, wanted] = /^(.+?)(<=|>=|!=|[<>=])(.*)$/.exec(term) ?? [];
-  const text = [run.name, run.status, ...run.settings.values(), ...run.findings.map(({ kind }) => kind)].join("\n");
-  if (!operator) return text.toLowerCase().includes(term.toLowerCase());
-  const own = fieldOf(run, name);
-  if (own == null) return run.name.includes(term) || operator === "!=";
-  const areNumbers = /^\d{16,}$/.test(own) === false && Number.isFinite(Number(own) - Number(wanted)) && own !== "";
-  if (wanted === "") return true; // It is still being typed.
-  if (!areNumbers && operator !== "=" && operator !== "!=") return false;
-  const isEqual = own.toLowerCase() === wanted.toLowerCase() || setting(own) === wanted;
-  const difference = isEqual ? 0 : areNumbers ? Number(own) - Number(wanted) : 1;
-  return operator === "!=" ? difference !== 0 : operator.includes("<=>"[Math.sign(difference) + 1]);
-}
-
-/**
- * The end of a setting's or a key's name will do.
- * @param {Run} run
- * @param {string} name
- */
-function fieldOf(run, name) {
-  if (name === "status" || name === "name" || name === "step") return String(run[name]);
-  const keys = store.sweep.scores.map(({ key }) => key);
-  const names = [...store.settings, ...keys];
-  const found = names.find((each) => each === name) ?? names.find((each) => each.split(/[/.]/).at(-1) === name);
-  if (found === undefined) return null;
-  return run.settings.has(found) ? run.settings.get(found) : scoreOf(run, found, "last")?.value.toString();
 }
 
 /** The settings by which the runs are grouped, or null. */

@@ -5,7 +5,9 @@
  * @param {number[]} values
  */
 export function meanAndSpread(values) {
-  const mean = values.reduce((sum, value) => sum + value, 0) / values.length;
+  // Counted from one of them, so that equal values have a spread of exactly 0.
+  const base = values.find(Number.isFinite) ?? 0;
+  const mean = base + values.reduce((sum, value) => sum + (value - base), 0) / values.length;
   const squares = values.reduce((sum, value) => sum + (value - mean) ** 2, 0);
   return { mean, spread: Math.sqrt(squares / (values.length - 1)) };
 }
@@ -91,10 +93,24 @@ export function sortedByX({ x, y }) {
 }
 
 /**
- * Over the range that all of them cover, so that the mean doesn't jump where one ends.
- * @param {Points[]} curves each sorted by x
+ * Several points at one x, as in an epoch that is counted in whole numbers, become their mean.
+ * @param {Points} points sorted by x
+ * @returns {Points}
  */
-export function meanCurve(curves) {
+function oneForEachX({ x, y }) {
+  const starts = [...x.keys()].filter((index) => x[index] !== x[index - 1]);
+  return {
+    x: starts.map((index) => x[index]),
+    y: starts.map((index, place) => meanAndSpread(y.slice(index, starts[place + 1])).mean),
+  };
+}
+
+/**
+ * Over the range that all of them cover, so that the mean doesn't jump where one ends.
+ * @param {Points[]} sorted each by x
+ */
+export function meanCurve(sorted) {
+  const curves = sorted.map(oneForEachX);
   const first = Math.max(...curves.map(({ x }) => x[0]));
   const last = Math.min(...curves.map(({ x }) => x[x.length - 1]));
   const shared = curves.map(({ x }) => x.filter((each) => each >= first && each <= last));
@@ -105,7 +121,11 @@ export function meanCurve(curves) {
     y: figures.map(({ mean }) => mean),
     spread: figures.map(({ spread }) => spread),
     /** @param {number} index */
-    isInterpolated: (index) => curves.some((curve) => curve.x[lastUpTo(curve.x, x[index])] !== x[index]),
+    isExact: (index) =>
+      sorted.every((curve) => {
+        const own = lastUpTo(curve.x, x[index]);
+        return curve.x[own] === x[index] && curve.x[own - 1] !== x[index];
+      }),
   };
 }
 

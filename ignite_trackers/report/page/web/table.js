@@ -2,8 +2,9 @@
 
 import { allColumns } from "page/columns.js";
 import { byId, element, swatch, update } from "page/dom.js";
-import { counted } from "page/format.js";
-import { filteredRuns, grouping, groupsOf, store, whyApart } from "page/runs.js";
+import { aboutFilter, filteredRuns } from "page/filter.js";
+import { counted, digitsFor } from "page/format.js";
+import { grouping, groupsOf, store, whyApart } from "page/runs.js";
 import { allChosen, button, checkbox, chosen } from "page/view.js";
 
 /**
@@ -41,6 +42,7 @@ export function drawTable() {
   const head = element("thead", {}, element("tr", {}, nameHeading, headings));
   const empty = store.runs.length > 0 && element("p", { class: "quiet" }, "No run passes the filter.");
   update(byId("table"), runs.length ? element("table", {}, head, bodies) : empty);
+  update(byId("about-filter"), aboutFilter());
   drawMenus(all);
 }
 
@@ -65,7 +67,9 @@ function sections(runs) {
   const [ranked, stillGoing, unfinished] = found.values();
   for (const group of groupsOf(runs)) {
     const why = isGrouped ? "" : whyApart(group.runs[0]);
-    const remark = isGrouped ? counted(group.runs.length, "run") : "";
+    const unticked = group.runs.filter(({ id }) => allChosen("hide").includes(id)).length;
+    const ofCharts = unticked && unticked < group.runs.length ? `, ${group.runs.length - unticked} in the charts` : "";
+    const remark = isGrouped ? counted(group.runs.length, "run") + ofCharts : "";
     if (group.runs.length && !why) ranked.push({ ...group, remark });
     for (const each of why ? [{ run: group.runs[0], why }] : group.apart) {
       const rows = each.why === "running" || !each.run.isRead ? stillGoing : unfinished;
@@ -98,9 +102,15 @@ function sorted(rows, column, isDescending) {
  * @param {boolean} isRanked whether the best of each column is set in bold
  */
 function rowElements(rows, columns, isRanked) {
-  const cells = columns.map((column) => rows.map((row) => column.cell(row.runs)));
+  const numbers = columns.map((column) =>
+    rows.map((row) => column.cell(row.runs).order).filter((order) => typeof order === "number"),
+  );
+  const cells = columns.map((column, index) => {
+    const digits = digitsFor(numbers[index]);
+    return rows.map((row) => column.cell(row.runs, digits));
+  });
   const leaders = columns.map(({ best }, index) => {
-    const scores = cells[index].flatMap(({ order }) => (typeof order === "number" ? order : []));
+    const scores = numbers[index];
     return isRanked && best && scores.length > 1 ? (best === "lowest" ? Math.min : Math.max)(...scores) : undefined;
   });
   return rows.map((row, place) => {

@@ -6,6 +6,8 @@ type Float = number | string;
 interface Sweep {
   runs: { id: string; name: string }[];
   settings: { name: string; values: (string | null)[] }[];
+  /** The settings that all runs have alike. */
+  shared: [name: string, value: string][];
   over: { name: string; others: string[] };
   scores: { key: string; best: "lowest" | "highest" | null }[];
   charts: ChartKeys[];
