@@ -120,9 +120,9 @@ def test_a_validation_whose_steps_are_epochs_stands_at_those_epochs(tmp_path, sa
     assert "the validation's steps are epochs" in page.inner_text("#findings")
 
 
-def test_a_shared_chart_has_both_curves_a_legend_and_the_others_zoom(folder, shown):
+def test_a_shared_chart_has_both_curves_a_legend_and_the_others_zoom(folder, saved):
     records = [{"loss": 1 / step, "val_loss": 2 / step, "accuracy": step / 100} for step in range(1, 101)]
-    page = shown(write(folder, records))
+    page = saved(write(folder, records))
     chart = Chart(page, "loss")
     assert chart.lines() == [read_run(folder).scalars(key) for key in ("loss", "val_loss")]
     assert chart.node.locator(".legend li").all_inner_texts() == ["loss", "val_loss"]
@@ -131,13 +131,13 @@ def test_a_shared_chart_has_both_curves_a_legend_and_the_others_zoom(folder, sho
     becomes(lambda: other.ranges()[0], pytest.approx([20, 60], abs=2))
 
 
-def test_what_a_chart_cannot_draw_is_said(tmp_path, shown):
+def test_what_a_chart_cannot_draw_is_said(tmp_path, saved):
     write(
         tmp_path / "counts",
         [{"error": value, "samples_seen": 32 * (1 + index)} for index, value in enumerate([1, 0, 4])],
     )
     write(tmp_path / "other", [{"error": value} for value in [2, math.nan, 1.7e308]])
-    chart = Chart(shown(tmp_path), "error")
+    chart = Chart(saved(tmp_path), "error")
     assert [mark["x"] for mark in chart.shapes("marks")] == [2, 3]
     assert "beyond 1e300" in chart.text(".notes")
     chart.page.get_by_label("x axis").select_option("samples")
@@ -182,8 +182,8 @@ def test_a_finding_leads_to_its_place_on_the_curve(trained, shown):
     page.locator("dialog").wait_for(state="hidden")
 
 
-def test_the_mean_and_spread_over_seeds_leave_a_crashed_run_apart(tmp_path, shown):
-    chart = Chart(shown(write_sweep(tmp_path), "over=1&filter=lr%3D0.1"), "accuracy")
+def test_the_mean_and_spread_over_seeds_leave_a_crashed_run_apart(tmp_path, saved):
+    chart = Chart(saved(write_sweep(tmp_path), "over=1&filter=lr%3D0.1"), "accuracy")
     scores = [[score(0.1, seed, step) for seed in range(3)] for step in range(1, 6)]
     means = np.mean(scores, axis=1)
     spreads = np.std(scores, axis=1, ddof=1)
@@ -204,8 +204,8 @@ def test_a_mean_counts_every_point_of_an_epoch_and_says_which_run_ends_it(tmp_pa
     assert chart.shapes("bands")[0]["y"][1] < 0.5 < chart.ranges()[1][0] < 1
 
 
-def test_only_what_is_in_view_is_drawn_and_every_key_can_be_reached(folder, shown):
-    page = shown(write(folder, [{f"metric/{number}": number for number in range(200)}]))
+def test_only_what_is_in_view_is_drawn_and_every_key_can_be_reached(folder, served):
+    page = served(write(folder, [{f"metric/{number}": number for number in range(200)}]))
     Chart(page, "metric/0")
     assert page.locator("#charts .chart").count() == 200
     assert page.locator("[data-drawn]").count() < 20
@@ -223,8 +223,8 @@ def test_each_of_many_runs_has_its_own_colour(tmp_path, saved):
     assert len({line["colour"] for line in lines}) == 36
 
 
-def test_by_keyboard(folder, shown):
-    page = shown(write(folder, [{"loss": 1 / step} for step in range(1, 101)]))
+def test_by_keyboard(folder, saved):
+    page = saved(write(folder, [{"loss": 1 / step} for step in range(1, 101)]))
     chart = Chart(page, "loss")
     chart.node.get_by_text("Enlarge").focus()
     for key in ["Tab", "ArrowRight", "ArrowRight", "Shift+ArrowRight", "ArrowLeft", "ArrowLeft"]:

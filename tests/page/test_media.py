@@ -70,8 +70,8 @@ def test_a_page_that_is_too_large_is_refused_with_what_to_leave_out(pictures, tm
     assert main([*command, "--key", "loss"]) == 0
 
 
-def test_every_media_key_can_be_reached(folder, shown):
-    page = shown(write(folder, [{f"image/{number}": Image(torch.rand(4, 5 + number)) for number in range(30)}]))
+def test_every_media_key_can_be_reached(folder, served):
+    page = served(write(folder, [{f"image/{number}": Image(torch.rand(4, 5 + number)) for number in range(30)}]))
     becomes(page.locator(".gallery").count, 30)
     becomes(lambda: gallery(page, "image/29").locator("img").evaluate_all(WIDTHS), [34])
 
@@ -131,10 +131,10 @@ def test_an_ogg_video_gets_a_player(folder, tmp_path, shown):
     assert "can't be read" not in node.inner_text()
 
 
-def test_a_colour_stays_beside_its_class_on_a_phone(folder, shown):
+def test_a_colour_stays_beside_its_class_on_a_phone(folder, saved):
     names = {number: f"{number}" * 56 for number in range(1, 4)}
     masked = Image(torch.zeros(4, 4), masks=torch.arange(16).reshape(4, 4) % 4, class_names=names)
-    page = shown(write(folder, [{"masked": masked}]), size=(390, 700))
+    page = saved(write(folder, [{"masked": masked}]), size=(390, 700))
     for name in names.values():
         item = gallery(page, "masked").locator("li", has_text=name)
         swatch, whole = item.locator(".swatch").bounding_box(), item.bounding_box()

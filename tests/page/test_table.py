@@ -37,8 +37,8 @@ def test_the_best_comes_first_and_a_crashed_run_stands_apart(sweep, shown):
     assert column_of(page, "seed") == [*"221100", "Didn't finish", "3"]
 
 
-def test_the_last_and_the_best_are_told_apart(folder, shown):
-    page = shown(write(folder, [{"val/accuracy": value, "val/loss": value} for value in (0.2, 0.9, 0.7)]))
+def test_the_last_and_the_best_are_told_apart(folder, saved):
+    page = saved(write(folder, [{"val/accuracy": value, "val/loss": value} for value in (0.2, 0.9, 0.7)]))
     (row,) = eventually(lambda: table_of(page))
     assert (row[SCORE], row["best (highest) val/accuracy"], row["best (lowest) val/loss"]) == ("0.7", "0.9", "0.2")
 
@@ -68,11 +68,11 @@ def test_an_interruption_leads_to_its_place_on_the_curve(folder, saved):
     assert [flag["x"] for flag in Chart(page, "loss", "dialog").shapes("flags")] == [7]
 
 
-def test_what_matters_has_a_column_and_all_else_can_be_shown(tmp_path, shown):
+def test_what_matters_has_a_column_and_all_else_can_be_shown(tmp_path, saved):
     for number in range(2):
         config = {**{f"option_{each}": number for each in range(9)}, "lr": 4.835378585513e-05 * (1 + number)}
         write(tmp_path / str(number), [{**dict.fromkeys("abcdef", number), "val/accuracy": 0.5}], config=config)
-    page = shown(tmp_path)
+    page = saved(tmp_path)
     row = eventually(lambda: len(rows := table_of(page)) == 2 and rows[0])
     assert list(row)[2:5] == [SCORE, "best (highest) val/accuracy", "lr"]
     assert row["lr"] == "4.8354e-5"
@@ -104,8 +104,8 @@ def test_the_filter(sweep, saved):
     )
 
 
-def test_groups_have_the_mean_and_spread_that_python_gives(sweep, shown):
-    page = shown(sweep)
+def test_groups_have_the_mean_and_spread_that_python_gives(sweep, saved):
+    page = saved(sweep)
     becomes(lambda: column_of(page, "run"), BY_SCORE)
     page.get_by_label("mean over seed").check()
     summary = read_runs(f"{sweep}/*-[012]").summary("val/accuracy", over="seed")
@@ -125,10 +125,10 @@ def test_groups_have_the_mean_and_spread_that_python_gives(sweep, shown):
     assert column_of(page, "group") == ["seed=3 (1 run)", "seed=2 (2 runs)", "seed=1 (2 runs)", "seed=0 (2 runs)"]
 
 
-def test_of_runs_that_do_not_say_how_they_ended_only_a_clearly_shorter_one_is_apart(tmp_path, shown):
+def test_of_runs_that_do_not_say_how_they_ended_only_a_clearly_shorter_one_is_apart(tmp_path, saved):
     for length in (1000, 995, 400):
         write_long(tmp_path / str(length), "reward", range(length))
-    page = shown(tmp_path, "over=1")
+    page = saved(tmp_path, "over=1")
     becomes(lambda: column_of(page, "last reward"), ["996.5 ± 3.5", "Didn't finish, and in no mean", "399"])
     with pytest.warns(match="400 .ends at step 400"):
         assert list(read_runs(tmp_path).summary("reward", over="seed")["mean"]) == [996.5]
@@ -185,11 +185,11 @@ LINES_OF_EACH_NUMBER = """cells => cells.filter(cell => cell.innerText.includes(
 })"""
 
 
-def test_long_names_on_a_phone(tmp_path, shown):
+def test_long_names_on_a_phone(tmp_path, saved):
     key = "val/" + "decoder_layer_" * 12 + "error"
     for letter in "ab":
         write(tmp_path / (letter * 60), [{key: -1.234e-8}] * 3)
-    page = shown(tmp_path, size=(390, 700))
+    page = saved(tmp_path, size=(390, 700))
     chart = Chart(page, key.removeprefix("val/"))
     eventually(lambda: f"{'b' * 60} step 2 logged -1.234e-8" in chart.read_at(2, -1.234e-8))
     assert chart.node.locator(".readout span").evaluate_all(OUTSIDE_THE_SCREEN) == []

@@ -102,5 +102,6 @@ class Chart:
         middle = sum(self.ranges()[1]) / 2
         self.page.mouse.move(*self.pixel(first, middle))
         self.page.mouse.down()
-        self.page.mouse.move(*self.pixel(last, middle), steps=8)
+        self.page.wait_for_timeout(350)  # People take aim, and chart libraries take that for a long press.
+        self.page.mouse.move(*self.pixel(last, middle), steps=2)
         self.page.mouse.up()

@@ -198,7 +198,6 @@ export class Chart {
   #zoom(x, y) {
     const digits = x ? Math.min(Math.max(3 - Math.floor(Math.log10(x[1] - x[0])), 0), 12) : 0;
     const [from, to] = x?.map((each) => Number(each.toFixed(digits))) ?? [];
-    this.#drawnFor &&= "zoomed";
     if (x || y)
       change({ ...(x && { from, to }), ...(y && { y: [this.title, ...y.map((each) => each.toPrecision(6))] }) });
   }

@@ -1,6 +1,7 @@
 // All that knows Bokeh. A plot is given shapes and a frame, and tells where the pointer is.
 
 import { byId } from "page/dom.js";
+import { onDrag } from "page/drag.js";
 
 /**
  * @typedef {object} Listeners
@@ -120,8 +121,6 @@ export class Plot {
   /** @type {Map<string, Untyped>} */
   #sources = new Map();
   #look = "";
-  /** @type {Frame | undefined} */
-  #frame;
 
   /**
    * @param {HTMLElement} node
@@ -130,6 +129,7 @@ export class Plot {
   constructor(node, listeners = {}) {
     this.node = node;
     this.listeners = listeners;
+    if (listeners.zoom) onDrag(node, (across, down) => this.#zoomTo(across, down));
   }
 
   /**
@@ -143,7 +143,6 @@ export class Plot {
     if (look !== this.#look) this.release();
     const isNew = !this.#figure;
     this.#look = look;
-    this.#frame = frame;
     this.#figure ??= this.#newFigure(frame);
     const figure = this.#figure;
     figure.x_range.setv({ start: frame.x[0], end: frame.x[1] });
@@ -207,10 +206,8 @@ export class Plot {
 
   /** @param {Frame} frame */
   #newFigure(frame) {
-    // On a phone, a drag has to scroll the page.
-    const canDrag = this.listeners.zoom && !matchMedia("(pointer: coarse)").matches;
     const figure = Bokeh.Plotting.figure({
-      tools: canDrag ? [new Bokeh.BoxZoomTool({ dimensions: "auto" })] : [],
+      tools: [],
       toolbar_location: null,
       sizing_mode: "stretch_both",
       x_range: frame.x,
@@ -235,21 +232,20 @@ export class Plot {
     for (const name of ["mousemove", "tap"]) {
       figure.on_event(name, (/** @type {Untyped} */ event) => this.listeners.point?.(event.x, event.y));
     }
-    figure.on_event("rangesupdate", (/** @type {Untyped} */ event) =>
-      this.#zoomTo([event.x0, event.x1], [event.y0, event.y1]),
-    );
     return figure;
   }
 
   /**
-   * @param {[number, number]} x
-   * @param {[number, number]} y
+   * @param {import("page/drag.js").Span} across
+   * @param {import("page/drag.js").Span} down
    */
-  #zoomTo(x, y) {
-    /** @type {(now: [number, number], before?: [number, number]) => [number, number] | null} */
-    const ifMoved = (now, before = now) =>
-      Math.abs((now[1] - now[0]) / (before[1] - before[0]) - 1) > 0.005 ? now : null;
-    this.listeners.zoom?.(ifMoved(x, this.#frame?.x), ifMoved(y, this.#frame?.y));
+  #zoomTo(across, down) {
+    if (!this.#figure) return;
+    const { x_scale, y_scale } = Bokeh.index.get_one(this.#figure).frame;
+    this.listeners.zoom?.(
+      across && [x_scale.invert(across[0]), x_scale.invert(across[1])],
+      down && [y_scale.invert(down[1]), y_scale.invert(down[0])],
+    );
   }
 }
 
