@@ -62,7 +62,7 @@ def test_zooming_brings_the_real_points_and_names_both_values(long_run, served):
     text = eventually(lambda: (text := chart.read_at(1_234_567, values[-1])).count("step 1,234,567 ") and text)
     assert figure(text, "logged") == pytest.approx(values[-1], rel=1e-6)
     assert figure(text, "smoothed") == pytest.approx(moving_average(values, 0.9), rel=1e-5)
-    chart.plot.dblclick()
+    chart.double_click()
     eventually(lambda: chart.ranges()[0][0] < 1_220_000)
 
 

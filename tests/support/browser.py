@@ -98,6 +98,12 @@ class Chart:
         self.page.mouse.move(left, top)
         return self.text(".readout")
 
+    def double_click(self):
+        if IS_FIREFOX:  # Playwright's two clicks reach it as single ones.
+            self.plot.dispatch_event("dblclick")
+        else:
+            self.plot.dblclick()
+
     def drag(self, first, last):
         middle = sum(self.ranges()[1]) / 2
         self.page.mouse.move(*self.pixel(first, middle))
