@@ -1,11 +1,12 @@
 """The table of runs, and the view that lives in the address."""
 
+import contextlib
 import re
 
 import pytest
 import torch
 
-from ignite_trackers import Image, Table, read_run, read_runs
+from ignite_trackers import Image, Table, TrackerLogger, read_run, read_runs
 from tests.page.writing import write, write_long, write_sweep
 from tests.support.browser import IS_FIREFOX, Chart, becomes, column_of, table_of
 from tests.support.values import HOSTILE
@@ -36,17 +37,42 @@ def test_the_best_comes_first_and_a_crashed_run_stands_apart(sweep, shown):
     assert column_of(page, "seed") == [*"221100", "Didn't finish", "3"]
 
 
-def test_the_last_and_the_best_are_told_apart(folder, shown):
-    page = shown(write(folder, [{"val/accuracy": value, "val/loss": value} for value in (0.2, 0.9, 0.7)]))
+def test_the_last_and_the_best_are_told_apart(folder, saved):
+    page = saved(write(folder, [{"val/accuracy": value, "val/loss": value} for value in (0.2, 0.9, 0.7)]))
     (row,) = eventually(lambda: table_of(page))
     assert (row[SCORE], row["best (highest) val/accuracy"], row["best (lowest) val/loss"]) == ("0.7", "0.9", "0.2")
 
 
-def test_what_matters_has_a_column_and_all_else_can_be_shown(tmp_path, shown):
+def test_scores_have_the_digits_that_tell_them_apart_and_equal_ones_no_spread(tmp_path, saved):
+    for seed, accuracy in enumerate([0.99996, 0.91231, 0.91234]):
+        write(tmp_path / str(seed), [{"accuracy": accuracy, "loss": 0.1}], config={"seed": seed})
+    page = saved(tmp_path, "sort=name")
+    assert column_of(page, "last accuracy") == ["0.99996", "0.91231", "0.91234"]
+    page.get_by_label("0", exact=True).uncheck()
+    page.get_by_label("mean over seed").check()
+    (row,) = table_of(page)
+    assert (row["group"], row["last loss"]) == ("all runs (3 runs, 2 in the charts)", "0.1 ± 0")
+
+
+def test_a_better_score_that_a_restart_hides_is_told_above_the_table(tmp_path, saved):
+    (tmp_path / "log.csv").write_text("epoch,loss,val_accuracy\n0,2,0.5\n1,1,0.8\n0,2,0.4\n1,1,0.6\n")
+    assert "The best 'val_accuracy' is hidden: 0.8" in saved(tmp_path / "log.csv").inner_text("#findings")
+
+
+def test_an_interruption_leads_to_its_place_on_the_curve(folder, saved):
+    with contextlib.suppress(KeyboardInterrupt), TrackerLogger(folder, "jsonl") as logger:
+        logger.log({"loss": 1}, 7)
+        raise KeyboardInterrupt
+    page = saved(folder)
+    page.locator(".finding", has_text="interrupted at step 7").get_by_text("Show on the curve").click()
+    assert [flag["x"] for flag in Chart(page, "loss", "dialog").shapes("flags")] == [7]
+
+
+def test_what_matters_has_a_column_and_all_else_can_be_shown(tmp_path, saved):
     for number in range(2):
         config = {**{f"option_{each}": number for each in range(9)}, "lr": 4.835378585513e-05 * (1 + number)}
         write(tmp_path / str(number), [{**dict.fromkeys("abcdef", number), "val/accuracy": 0.5}], config=config)
-    page = shown(tmp_path)
+    page = saved(tmp_path)
     row = eventually(lambda: len(rows := table_of(page)) == 2 and rows[0])
     assert list(row)[2:5] == [SCORE, "best (highest) val/accuracy", "lr"]
     assert row["lr"] == "4.8354e-5"
@@ -61,20 +87,25 @@ def test_what_matters_has_a_column_and_all_else_can_be_shown(tmp_path, shown):
     ]
 
 
-def test_the_filter(sweep, shown):
-    page = shown(sweep)
+def test_the_filter(sweep, saved):
+    page = saved(sweep)
     for text, names in [
         ("lr < 0.05 seed!=1", ["lr0.01-2", "lr0.01-0"]),
         ("accuracy>=0.51 status=finished", ["lr0.1-2", "lr0.1-1"]),
         ("FAIL", ["Didn't finish", "lr0.1-3"]),
         ("nothing", []),
+        ("adam decay<0.1 lr=1e-2 seed=0", ["lr0.01-0"]),
+        ("accuracy>0 momentum>0", []),
     ]:
         page.get_by_label("Filter runs").fill(text)
         becomes(lambda: column_of(page, "run"), names)
+    assert (
+        page.inner_text("#about-filter") == "accuracy is taken for val/accuracy. No setting or key is called momentum."
+    )
 
 
-def test_groups_have_the_mean_and_spread_that_python_gives(sweep, shown):
-    page = shown(sweep)
+def test_groups_have_the_mean_and_spread_that_python_gives(sweep, saved):
+    page = saved(sweep)
     becomes(lambda: column_of(page, "run"), BY_SCORE)
     page.get_by_label("mean over seed").check()
     summary = read_runs(f"{sweep}/*-[012]").summary("val/accuracy", over="seed")
@@ -94,10 +125,10 @@ def test_groups_have_the_mean_and_spread_that_python_gives(sweep, shown):
     assert column_of(page, "group") == ["seed=3 (1 run)", "seed=2 (2 runs)", "seed=1 (2 runs)", "seed=0 (2 runs)"]
 
 
-def test_of_runs_that_do_not_say_how_they_ended_only_a_clearly_shorter_one_is_apart(tmp_path, shown):
+def test_of_runs_that_do_not_say_how_they_ended_only_a_clearly_shorter_one_is_apart(tmp_path, saved):
     for length in (1000, 995, 400):
         write_long(tmp_path / str(length), "reward", range(length))
-    page = shown(tmp_path, "over=1")
+    page = saved(tmp_path, "over=1")
     becomes(lambda: column_of(page, "last reward"), ["996.5 ± 3.5", "Didn't finish, and in no mean", "399"])
     with pytest.warns(match="400 .ends at step 400"):
         assert list(read_runs(tmp_path).summary("reward", over="seed")["mean"]) == [996.5]
@@ -154,11 +185,11 @@ LINES_OF_EACH_NUMBER = """cells => cells.filter(cell => cell.innerText.includes(
 })"""
 
 
-def test_long_names_on_a_phone(tmp_path, shown):
+def test_long_names_on_a_phone(tmp_path, saved):
     key = "val/" + "decoder_layer_" * 12 + "error"
     for letter in "ab":
         write(tmp_path / (letter * 60), [{key: -1.234e-8}] * 3)
-    page = shown(tmp_path, size=(390, 700))
+    page = saved(tmp_path, size=(390, 700))
     chart = Chart(page, key.removeprefix("val/"))
     eventually(lambda: f"{'b' * 60} step 2 logged -1.234e-8" in chart.read_at(2, -1.234e-8))
     assert chart.node.locator(".readout span").evaluate_all(OUTSIDE_THE_SCREEN) == []
