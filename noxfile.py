@@ -4,6 +4,9 @@ import configparser
 
 import nox
 
+# With the lowest versions, pip searches for over a quarter of an hour for others that fit.
+nox.options.default_venv_backend = "uv"
+
 PYTEST = ["pytest", "--numprocesses=2", "--dist=loadgroup"]
 
 

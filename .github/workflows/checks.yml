@@ -31,4 +31,4 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: pipx run nox --session ${{ matrix.session }}
+      - run: pipx run --spec "nox[uv]" nox --session ${{ matrix.session }}

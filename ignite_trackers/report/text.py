@@ -15,8 +15,7 @@ from ignite_trackers.core.errors import as_shown
 from ignite_trackers.core.formatting import encode_float, number
 from ignite_trackers.core.keys import chosen_keys, sounds_like_evaluation, under
 from ignite_trackers.diagnosis.curves import is_reinforcement_learning
-from ignite_trackers.report.headline import headline as headline
-from ignite_trackers.report.headline import is_total_loss as is_total_loss
+from ignite_trackers.report.headline import headline
 from ignite_trackers.runs.data import RunData
 from ignite_trackers.runs.state import run_names
 from ignite_trackers.storage.status import that_trained

@@ -86,7 +86,7 @@ class EventSource:
         self._signs = self._signs_of_our_writer()
         inner = inner_runs(folder) if self._is_whole and path == folder else []
         self._remarks = (
-            [f"{len(inner)} run(s) inside {folder}, such as {inner[0].name}, are no part of it."] if inner else []
+            [f"{len(inner)} run(s) inside {folder}, such as {inner[0].name}, are read apart from it."] if inner else []
         )
 
     def read(self, budget: Budget) -> History:

@@ -13,7 +13,6 @@ from ignite_trackers.core.errors import announce, warn
 from ignite_trackers.core.formatting import some_of
 from ignite_trackers.core.keys import is_diagnostic, words_of
 from ignite_trackers.runs.data import RunData
-from ignite_trackers.runs.state import run_names as run_names
 
 _AT = {"last": lambda values: values[-1], "min": np.min, "max": np.max}  # A NaN wins, so it shows.
 _NEARLY_ALL = 0.98  # Runs of episodes end a few steps apart. The page's script has the same share.

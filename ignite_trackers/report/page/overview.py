@@ -11,13 +11,14 @@ from ignite_trackers.core.keys import chosen_keys, is_diagnostic, sounds_like_tr
 from ignite_trackers.diagnosis.curves import is_reinforcement_learning
 from ignite_trackers.report import text
 from ignite_trackers.report.charts import charts_of
+from ignite_trackers.report.headline import headline, is_total_loss
 from ignite_trackers.report.page.curves import counters_among, counts_epochs
 from ignite_trackers.report.ranking import main_keys
 from ignite_trackers.runs.data import RunData
+from ignite_trackers.runs.state import run_names
 from ignite_trackers.runs.sweep import (
     differing_settings,
     most_telling_first,
-    run_names,
     setting_text,
     settings_without,
 )
@@ -70,7 +71,7 @@ def describe_sweep(runs: Sequence[RunData], options: Options) -> dict[str, Any]:
 
 def _chart_order(title: str, keys: list[str], places: dict[str, int], is_loss_first: bool) -> tuple[bool, bool, int]:
     """The total loss, then the scores in the table's order, and the timers' and monitors' last."""
-    is_first = is_loss_first and any(map(text.is_total_loss, [title, *keys]))
+    is_first = is_loss_first and any(map(is_total_loss, [title, *keys]))
     return is_diagnostic(keys[0]), not is_first, min(places.get(key, len(places)) for key in keys)
 
 
@@ -134,7 +135,7 @@ def _curve_of(run: RunData, subject: str | None) -> str | None:
     keys = chosen_keys(run.last_values)
     named = [key for key in keys if split_key(key).name == subject]
     named.sort(key=lambda key: not sounds_like_training_loss(key))
-    return next(iter(named or text.headline(run)), None)
+    return next(iter(named or headline(run)), None)
 
 
 def run_details(run: RunData) -> dict[str, Any]:
