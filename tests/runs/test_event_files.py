@@ -85,7 +85,7 @@ def test_a_stray_file_does_not_merge_the_runs_beside_it(tmp_path, name):
     for number in (1, 2, 10):
         write(tmp_path / name.format(number), reward=number)
     assert [list(run.last_values.values()) for run in read_runs(tmp_path)] == [[0], [1], [2], [10]]
-    assert "no part of it" in read_run(tmp_path).remarks[0]
+    assert "read apart from it" in read_run(tmp_path).remarks[0]
 
 
 @pytest.mark.parametrize("make_writer", [SummaryWriter, tensorboardX.SummaryWriter])
