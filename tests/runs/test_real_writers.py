@@ -13,6 +13,8 @@ from ignite_trackers.runs.reader import RunReader
 @pytest.mark.parametrize("counts_tokens", [False, True])  # Then every row has a train_runtime, as the summary does.
 def test_hugging_face(tmp_path, counts_tokens):
     transformers = pytest.importorskip("transformers")
+    if not transformers.is_torch_available():
+        pytest.skip("today's transformers refuses such a torch")
     config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=4, vocab_size=8, bos_token_id=0, eos_token_id=0)
     data = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}] * 16
     every = {"logging_steps": 1, "eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "max_steps": 4}
