@@ -64,7 +64,8 @@ def _draw(axes: Any, run: RunData, title: str, phases: dict[str, str]) -> None:
 def _line(axes: Any, x: Any, y: Any, **style: Any) -> Any:
     x, y, bad = _drawable(x, y)
     (line,) = axes.plot(x, y, **{"linewidth": 1.3, "marker": "o" if len(x) < 30 else None, "markersize": 3, **style})
-    axes.plot(bad, np.ones(len(bad)), "x", color="crimson", transform=axes.get_xaxis_transform(), clip_on=False)
+    on_the_top_edge = {"transform": axes.get_xaxis_transform(), "clip_on": False, "in_layout": False}
+    axes.plot(bad, np.ones(len(bad)), "x", color="crimson", **on_the_top_edge)
     return line
 
 

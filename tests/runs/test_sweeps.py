@@ -230,3 +230,12 @@ def test_sorting_by_name_reads_decimals(tmp_path, capsys):
 def test_a_destination_that_refuses_a_replay_gives_a_message(sweep, capsys):
     assert main(["replay", str(sweep / "lr2" / "seed2"), "--to", "mlflow", "--uri", "unheard-of://store"]) == 1
     assert "couldn't be sent to mlflow" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("error:constrained_layout")
+def test_a_figure_of_single_points_fills_its_width(folder):
+    with TrackerLogger(folder, "jsonl") as logger:
+        logger.log({"a": 1, "b": 2, "c": 3}, 24)
+    figure = read_run(folder).plot()
+    figure.savefig(folder / "figure.png")
+    assert figure.axes[0].get_position().x0 < 0.1
