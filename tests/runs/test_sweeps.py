@@ -236,6 +236,6 @@ def test_a_destination_that_refuses_a_replay_gives_a_message(sweep, capsys):
 def test_a_figure_of_single_points_fills_its_width(folder):
     with TrackerLogger(folder, "jsonl") as logger:
         logger.log({"a": 1, "b": 2, "c": 3}, 24)
-    figure = read_run(folder).plot()
+    figure = read_runs(folder)[0].plot()
     figure.savefig(folder / "figure.png")
     assert figure.axes[0].get_position().x0 < 0.1
