@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 import sys
@@ -33,6 +34,20 @@ os.environ.update(
     NCCL_SOCKET_IFNAME=LOOPBACK,
 )
 torch.set_num_threads(1)
+
+# Hundreds of processes import the package and the tests. Without stored bytecode, each would compile them again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make a great many lasting objects, which the garbage collector need not visit again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):

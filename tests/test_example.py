@@ -7,17 +7,19 @@ from pathlib import Path
 import pytest
 
 from tests.support.events import EventFiles
-from tests.support.processes import free_port
+from tests.support.scripts import torchrun
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "digits.py"
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_example_learns_and_logs(tmp_path, ranks):
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    launcher = [*torchrun, f"--master-port={free_port()}", "--"] if ranks == 2 else []
-    command = [sys.executable, *launcher, EXAMPLE, "--log-dir", tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    command = [EXAMPLE, "--log-dir", tmp_path]
+    if ranks == 1:
+        done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
+    else:
+        done = torchrun("--", *command)
+    assert done.returncode == 0, done.stderr
     (show,) = re.findall("To see the run: (.*)", done.stdout)
     with subprocess.Popen([*shlex.split(show), "--no-browser"], stdout=subprocess.PIPE, text=True) as server:
         first_line = server.stdout.readline()
@@ -25,7 +27,7 @@ def test_the_example_learns_and_logs(tmp_path, ranks):
     assert first_line.startswith("The page is at http://127.0.0.1:")
     assert len(re.findall(r"val +step", done.stdout)) == 5
     assert "TrackerWarning" not in done.stderr
-    if not launcher:  # A healthy run prints only its progress. The launcher and other libraries have their own remarks.
+    if ranks == 1:  # A healthy run prints only its progress. The launcher and other libraries have their own remarks.
         assert re.sub(r".*(Deprecation|Future)Warning: .*\n.*\n", "", done.stderr) == ""
     run = EventFiles(tmp_path)
     losses, accuracy = run.scalars("loss-train/cross_entropy"), run.scalars("metrics-val/accuracy")

@@ -2,16 +2,13 @@
 
 import importlib.util
 import math
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 from ignite_trackers import read_run
-from tests.support.processes import free_port
+from tests.support.scripts import FORKED_RANKS, run_script, torchrun
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "language_model.py"
 SIZE = 256
@@ -53,10 +50,8 @@ def expected_values(ranks, epochs):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_resumed_run_logs_the_true_values(tmp_path, ranks):
     for epochs in (1, 2):
-        launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-        launcher = [*launcher, f"--master-port={free_port()}"] * (ranks > 1)
-        command = [sys.executable, *launcher, SCRIPT, f"--out={tmp_path}", f"--epochs={epochs}", f"--size={SIZE}"]
-        done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "USE_LIBUV": "0"})
+        command = [SCRIPT, f"--out={tmp_path}", f"--epochs={epochs}", f"--size={SIZE}"]
+        done = run_script(*command) if ranks == 1 else torchrun(*FORKED_RANKS, *command, variables={"USE_LIBUV": "0"})
         assert (done.returncode, "TrackerWarning" in done.stderr) == (0, False), done.stderr
     run, expected = read_run(tmp_path), expected_values(ranks, 2)
     for tag in ("train", "val"):

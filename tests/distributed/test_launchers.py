@@ -1,13 +1,11 @@
 """torchrun is covered by the example, and a hand-made group by the other tests here."""
 
-import subprocess
-import sys
-
 import pytest
 
 from ignite_trackers import setup_tracking
 from tests.support.engines import echo, our_warnings
 from tests.support.processes import free_port
+from tests.support.scripts import run_script
 
 SCRIPT = """
 import sys
@@ -31,8 +29,7 @@ if __name__ == "__main__":
 
 def test_ignites_parallel(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
-    command = [sys.executable, tmp_path / "train.py", str(free_port())]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=90)
+    done = run_script(tmp_path / "train.py", free_port())
     assert (done.returncode, done.stdout.count("mean 0.5")) == (0, 2), done.stderr
 
 

@@ -1,7 +1,5 @@
 """What `make test-gpu` shows about NCCL. Each test also runs over gloo on the CPU, which checks the test itself."""
 
-import subprocess
-import sys
 import time
 
 import pytest
@@ -12,7 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from ignite_trackers import read_run, record_loss, setup_tracking
 from tests.distributed.training import ddp_engine, set_patience, summary
 from tests.support.engines import reduced
-from tests.support.processes import free_port, run_ranks
+from tests.support.processes import run_ranks
+from tests.support.scripts import torchrun
 
 BACKENDS = pytest.mark.parametrize(
     "backend", ["gloo", pytest.param("nccl", marks=[pytest.mark.gpu, pytest.mark.two_gpus])]
@@ -102,9 +101,7 @@ with setup_tracking(folder, trainer, log_every_iters=2, trackers="jsonl"):
 @BACKENDS
 def test_a_rank_that_raises_while_its_peer_waits_in_ddp_ends_the_job(backend, folder, tmp_path):
     (tmp_path / "train.py").write_text(CRASH)
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command += [f"--master-port={free_port()}", tmp_path / "train.py", folder, backend]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=150)  # NCCL waits for 600.
+    done = torchrun(tmp_path / "train.py", folder, backend, deadline=150)  # NCCL waits for 600.
     print(f"torchrun ended {time.time() - float(done.stdout.split()[-1]):.1f} s after the crash.")
     run = read_run(folder)
     assert (done.returncode, run.status, run.error["type"], run.error["rank"]) == (1, "failed", "KeyError", 1)

@@ -1,16 +1,16 @@
 """The example of a third-party destination, read back from Trackio's own store."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
+
+from tests.support.scripts import run_script
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 # Trackio reads TRACKIO_DIR when it is imported, so it gets a process of its own.
 SCRIPT = """
-import json, math, torch
+import json, math, sys, torch
+sys.path.append(sys.argv[1])
 from trackio.sqlite_storage import SQLiteStorage
 from trackio_tracker import TrackioTracker
 from ignite_trackers import Image, TrackerLogger
@@ -32,10 +32,9 @@ open("found.json", "w").write(json.dumps({**found, "name": name, "run_id": state
 
 def test_a_resumed_run_is_one_run_with_its_config_numbers_and_pictures(tmp_path):
     local = {"TRACKIO_DIR": str(tmp_path / "store"), "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    path = os.pathsep.join([str(EXAMPLES), os.environ.get("PYTHONPATH", "")])
-    subprocess.run(
-        [sys.executable, "-c", SCRIPT], cwd=tmp_path, env={**os.environ, **local, "PYTHONPATH": path}, check=True
-    )
+    (tmp_path / "train.py").write_text(SCRIPT)
+    done = run_script("train.py", EXAMPLES, cwd=tmp_path, variables=local)
+    assert done.returncode == 0, done.stderr
     found = json.loads((tmp_path / "found.json").read_text())
     rows = [(row["step"], str(row["loss"]).lower(), row["note"]) for row in found["rows"]]
     assert rows == [(1, "0.5", "a"), (2, "1.0", "a"), (3, "nan", "a")]

@@ -6,8 +6,6 @@ import math
 import os
 import signal
 import socket
-import subprocess
-import sys
 import time
 from unittest import mock
 
@@ -23,7 +21,8 @@ from ignite_trackers.core.threads import wait_until
 from ignite_trackers.storage.layout import STATUS
 from tests.distributed.training import ddp_engine
 from tests.support.engines import echo, our_warnings
-from tests.support.processes import context, free_port, launch_ranks
+from tests.support.processes import context, launch_ranks
+from tests.support.scripts import torchrun
 
 SECRET = "hunter2hunter2hunter2"
 
@@ -197,10 +196,7 @@ trainer.run(range(1, 10))
 
 def test_an_error_on_another_rank_survives_torchruns_kill_without_any_close(folder, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    done = subprocess.run(
-        [*command, f"--master-port={free_port()}", tmp_path / "train.py", folder], capture_output=True, timeout=100
-    )
+    done = torchrun(tmp_path / "train.py", folder)
     run = read_run(folder)
     assert (done.returncode, run.status) == (1, "failed")
     assert (run.error["type"], run.error["rank"], run.error["step"]) == ("ZeroDivisionError", 1, 5)

@@ -4,7 +4,6 @@ import faulthandler
 import os
 import random
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -16,6 +15,7 @@ from ignite_trackers import BaseTracker, TrackerLogger, read_run, setup_tracking
 from tests.support.engines import our_warnings
 from tests.support.manual import recipes
 from tests.support.processes import in_process
+from tests.support.scripts import run_script
 from tests.support.stored import curve, flat, loop
 
 FILES = ["tensorboard", "jsonl"]
@@ -120,14 +120,14 @@ optimizer = torch.optim.SGD(model.parameters(), 0.1)
 
 
 def test_the_manuals_recipe_for_slurm_gives_one_curve(tmp_path):
-    recipe = recipes()["Slurm"]
+    (tmp_path / "train.py").write_text(JOB + recipes()["Slurm"])
     scontrol = tmp_path / "scontrol"  # It stands in for Slurm, which ends a job when it requeues it.
     scontrol.write_text('#!/bin/sh\necho "$@" >> asked\nkill -KILL $PPID\n')
     scontrol.chmod(0o755)
     for at, code in [(137, -signal.SIGKILL), (0, 0)]:
         variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "PREEMPTED_AT": str(at)}
-        done = subprocess.run([sys.executable, "-c", JOB + recipe], cwd=tmp_path, env={**os.environ, **variables})
-        assert done.returncode == code
+        done = run_script("train.py", cwd=tmp_path, variables=variables)
+        assert done.returncode == code, done.stderr
     assert (tmp_path / "asked").read_text() == "requeue 7\n"
     assert curve(tmp_path / "runs" / "a", "loss-train/loss") == [(100, 50.5), (200, 150.5), (300, 250.5)]
 

@@ -3,8 +3,6 @@
 import math
 import os
 import signal
-import subprocess
-import sys
 
 import lightning
 import pytest
@@ -19,6 +17,7 @@ from tests.monitors.programs import OF_TIME
 from tests.support.engines import our_warnings
 from tests.support.manual import ROOT
 from tests.support.processes import free_port
+from tests.support.scripts import run_script
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 
@@ -268,9 +267,8 @@ if __name__ == "__main__":
 
 def launch(tmp_path, *arguments):
     (tmp_path / "train.py").write_text(SCRIPT)
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    command = [sys.executable, "train.py", *arguments]
-    ended = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=170)
+    variables = {"PYTHONPATH": str(ROOT), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    ended = run_script("train.py", *arguments, cwd=tmp_path, variables=variables)
     assert not [path for path in (tmp_path / "run").iterdir() if path.name.startswith("job-")]
     return ended, read_run(tmp_path / "run")
 

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from tests.support.engines import our_warnings
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["ignite_trackers.handlers.setup", "torch._dynamo", "pytest", "tests.support.processes"])
+context.set_forkserver_preload(["tests.support.preloaded"])
 
 
 HAS_LIBUV = torch.__version__ >= "2.7"  # It is what jobs use by default. Older releases can't give it our socket.

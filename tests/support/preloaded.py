@@ -1,0 +1,26 @@
+"""What the fork server imports once, so that no process of a test has to. Nothing here may start a thread."""
+
+import gc
+import importlib
+
+import ignite_trackers
+
+SLOW = [
+    "filelock",
+    "PIL.Image",
+    "sklearn.datasets",
+    "tensorboardX",
+    "torch._dynamo",
+    "torch.distributed.launcher",
+    "torch.utils.tensorboard",
+    "tests.support.events",
+    "tests.support.processes",
+]
+
+for name in SLOW:
+    importlib.import_module(name)
+for name in ignite_trackers.__all__:
+    getattr(ignite_trackers, name)
+
+# Else a child's first collection visits every object, and so copies the whole heap.
+gc.freeze()
