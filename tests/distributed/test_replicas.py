@@ -100,6 +100,7 @@ class UnevenShards(Ddp):
             self.trainer.run(list(self.loader)[: 20 - 7 * dist.get_rank()], max_epochs=4)
 
     def prepare(self):
+        set_patience(1)  # These ranks are never in step, so each wait is in vain.
         self.evaluator.run = lambda _: None  # Ignite's metrics would launch collectives within the join.
 
 
@@ -118,8 +119,8 @@ class Sharded(Ddp):
 def ranks_run(rank, folder, programs):
     import torch.distributed.fsdp  # noqa: F401
 
-    set_patience()
     for kind in programs:
+        set_patience()
         program = kind().build()
         options = {"model": program.model, "trackers": "jsonl", **program.options}
         place = folder / kind.__name__
