@@ -16,7 +16,7 @@ from ignite_trackers.core.secrets import SecretMasker
 from ignite_trackers.engine.attachment import Order, check_engine
 from ignite_trackers.engine.context import context_of, new_attachment
 from ignite_trackers.engine.optimizers import as_optimizers
-from ignite_trackers.engine.reducer import BY_SETUP, Reducer
+from ignite_trackers.engine.reducer import BY_SETUP, BY_USER, Reducer, reducer_of
 from ignite_trackers.engine.reducer_options import ReducerOptions, check_writer_in_group
 from ignite_trackers.engine.timing import add_time_handlers
 from ignite_trackers.handlers.loggers.follower import Confidence
@@ -122,11 +122,7 @@ def setup_tracking(
     visualizers = visualizers or {}
     if unknown := [tag for tag in (*local, *visualizers) if tag not in engines]:
         raise ValueError(f"{unknown[0]!r} is not the tag of an engine. The tags are: {', '.join(engines)}")
-    every = 1 if log_every_iters is None else as_step(log_every_iters, "log_every_iters")
-    if every < 1:
-        raise ValueError(f"log_every_iters must be at least 1, not {every}")
-    if log_every_secs is not None:
-        check_seconds(log_every_secs, "log_every_secs")
+    every = window_length(log_every_iters, log_every_secs)
     check_function(global_step_transform, "global_step_transform")
     cadence = _ITERATION if log_every_secs else _ITERATION(every=every)
 
@@ -141,7 +137,7 @@ def setup_tracking(
     server_flags("", server_options)  # It raises for a wrong one.
     trackers = make_trackers(trackers, tensorboard=_tracker_options(tensorboard_options))
     monitors = _choose_monitors(monitors, model, optimizers, ErrorReporter(strict))
-    ignored = _check_kinds(ignore_findings, monitors)
+    ignored = check_kinds(ignore_findings, monitors)
     exclude = as_patterns(exclude, "exclude")
     if class_names is not None and not isinstance(class_names, Collection):
         class_names = list(class_names)
@@ -198,6 +194,7 @@ def setup_tracking(
         announce(f"{_TRAIN!r} is the trainer's tag, so the evaluator with that tag is logged as {renamed[_TRAIN]!r}.")
     attachments.follower.consider(trainer, _TRAIN, Confidence.CERTAIN)
     attachments.keep(add_time_handlers(trainer))
+    _announce_replaced_reducers(engines)
     attachments.keep(Reducer(trainer, cadence, reducer_options[_TRAIN], BY_SETUP, log_every_secs).attachment)
     # Handlers write last, so that they see the metrics and learning rates of those that the user attaches later.
     for handler, event in zip(handlers[_TRAIN], (cadence, Events.EPOCH_COMPLETED), strict=False):
@@ -216,6 +213,25 @@ def setup_tracking(
     if serve or isinstance(serve, Mapping):
         logger.serve(**server_options)
     return logger
+
+
+def window_length(log_every_iters: int | None, log_every_secs: float | None) -> int:
+    """In iterations. It raises if either argument is wrong."""
+    every = 1 if log_every_iters is None else as_step(log_every_iters, "log_every_iters")
+    if every < 1:
+        raise ValueError(f"log_every_iters must be at least 1, not {every}")
+    if log_every_secs is not None:
+        check_seconds(log_every_secs, "log_every_secs")
+    return every
+
+
+def _announce_replaced_reducers(engines: Mapping[str, Engine]) -> None:
+    for tag, engine in engines.items():
+        if (earlier := reducer_of(context_of(engine))) and earlier.role == BY_USER and global_rank() == 0:
+            announce(
+                f"setup_tracking replaces the DistributedReducer on {tag!r}, which gets no more results. Give that "
+                "one's options to setup_tracking instead."
+            )
 
 
 def _attach_evaluator(logger: TrackerLogger, evaluator: Engine, options: ReducerOptions, handlers: list[Any]) -> None:
@@ -257,7 +273,7 @@ def _choose_monitors(given: Iterable[Monitor], model: Any, optimizers: Any, erro
     return chosen
 
 
-def _check_kinds(kinds: str | Iterable[str], monitors: list[Monitor]) -> list[str]:
+def check_kinds(kinds: str | Iterable[str], monitors: list[Monitor]) -> list[str]:
     """A monitor of the user's may have any."""
     listed = list(as_patterns(kinds, "ignore_findings"))
     are_all_ours = all(type(monitor).__module__.startswith("ignite_trackers.") for monitor in monitors)

@@ -100,6 +100,14 @@ def test_export(sweep, capsys, tmp_path):
     assert (len(curves["step"]), curves["val/loss"][:2]) == (22, [14, 12])
 
 
+def test_a_key_that_fits_nothing(sweep, capsys, caplog):
+    header = printed(capsys, "export", sweep, "--summary", "--key", "other").partition("\n")[0].split(",")
+    assert {"name", "status", "note"} <= set(header)
+    assert "val/loss" not in header
+    printed(capsys, "ls", sweep, "--key", "other")
+    assert "No key matches other" in caplog.text
+
+
 def test_watch_ends_with_the_run_and_says_why(sweep, capsys):
     text = printed(capsys, "watch", sweep / "lr2" / "seed2")
     assert "out of memory" in text
@@ -199,3 +207,26 @@ def test_ls_shows_a_value_of_a_run_that_shares_no_key_with_the_others(tmp_path, 
 def test_a_mistyped_key_gets_the_nearest(sweep):
     with pytest.raises(KeyError, match=r"in full: val/loss['\"]"):
         read_runs(sweep).summary("los s")
+
+
+@pytest.mark.parametrize("spelling", ["a.earlier-1", "./a.earlier-1/", "~/a.earlier-1"])
+def test_an_earlier_run_is_read_however_its_name_is_spelled(tmp_path, monkeypatch, spelling):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with TrackerLogger("a.earlier-1", "jsonl") as logger:
+        logger.log({"loss": 1}, 1)
+    assert [run.last_values for run in read_runs(spelling)] == [{"loss": 1}]
+
+
+def test_sorting_by_name_reads_decimals(tmp_path, capsys):
+    names = ["lr0.05", "lr0.1", "lr9", "lr10"]
+    for name in names:
+        with TrackerLogger(tmp_path / name, "jsonl") as logger:
+            logger.log({"loss": 1}, 1)
+    assert main(["ls", str(tmp_path), "--sort", "name"]) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]] == names
+
+
+def test_a_destination_that_refuses_a_replay_gives_a_message(sweep, capsys):
+    assert main(["replay", str(sweep / "lr2" / "seed2"), "--to", "mlflow", "--uri", "unheard-of://store"]) == 1
+    assert "couldn't be sent to mlflow" in capsys.readouterr().err
