@@ -7,8 +7,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints-dev.txt
 demo: .venv/examples.installed
 	$(BIN)/python examples/digits.py
 
+# One worker more than two cores, since some tests wait for a deadline or a server.
 test: lint .venv/oldest-wandb
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup
 
 test-firefox: .venv/dev.installed
 	PAGE_BROWSER=firefox $(BIN)/pytest tests/page

@@ -7,7 +7,7 @@ import nox
 # With the lowest versions, pip searches for over a quarter of an hour for others that fit.
 nox.options.default_venv_backend = "uv"
 
-PYTEST = ["pytest", "--numprocesses=2", "--dist=loadgroup"]
+PYTEST = ["pytest", "--numprocesses=3", "--dist=loadgroup"]
 
 
 def lowest_allowed():

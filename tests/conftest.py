@@ -10,6 +10,7 @@ import torch
 from ignite_trackers import TensorboardLogger
 from tests.support.clock import Clock
 from tests.support.events import EventFiles
+from tests.support.processes import start_fork_server
 
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 
@@ -37,6 +38,8 @@ torch.set_num_threads(1)
 
 # Hundreds of processes import the package and the tests. Without stored bytecode, each would compile them again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# A worker of xdist inherits this from readline, and text would wrap in other places than without workers.
+os.environ.pop("COLUMNS", None)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -55,6 +58,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device, and there is none")
     if item.get_closest_marker("two_gpus") and torch.cuda.device_count() < 2 and not os.environ.get("SHARE_GPU"):
         pytest.skip("NCCL between ranks was NOT tested: it needs a second GPU. SHARE_GPU=1 tries two ranks on one")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server(pytestconfig):
+    """Started within a test, it would keep that test's environment, and might not find the module to preload."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(pytestconfig.rootpath)
+        start_fork_server()
 
 
 @pytest.fixture

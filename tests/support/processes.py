@@ -1,7 +1,7 @@
 """Real processes under a deadline. They fork from a server that has imported torch, which saves seconds each."""
 
 import contextlib
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import secrets
@@ -29,6 +29,11 @@ needs_fully_shard = pytest.mark.skipif(torch.__version__ < "2.6", reason="fully_
 class Outcome(NamedTuple):
     value: Any
     warnings: list[str]
+
+
+def start_fork_server():
+    """It imports in the background, and the first process waits for that."""
+    multiprocessing.forkserver.ensure_running()
 
 
 def free_port():

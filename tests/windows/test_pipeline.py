@@ -208,6 +208,7 @@ def interrupted_at(count, folder):
     class Interrupting(Monitor):
         def before_close(self, engine):
             if engine.state.iteration == 4:
+                gc.disable()  # An earlier logger's `__del__` would swallow the interrupt.
                 sys.settrace(trace)
 
     trainer.add_event_handler(Events.ITERATION_STARTED(once=5), lambda: sys.settrace(None))
@@ -217,6 +218,8 @@ def interrupted_at(count, folder):
             trainer.run([1, 2, 3, 4, 5])
     except KeyboardInterrupt:
         was_interrupted = True
+    finally:
+        gc.enable()
     for tracker in trackers:
         assert tracker.scalars("loss-train/loss") == LOSSES + [(5, 5)] * (not was_interrupted), count
     return was_interrupted
