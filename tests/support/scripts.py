@@ -42,4 +42,4 @@ def _script_main(arguments, cwd, environment, outputs):
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
     else:
         sys.argv = arguments
-        runpy.run_path(arguments[0], run_name="__main__")
+        runpy.run_path(os.path.abspath(arguments[0]), run_name="__main__")  # Processes that it spawns need that path.
