@@ -167,10 +167,14 @@ class Bucket:
                 refusals.append(error)
         if refusals:
             raise refusals[0]
+        gone = [name for name in self._stored if not (self.folder / name).exists()]
+        moved = {name for name in gone if self._stored[name].stamp[0] in places}
+        # These two are written anew in their new place, so only their neighbours show that they have moved.
+        moved |= {str(PurePosixPath(name).with_name(own)) for name in moved for own in (layout.MANIFEST, layout.STATUS)}
         for name, stored in list(self._stored.items()):
             if (self.folder / name).exists():
                 self._join_segments(name, stored, joins_segments)
-            elif stored.stamp[0] in places or _is_provisional(name):
+            elif name in moved or _is_provisional(name):
                 self._delete(name, stored.offsets)
                 del self._stored[name]
 
