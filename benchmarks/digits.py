@@ -87,8 +87,9 @@ def take_turns(folder, forms):
                 engines[name].run(loader, max_epochs=1, epoch_length=WINDOW * (WARM_UP + WINDOWS))
                 seconds[name][window] += time.thread_time() - began
     background = time.process_time() - time.thread_time() - background
+    for engine in engines.values():
+        engine.run(loader)  # Only the run's end is left.
     for name, logger in loggers.items():
-        engines[name].run(loader)  # Only the run's end is left.
         logger.close()
         assert len(read_run(folder / name).scalars("loss-train/head/ce")) == WARM_UP + WINDOWS
     return {name: each[WARM_UP:] for name, each in seconds.items()}, background / WINDOWS

@@ -11,6 +11,7 @@ from functools import partial
 import lightning
 import torch
 import transformers
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -20,22 +21,12 @@ from ignite_trackers import read_run
 from ignite_trackers.integrations import huggingface
 from ignite_trackers.integrations import lightning as our_lightning
 
-EVERY, WARM_UP, STEPS = 50, 50, 200
+EVERY, WARM_UP, STEPS = 50, 50, 100
 
 
-class Clock(transformers.TrainerCallback, lightning.Callback):
-    """Takes the processor time of all threads for each step after the warm-up."""
-
-    def __init__(self):
-        self.times = []
-
-    def on_step_begin(self, *_, **__):
-        self.times.append(time.process_time())
-
-    on_train_batch_start = on_step_begin
-
-    def seconds(self):
-        return (self.times[WARM_UP + STEPS] - self.times[WARM_UP]) / STEPS
+def seconds_of_a_step(times):
+    """From the processor time of all threads at each step's start."""
+    return (times[WARM_UP + STEPS] - times[WARM_UP]) / STEPS
 
 
 def with_trainer(is_ours, folder):
@@ -45,12 +36,15 @@ def with_trainer(is_ours, folder):
     arguments = transformers.TrainingArguments(
         folder, use_cpu=True, report_to="none" if is_ours else "tensorboard", **options
     )
-    callbacks = [clock := Clock(), *([huggingface.TrackerCallback(folder, log_every_iters=EVERY)] if is_ours else [])]
+    times = []
+    clock = transformers.TrainerCallback()
+    clock.on_step_begin = lambda *_, **__: times.append(time.process_time())
+    callbacks = [clock, *([huggingface.TrackerCallback(folder, log_every_iters=EVERY)] if is_ours else [])]
     samples = [{"input_ids": row, "labels": row} for row in tokens]
     model = transformers.GPT2LMHeadModel(config)
     transformers.Trainer(model, arguments, train_dataset=samples, callbacks=callbacks).train()
     assert len(read_run(folder if is_ours else next(folder.glob("runs/*"))).keys()) > 2
-    return clock.seconds()
+    return seconds_of_a_step(times)
 
 
 class Classifier(lightning.LightningModule):
@@ -74,7 +68,9 @@ class Classifier(lightning.LightningModule):
 def with_lightning(is_ours, folder):
     count = 32 * (WARM_UP + STEPS + 1)
     loader = DataLoader(TensorDataset(torch.rand(count, 1, 8, 8), torch.randint(10, (count,))), 32)
-    callbacks = [clock := Clock(), *([our_lightning.TrackerCallback(folder, log_every_iters=EVERY)] if is_ours else [])]
+    times = []
+    clock = LambdaCallback(on_train_batch_start=lambda *_: times.append(time.process_time()))
+    callbacks = [clock, *([our_lightning.TrackerCallback(folder, log_every_iters=EVERY)] if is_ours else [])]
     quiet = dict.fromkeys(["enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
     logger = False if is_ours else TensorBoardLogger(folder, name="", version="")
     trainer = lightning.Trainer(
@@ -82,7 +78,7 @@ def with_lightning(is_ours, folder):
     )
     trainer.fit(Classifier(), loader)
     assert len(read_run(folder).scalars("loss-train/loss" if is_ours else "train_loss")) >= STEPS // EVERY
-    return clock.seconds()
+    return seconds_of_a_step(times)
 
 
 def main():
@@ -91,7 +87,7 @@ def main():
     for name, train in {"Hugging Face's Trainer": with_trainer, "Lightning": with_lightning}.items():
         with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            seconds = in_turn({"ours": partial(train, True), "theirs": partial(train, False)}, 11)
+            seconds = in_turn({"ours": partial(train, True), "theirs": partial(train, False)}, 15)
         ratios = sorted(ours / theirs - 1 for ours, theirs in zip(seconds["ours"], seconds["theirs"], strict=True))
         low, middle, high = statistics.quantiles(ratios)
         step = statistics.median(seconds["theirs"])

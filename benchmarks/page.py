@@ -52,7 +52,7 @@ def ours(browser, root, whole_too, _):
             page.locator("#charts .chart").first.scroll_into_view_if_needed()
             page.locator("[data-drawn]").first.wait_for()
             seconds = time.perf_counter() - began
-            page.locator("#charts").get_by_text("Still reading").first.wait_for(state="hidden", timeout=120_000)
+            page.locator("#findings").get_by_text("Still reading").wait_for(state="hidden", timeout=120_000)
             whole_too.append(time.perf_counter() - began)
             return seconds
 

@@ -108,14 +108,13 @@ class FlatValues:
             self.refused[prefix[:-1]] = f"one record takes at most {MAX_KEYS:,} keys"
         else:
             for key, value in values.items():
-                if not isinstance(value, Mapping):
+                if type(value) in PLAIN_TENSORS or not isinstance(value, Mapping):  # The first is quicker.
                     self._add_leaf(prefix + key_text(key), value)
                 elif self._visited <= MAX_KEYS:  # One refusal stands for all that follow.
                     self._add_mapping(f"{prefix}{key_text(key)}/", value, (*parents, id(values)))
 
     def _add_leaf(self, key: str, value: Any) -> None:
-        is_plain = type(value) is float or type(value) in PLAIN_TENSORS
-        if value is None or (not is_plain and is_masked(value) and value.mask.all()):
+        if value is None or (isinstance(value, np.ndarray) and is_masked(value) and value.mask.all()):
             return
         if key in self.scalars or key in self.non_scalars:
             self.refused[key] = DUPLICATE
@@ -125,5 +124,5 @@ class FlatValues:
             self.non_scalars[key] = value
             return
         self.scalars[key] = scalar
-        if not is_plain and is_dtensor(value) and any(placement.is_partial() for placement in value.placements):
+        if is_dtensor(value) and any(placement.is_partial() for placement in value.placements):
             self.partial[key] = value

@@ -11,7 +11,7 @@ from ignite_trackers.engine.attachment import RUN_ENDS, Order
 from ignite_trackers.engine.context import context_of, new_attachment
 
 # Engines may fire events of their own within the step, as MONAI's do.
-_OUTSIDE_THE_STEP = {event.name for event in Events} - {Events.ITERATION_STARTED.name}
+_OUTSIDE_THE_STEP = {event.name for event in Events if event is not Events.ITERATION_STARTED}
 
 _BETWEEN_EPOCHS = (Events.STARTED, Events.EPOCH_STARTED, Events.EPOCH_COMPLETED)
 
@@ -143,7 +143,9 @@ def stepping_engine() -> Engine | None:
 
 
 def is_in_step(engine: Any) -> bool:
-    if getattr(engine.last_event_name, "name", None) in _OUTSIDE_THE_STEP or not _is_alive(engine):
+    event = engine.last_event_name
+    is_outside = event is not Events.ITERATION_STARTED and getattr(event, "name", None) in _OUTSIDE_THE_STEP
+    if is_outside or not _is_alive(engine):
         return False
     # The step's timer also knows whether the handlers of ITERATION_STARTED are over.
     timer = context_of(engine).step_timer()

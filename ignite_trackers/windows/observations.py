@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ignite_trackers.core.device import is_dtensor, is_masked, real_array, to_device, widest_float
-from ignite_trackers.core.flatten import PLAIN_TENSORS, as_scalar
+from ignite_trackers.core.flatten import as_scalar
 from ignite_trackers.windows.stats import MetricKey
 
 
@@ -106,7 +106,7 @@ def _copy_scalar(value: Any) -> Any:
         return value
     if getattr(value, "ndim", 0) or isinstance(value, (list, tuple)):
         return None
-    if type(value) not in PLAIN_TENSORS and is_dtensor(value):  # The parser knows what a rank's share of it means.
+    if is_dtensor(value):  # The parser knows what a rank's share of it means.
         return value.detach().clone()
     scalar = as_scalar(value)
     return scalar.clone() if isinstance(scalar, torch.Tensor) else scalar
