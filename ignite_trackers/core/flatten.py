@@ -114,7 +114,7 @@ class FlatValues:
                     self._add_mapping(f"{prefix}{key_text(key)}/", value, (*parents, id(values)))
 
     def _add_leaf(self, key: str, value: Any) -> None:
-        if value is None or (isinstance(value, np.ndarray) and is_masked(value) and value.mask.all()):
+        if value is None or (type(value) not in PLAIN_TENSORS and is_masked(value) and value.mask.all()):
             return
         if key in self.scalars or key in self.non_scalars:
             self.refused[key] = DUPLICATE
