@@ -4,7 +4,7 @@ import configparser
 
 import nox
 
-# With the lowest versions, pip searches for over a quarter of an hour for others that fit.
+# With the lowest versions, pip can search for a very long time for others that fit.
 nox.options.default_venv_backend = "uv"
 
 PYTEST = ["pytest", "--numprocesses=3", "--dist=loadgroup"]

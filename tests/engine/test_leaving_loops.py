@@ -10,6 +10,7 @@ import signal
 import statistics
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -33,6 +34,10 @@ from tests.engine.test_loop_engine import endings, events_of
 
 def bar(iterable):
     return tqdm(iterable, file=io.StringIO())
+
+
+# A bar of an old tqdm refers to itself. So it holds its loop until the next collection, as a kept wrapper does.
+BARS_GO_AT_ONCE = weakref.ref(bar([]))() is None
 
 
 def through_a_generator(iterable):
@@ -94,7 +99,7 @@ def test_what_is_logged_is_what_the_bodies_did(tmp_path, seed):
 
         loop_over(evaluator, rng, body, held)
         evaluations.append((step, pytest.approx(statistics.mean(seen))))
-        if len(held) == held_before and rng.random() < 0.5:
+        if len(held) == held_before and rng.random() < 0.5 and BARS_GO_AT_ONCE:
             assert evaluator.state.metrics["average"] == evaluations[-1][1]
 
     with setup_tracking(tmp_path, trainer, None, evaluator, 1, trackers=[memory, "jsonl"]):

@@ -84,7 +84,9 @@ def test_the_last_words_before_a_crash_stay_after_a_resume(folder):
         trainer.load_state_dict({"iteration": done, "epoch_length": 4, "max_epochs": 1})
         with setup_tracking(folder, trainer, None, None, 1, trackers="jsonl", capture_output=True):
             trainer.run(range(4))
-    assert read_run(folder).output.split("\n") == ["0 1", "0 2", "0 3", "0 4", "2 3", "2 4", ""]
+    # The resume's notice is printed too if some library has given the root logger a handler.
+    printed = [line for line in read_run(folder).output.splitlines() if "samples_seen" not in line]
+    assert printed == ["0 1", "0 2", "0 3", "0 4", "2 3", "2 4"]
 
 
 def test_two_loggers_may_close_in_either_order(tmp_path):
