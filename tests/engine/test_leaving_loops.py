@@ -10,7 +10,6 @@ import signal
 import statistics
 import subprocess
 import sys
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -34,10 +33,6 @@ from tests.engine.test_loop_engine import endings, events_of
 
 def bar(iterable):
     return tqdm(iterable, file=io.StringIO())
-
-
-# A bar of an old tqdm refers to itself. So it holds its loop until the next collection, as a kept wrapper does.
-BARS_GO_AT_ONCE = weakref.ref(bar([]))() is None
 
 
 def through_a_generator(iterable):
@@ -99,7 +94,7 @@ def test_what_is_logged_is_what_the_bodies_did(tmp_path, seed):
 
         loop_over(evaluator, rng, body, held)
         evaluations.append((step, pytest.approx(statistics.mean(seen))))
-        if len(held) == held_before and rng.random() < 0.5 and BARS_GO_AT_ONCE:
+        if len(held) == held_before and rng.random() < 0.5:
             assert evaluator.state.metrics["average"] == evaluations[-1][1]
 
     with setup_tracking(tmp_path, trainer, None, evaluator, 1, trackers=[memory, "jsonl"]):
