@@ -144,6 +144,7 @@ def stepping_engine() -> Engine | None:
 
 def is_in_step(engine: Any) -> bool:
     event = engine.last_event_name
+    # The usual event is told by identity, since reading an enum's name is slow.
     is_outside = event is not Events.ITERATION_STARTED and getattr(event, "name", None) in _OUTSIDE_THE_STEP
     if is_outside or not _is_alive(engine):
         return False

@@ -7,7 +7,7 @@ from typing import Any
 
 from ignite_trackers.core.libraries import require_extra
 from ignite_trackers.handlers.loggers.logger import TrackerLogger
-from ignite_trackers.integrations.driver import check_options
+from ignite_trackers.integrations.driver import checked_options
 
 require_extra("accelerate", "accelerate")
 from accelerate.tracking import GeneralTracker  # noqa: E402
@@ -32,10 +32,9 @@ class AccelerateTracker(GeneralTracker):  # type: ignore[misc]
 
     def __init__(self, output_path: str | os.PathLike[str], **options: Any) -> None:
         inspect.signature(TrackerLogger).bind(output_path, **options)
-        check_options(output_path, options)
         self.logger: TrackerLogger | None = None
         self._output_path = output_path
-        self._options = options
+        self._options = checked_options(output_path, options)
         self._next_step = 0
         super().__init__()
 

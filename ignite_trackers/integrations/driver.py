@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ class Driver:
         known = {*inspect.signature(setup_tracking).parameters, *_OF_TENSORBOARD} - _OF_THE_FRAMEWORK
         if unknown := options.keys() - known:
             raise TypeError(f"TrackerCallback() got an unexpected keyword argument {min(unknown)!r}")
-        check_options(output_path, options)
+        options = checked_options(output_path, options)
         self.output_path = os.fspath(output_path)
         self.options = {"trackers": _TRACKERS, **options}
         self.logger: TrackerLogger | None = None
@@ -128,8 +128,10 @@ class Driver:
             self.logger.__exit__(type(error), error, None)
 
 
-def check_options(output_path: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
-    """Raise where they are given, and not after the model and the data have been loaded."""
+def checked_options(output_path: str | os.PathLike[str], options: Mapping[str, Any]) -> dict[str, Any]:
+    """A wrong one raises now, and not after the model and the data have been loaded."""
+    # The checks would use a generator up, and leave nothing for the run.
+    options = {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
 
     def fields_of(kind: Any) -> dict[str, Any]:
         return {field.name: options[field.name] for field in dataclasses.fields(kind) if field.name in options}
@@ -139,6 +141,7 @@ def check_options(output_path: str | os.PathLike[str], options: Mapping[str, Any
     make_trackers(options.get("trackers", ()))
     window_length(options.get("log_every_iters"), options.get("log_every_secs"))
     check_kinds(options.get("ignore_findings", ()), list(options.get("monitors", ())))
+    return options
 
 
 def _keys(tag: str, values: Mapping[str, Any]) -> dict[str, Any]:

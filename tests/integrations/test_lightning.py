@@ -349,3 +349,8 @@ def test_what_is_logged_after_a_batch_is_no_validation_score(folder):
     run = read_run(folder)
     assert not run.has("metrics-val/after")
     assert {(6, 6), (12, 12)} <= set(run.scalars("metrics-train/after"))
+
+
+def test_an_option_may_be_a_generator(folder):
+    fit(Classifier(), [TrackerCallback(folder, trackers=(name for name in ["jsonl"]))])
+    assert [step for step, _ in read_run(folder).scalars("loss-train/loss")] == [12]
