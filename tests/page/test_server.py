@@ -16,8 +16,8 @@ from werkzeug.middleware.http_proxy import ProxyMiddleware
 from werkzeug.serving import make_server
 from werkzeug.wrappers import Response
 
-from ignite_trackers import Image, TrackerLogger, cli, show_runs
-from ignite_trackers.cli import main
+from ignite_trackers import Image, TrackerLogger, show_runs
+from ignite_trackers.cli import commands, main
 from ignite_trackers.report.page import server as server_module
 from tests.page.writing import write
 from tests.support.browser import Chart, becomes
@@ -167,6 +167,6 @@ def test_the_command_opens_the_address_that_it_prints_unless_told_not_to(folder,
 
     monkeypatch.setenv("DISPLAY", ":0")
     monkeypatch.setattr(webbrowser, "open", opened.append)
-    monkeypatch.setattr(cli, "time", SimpleNamespace(sleep=look_and_interrupt))
+    monkeypatch.setattr(commands, "time", SimpleNamespace(sleep=look_and_interrupt))
     assert main(["show", str(write(folder, [{"loss": 1}])), "--port", "0", *options]) == 0
     assert len(opened) == is_opened
