@@ -21,9 +21,16 @@ Line = tuple[object, int | None]  # A code object, and a line in it.
 
 
 class LeftLoop(NamedTuple):
-    """`finish` gets the error that has left it, if any. `owners` are its engine and that engine's state."""
+    """A loop whose generator has been closed.
+
+    Attributes:
+        finish: gets the error that has left it, if any.
+        must_wait: whether finishing it now would cut another engine's loop in two.
+        owners: its engine and that engine's state.
+    """
 
     finish: Callable[[BaseException | None], object]
+    must_wait: Callable[[], bool]
     owners: tuple[Any, ...]
     line: Line
     thread: int
@@ -60,7 +67,7 @@ def finish_after(error: BaseException | None, used: object = None) -> None:
         _finishing.add(thread)
         for key, loop in list(waiting.items()):
             is_due = loop.thread == thread or any(used is owner for owner in loop.owners)
-            if is_due and waiting.pop(key, None) is not None:
+            if is_due and (error or not loop.must_wait()) and waiting.pop(key, None) is not None:
                 loop.finish(error if _came_through(error, loop.line) else None)
     finally:
         _finishing.discard(thread)

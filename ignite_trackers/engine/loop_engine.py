@@ -277,10 +277,11 @@ class LoopEngine(StepEngine):
             line = left_loops.line_of_the_loop()
             loop.had_body = line != loop.line  # Unlike `next(iter(engine.batches(loader)))`.
             finish = functools.partial(self._finish_loop, loop)
+            # The garbage collector may close a trainer's loop in the middle of a later evaluation.
+            must_wait = functools.partial(running.has_open_loop_inside, self)
+            owners = (self, vars(self)["state"])
             is_tracked = bool(context_of(self).writers)
-            left_loops.waiting[loop] = left_loops.LeftLoop(
-                finish, (self, vars(self)["state"]), line, loop.thread, is_tracked
-            )
+            left_loops.waiting[loop] = left_loops.LeftLoop(finish, must_wait, owners, line, loop.thread, is_tracked)
 
     def _finish_held_loop(self, error: BaseException | None) -> None:
         loop = self._over_epochs or self._over_batches

@@ -73,16 +73,31 @@ def watch_engines_around(inner: Engine) -> None:
 
 def _finish_loops_inside(outer: Engine) -> None:
     left_loops.finish()
-    engines = engines_in(threading.get_ident())
-    finish_held_loops(engines[: engines.index(outer)] if outer in engines else [], beside=outer)
+    finish_held_loops(_engines_inside(outer), beside=outer)
 
 
 def finish_held_loops(engines: list[Engine], beside: Engine) -> None:
-    """Only those that share a logger with that engine. Another may be taking turns with it, as in a `zip`."""
     for engine in engines:
-        context = context_of(engine)
-        if context.finish_held_loop and not set(context.writers).isdisjoint(context_of(beside).writers):
-            context.finish_held_loop(None)
+        finish = context_of(engine).finish_held_loop
+        if finish and _share_a_logger(engine, beside):
+            finish(None)
+
+
+def has_open_loop_inside(outer: Engine) -> bool:
+    """Whether an engine that began its run within this one's is in a loop that isn't known to have been left."""
+    left = [loop.owners[0] for loop in list(left_loops.waiting.values())]
+    inside = [engine for engine in _engines_inside(outer) if engine not in left]
+    return any(context_of(engine).finish_held_loop and _share_a_logger(engine, outer) for engine in inside)
+
+
+def _share_a_logger(engine: Engine, other: Engine) -> bool:
+    """Two that don't may be taking turns, as in a `zip`, so neither ends the other's loop."""
+    return not set(context_of(engine).writers).isdisjoint(context_of(other).writers)
+
+
+def _engines_inside(outer: Engine) -> list[Engine]:
+    engines = engines_in(threading.get_ident())
+    return engines[: engines.index(outer)] if outer in engines else []
 
 
 def engines_in(thread: int) -> list[Engine]:

@@ -328,6 +328,24 @@ def test_two_evaluations_that_were_left_stand_at_their_own_step(folder, event):
     assert [read_run(folder).scalars(f"metrics-{tag}/average") for tag in "ab"] == [[(1, 2), (2, 2), (3, 2)]] * 2
 
 
+@pytest.mark.parametrize("with_epochs", [False, True])
+def test_a_trainers_loop_that_is_freed_during_an_evaluation_does_not_cut_it_in_two(folder, with_epochs):
+    trainer, evaluator = LoopEngine(), LoopEngine()
+    with setup_tracking(folder, trainer, None, evaluator, 1, trackers="jsonl"):
+        for _ in trainer.epochs(1) if with_epochs else [1]:
+            held = [enumerate(trainer.batches([1, 3, 5]))]
+            for index, batch in held[0]:
+                record_loss("a", batch)
+                if index == 1:
+                    break
+            for batch in evaluator.batches([2, 4, 9]):
+                held.clear()
+                record_loss("a", batch * trainer.state.epoch)
+    run = read_run(folder)
+    assert (run.scalars("loss-train/a"), run.scalars("loss-val/a")) == ([(1, 1), (2, 3)], [(2, 5)])
+    assert run.status == "finished"
+
+
 def test_an_evaluation_may_be_tried_again_after_an_error_in_its_first_step():
     evaluator, evaluate = evaluator_that_is_left()
     with contextlib.suppress(MemoryError):
