@@ -9,17 +9,30 @@ from typing import Any
 import torch
 
 from ignite_trackers.core.config import as_mapping
+from ignite_trackers.core.errors import announce
+from ignite_trackers.core.record import Record
 from ignite_trackers.engine.loop_engine import LoopEngine
 from ignite_trackers.engine.reducer_options import ReducerOptions
 from ignite_trackers.handlers.loggers.logger import TrackerLogger
 from ignite_trackers.handlers.setup import check_kinds, setup_tracking, window_length
+from ignite_trackers.trackers.base import BaseTracker
 from ignite_trackers.trackers.registry import make_trackers
 from ignite_trackers.writer.run_writer import WriterOptions
 
-_TRACKERS = ("tensorboard", "jsonl")  # The framework has a progress bar of its own.
+_TRACKERS = ("tensorboard", "jsonl")
 _OF_THE_FRAMEWORK = {"output_path", "trainer", "optimizers", "evaluators", "tensorboard_options"}
 _OF_TENSORBOARD = {"flush_secs", "filename_suffix", "purge_step"}
 _OF_THE_LOGGER = ("trackers", "name", "rank", "strict", "mask", "unmask")
+
+
+class _StartLine(BaseTracker):
+    """The console's first line, which says where the run is. The framework has a progress bar of its own."""
+
+    def write(self, record: Record) -> None:
+        pass
+
+    def show_start(self, message: str) -> None:
+        announce(message)
 
 
 class Driver:
@@ -37,7 +50,7 @@ class Driver:
             raise TypeError(f"TrackerCallback() got an unexpected keyword argument {min(unknown)!r}")
         options = checked_options(output_path, options)
         self.output_path = os.fspath(output_path)
-        self.options = {"trackers": _TRACKERS, **options}
+        self.options = dict(options)
         self.logger: TrackerLogger | None = None
         self.trainer = LoopEngine()
         self.evaluators: dict[str, LoopEngine] = {}
@@ -58,7 +71,8 @@ class Driver:
         self.trainer = LoopEngine()
         self.evaluators = {tag: LoopEngine() for tag in tags}
         is_flattened = any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules())
-        options = {"model": None if is_flattened else model, **self.options, **options}
+        defaults = {"model": None if is_flattened else model, "trackers": [*_TRACKERS, _StartLine()]}
+        options = {**defaults, **self.options, **options}
         options["config"] = {**config, **as_mapping(options.get("config") or {})}
         self.logger = setup_tracking(self.output_path, self.trainer, optimizers, self.evaluators, **options)
         self.is_running = True
@@ -117,6 +131,7 @@ class Driver:
             if self.logger is None:
                 self._baselines.update(_keys(tag, values))
             options = {name: self.options[name] for name in _OF_THE_LOGGER if name in self.options}
+            options.setdefault("trackers", _TRACKERS)
             folder = self.output_path if self.logger is None else self.logger.log_dir
             with TrackerLogger(folder, on_existing="append", **options) as logger:
                 logger.log(_keys(f"final_{tag}" if tag.startswith("val") else tag, values), step)

@@ -223,7 +223,7 @@ def test_the_true_ending(folder, action, status):
 
 
 @pytest.mark.parametrize("is_made_with_us", [True, False])
-def test_one_curve_through_a_resume_in_the_middle_of_a_window(tmp_path, folder, is_made_with_us):
+def test_one_curve_through_a_resume_in_the_middle_of_a_window(tmp_path, folder, caplog, is_made_with_us):
     def saving(name):
         return ModelCheckpoint(tmp_path / name, "{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
 
@@ -236,6 +236,11 @@ def test_one_curve_through_a_resume_in_the_middle_of_a_window(tmp_path, folder, 
     assert (run.scalars("loss-train/loss") == unbroken.scalars("loss-train/loss")) == is_made_with_us
     for key in ("loss-val/loss", "metrics-train/train_loss_epoch"):
         assert run.scalars(key) == unbroken.scalars(key)
+    said = [record.message for record in caplog.records if record.name == "ignite_trackers"]
+    assert [line for line in said if " run in " in line] == [
+        f"New run in {folder}",
+        f"Resuming the run in {folder} after step 6",
+    ]
 
 
 class OnRanks(Classifier):
