@@ -1,5 +1,6 @@
 """What a detector gives."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ KINDS = (
     *("data_bound", "straggler", "memory_growth", "stall"),
 )
 URGENT_KINDS = ("nonfinite", "failed", "stall")
+_ON_THE_CURVES = re.compile(r" \(On the curves, that is about step -?\d+\.\)")
 
 
 class Finding(NamedTuple):
@@ -46,6 +48,12 @@ class Cause(NamedTuple):
 def stored_finding(entry: Mapping[str, Any]) -> Finding:
     """From a record's notes, which may lack a field, or have one that a later release added."""
     return Finding._make(map(entry.get, Finding._fields))
+
+
+def with_curves_step(finding: Finding, step: int) -> Finding:
+    """A finding counts iterations. The curves may count otherwise, as with a `global_step_transform`."""
+    remark = "" if step == finding.step else f" (On the curves, that is about step {step}.)"
+    return finding._replace(message=_ON_THE_CURVES.sub("", finding.message) + remark)
 
 
 def finding_line(finding: Finding) -> str:

@@ -142,8 +142,9 @@ class Monitor(MonitorHooks):
         self.findings.append(finding)
         is_reporting_rank = window.is_reporting_rank if window else global_rank() == 0
         if context := self._context:
-            _store(finding, plain_config(notes or {}, context.errors, "notes"), context)
             context.findings += [finding] if is_reporting_rank else []
+            finding = context.placed(finding)
+            _store(finding, plain_config(notes or {}, context.errors, "notes"), context)
         if is_reporting_rank and not quiet:
             announce(finding_line(finding))
 

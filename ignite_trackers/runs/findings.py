@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ignite_trackers.core.directions import split_key
-from ignite_trackers.core.finding import Finding
+from ignite_trackers.core.finding import Finding, with_curves_step
 from ignite_trackers.core.formatting import number
 from ignite_trackers.core.keys import is_diagnostic, sounds_like_evaluation, under
 from ignite_trackers.diagnosis import overfitting
@@ -73,14 +73,11 @@ def all_findings(
 
 
 def _with_its_curves_step(finding: Finding, scalars: Mapping[str, Series], positions: Sequence[float]) -> Finding:
-    """A finding counts iterations. The trainer's curves may count otherwise, as with a `global_step_transform`."""
+    """The whole curve tells that better than the two points which training had at the time."""
     series = next((scalars[key] for key in scalars if key.startswith("loss-train/")), None)
-    if series is None or finding.step is None:
+    if series is None or finding.step is None or finding.step > positions[series.lines[-1]]:
         return finding
-    step = step_on_curve(finding.step, series, positions)
-    if step == finding.step or finding.step > positions[series.lines[-1]]:
-        return finding
-    return finding._replace(message=f"{finding.message} (On the curves, that is about step {step}.)")
+    return with_curves_step(finding, step_on_curve(finding.step, series, positions))
 
 
 def _curve_of(finding: Finding, losses: Sequence[str]) -> str | None:

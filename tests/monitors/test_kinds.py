@@ -6,7 +6,7 @@ import pytest
 import torch
 from ignite.engine import Engine, Events
 
-from ignite_trackers import ActivationMonitor, Finding, SetupMonitor, read_run, setup_tracking
+from ignite_trackers import ActivationMonitor, AlertTracker, Finding, SetupMonitor, read_run, setup_tracking
 from ignite_trackers.cli import main
 from tests.monitors.programs import BUGS, NanInTheForwardPass, NoStep, Program
 from tests.support.engines import echo, our_warnings
@@ -107,11 +107,15 @@ def test_activations_are_watched_by_choice_and_no_batch_is_kept_unasked(folder, 
 
 @pytest.mark.parametrize(("kind", "loss"), [("spike", 500), ("nonfinite", math.nan)])
 @pytest.mark.parametrize("samples", [32, 0.25])
-def test_a_finding_counts_iterations_and_its_message_has_the_curves_step(folder, samples, kind, loss):
-    trainer = echo()
+def test_a_finding_counts_iterations_and_its_message_has_the_curves_step(folder, caplog, samples, kind, loss):
+    trainer, alerts = echo(), []
+    trackers = ["jsonl", AlertTracker(alerts.append)]
     options = {"global_step_transform": lambda engine, _: int(engine.state.iteration * samples)}
-    with our_warnings(), setup_tracking(folder, trainer, None, None, 20, trackers="jsonl", **options):
+    with our_warnings(), setup_tracking(folder, trainer, None, None, 20, trackers=trackers, **options):
         trainer.run([loss if iteration == 72 else 1 + 1 / iteration for iteration in range(1, 101)])
     (finding,) = [each for each in read_run(folder).findings if each["kind"] == kind]
     assert finding["step"] == 72
-    assert f"On the curves, that is about step {72 * samples:.0f}." in finding["message"]
+    remark = f"(On the curves, that is about step {72 * samples:.0f}.)"
+    assert finding["message"].count(remark) == 1
+    assert any(remark in alert.message for alert in alerts)
+    assert caplog.text.count(remark) == 1 + (kind == "spike")  # At the end, and at once unless a warning says it.
