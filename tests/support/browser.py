@@ -30,12 +30,12 @@ _ROWS = """table => {
 
 
 def launch(playwright):
-    """None if the browser isn't on the PATH."""
-    names = ["firefox", "firefox-esr"] if IS_FIREFOX else ["chromium", "google-chrome"]
+    """None if the browser isn't on the PATH. Chromium's headless shell opens a page in half the time."""
+    names = ["firefox", "firefox-esr"] if IS_FIREFOX else ["chromium-headless-shell", "chromium", "google-chrome"]
     program = next(filter(None, map(shutil.which, names)), None)
     if program and IS_FIREFOX:
         return playwright.firefox.launch(channel="moz-firefox", executable_path=program)
-    return program and playwright.chromium.launch(executable_path=program, args=_QUIET)
+    return program and playwright.chromium.launch(executable_path=program, args=[*_QUIET, "--disable-gpu"])
 
 
 def shapes(plot, kind):
