@@ -6,8 +6,6 @@ Slurm's is also among the tests of signals. The loop under Accelerate is in `int
 import math
 import os
 import shlex
-import subprocess
-import sys
 
 import numpy as np
 import PIL.Image
@@ -18,7 +16,7 @@ import ignite_trackers
 from ignite_trackers import Image, read_run
 from ignite_trackers.cli import main
 from tests.support.manual import FRAMEWORKS, recipes, snippets_in
-from tests.support.processes import free_port
+from tests.support.scripts import torchrun
 
 
 @pytest.fixture
@@ -230,11 +228,9 @@ def test_slurms_under_torchrun_with_loader_workers(tmp_path):
     scontrol.chmod(0o755)
 
     def launch(preempted_at):
-        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
         variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "PREEMPTED_AT": str(preempted_at)}
         variables["SLURM_LOCALID"] = "0"  # Ignite reads it.
-        command += [f"--master-port={free_port()}", "train.py"]
-        return subprocess.run(command, cwd=tmp_path, env={**os.environ, **variables}, capture_output=True, text=True)
+        return torchrun("train.py", cwd=tmp_path, variables=variables)
 
     done = launch(27)
     assert (tmp_path / "asked").read_text() == "requeue 7\n", done.stderr

@@ -1,6 +1,7 @@
 """What is needed to repeat a run."""
 
 import contextlib
+import functools
 import importlib.metadata
 import os
 import platform
@@ -69,10 +70,7 @@ def _cheap_facts() -> dict[str, Any]:
 
 
 def _slow_facts(gpu: int | None) -> dict[str, Any]:
-    versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
+    versions = dict(_versions())
     hardware = {
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "cpus": os.cpu_count(),
@@ -82,6 +80,15 @@ def _slow_facts(gpu: int | None) -> dict[str, Any]:
         hardware["gpu"] = torch.cuda.get_device_name(gpu)
         versions["cuda"] = str(torch.version.cuda)
     return {"git": _git_state() if _may_ask_git() else None, "versions": versions, "hardware": hardware}
+
+
+@functools.cache  # Each look-up parses a package's whole description, and holds training up meanwhile.
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
 
 
 def _may_ask_git() -> bool:

@@ -1,4 +1,5 @@
 import contextlib
+import inspect
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -6,6 +7,9 @@ from playwright.sync_api import sync_playwright
 from ignite_trackers import show_runs
 from ignite_trackers.cli import main
 from tests.support.browser import launch, when_read
+
+# Playwright inspects the stack at each call. For the frames of xdist's worker, that would search all modules each time.
+inspect.modulesbyfile["<string>"] = "__main__"
 
 
 @pytest.fixture(scope="module")

@@ -1,15 +1,19 @@
 """Reads an offline W&B run back with W&B's own program."""
 
+import importlib.metadata
 import json
 import subprocess
-import sys
 from pathlib import Path
+
+CORE = importlib.metadata.distribution("wandb").locate_file("wandb/bin/wandb-core")
 
 
 class OfflineRun:
     def __init__(self, folder):
         self.files = Path(folder, "files")
-        command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", str(folder)]
+        (log,) = Path(folder).glob("*.wandb")
+        # What `wandb leet inspect` runs, without starting a Python for it.
+        command = [CORE, "leet", "inspect", "--no-observability", "--json", "--run-file", log, Path(folder).parent]
         lines = subprocess.run(command, capture_output=True, check=True).stdout.splitlines()
         self.records = [json.loads(line) for line in lines]
         self.rows = [history["item"] for history in self.of("history")]
