@@ -38,7 +38,7 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def is_dtensor(value: object) -> bool:
-    if type(value) in (float, torch.Tensor):  # Most values, and every gradient of a model that isn't sharded.
+    if type(value) is torch.Tensor or not isinstance(value, torch.Tensor):  # Nearly all values, and quick to tell.
         return False
     # Before torch 2.5 the class was in `_tensor`.
     return any(is_instance(value, f"torch.distributed.{module}", "DTensor") for module in ("tensor", "_tensor"))

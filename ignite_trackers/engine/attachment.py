@@ -1,6 +1,7 @@
 """Adds handlers to an engine at a fixed place in the order, so that the order of attaching does not matter."""
 
 import functools
+import inspect
 import threading
 import time
 import weakref
@@ -69,6 +70,7 @@ def step_name(engine: Engine) -> str:
 class _Handler(functools.partial[Any]):
     """One of ours on an engine. It takes no argument, since Ignite's weak reference to the engine can't be pickled."""
 
+    __signature__ = inspect.Signature()  # Else Ignite works it out, which is most of what attaching costs.
     order = Order.AS_ATTACHED
     action: Any = None
     action_args: tuple[Any, ...] = ()

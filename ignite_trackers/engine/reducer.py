@@ -280,7 +280,8 @@ class Reducer:
         if not self._open:
             return None
         exchange = self._context.exchange
-        window = Window(self._open.pieces(), iteration, exchange.ranks if exchange else [global_rank()], global_rank())
+        rank = global_rank()
+        window = Window(self._open.pieces(), iteration, exchange.ranks if exchange else [rank], rank)
         window.start_copy()
         return window
 
