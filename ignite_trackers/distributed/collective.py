@@ -198,9 +198,11 @@ def _is_surely_the_jobs(device: torch.device, group: Any) -> bool:
 def _thread_that_may_launch() -> str:
     """Any other thread could launch one between the count and ours, unless it belongs to a library that never does."""
     frames = sys._current_frames()
+    # A frame that held itself would keep all its callers' variables, a GPU's tensors too, until the next collection.
+    del frames[threading.get_ident()]
     for thread in threading.enumerate():
         frame = frames.get(thread.ident or 0)
-        if frame and thread is not threading.current_thread() and not isinstance(thread, BackgroundThread):
+        if frame and not isinstance(thread, BackgroundThread):
             modules = [each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame)]
             outermost = next((module for module in reversed(modules) if module != "threading"), "")
             if not outermost.startswith(_LIBRARIES_WITH_HARMLESS_THREADS):

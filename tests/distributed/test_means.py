@@ -1,10 +1,12 @@
 import contextlib
+import gc
 import io
 import math
 import os
 import random
 import signal
 import time
+import weakref
 
 import pytest
 import torch
@@ -334,3 +336,28 @@ def handler_alone(rank, folder):
 def test_our_logger_on_rank_0_with_no_reducer_beside_ddp(tmp_path):
     assert run_ranks(handler_alone, 2, tmp_path) == [(None, [])] * 2
     assert read_run(tmp_path).scalars("loss-t/loss") == [(1, 1), (2, 1), (3, 1)]
+
+
+def batches_kept(rank, folder):
+    set_patience()
+    gc.disable()  # As large jobs do, so that no rank holds up the others with a collection.
+    model, references = torch.nn.Linear(2, 2), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(engine, _):
+        references.append(weakref.ref(batch := torch.rand(4, 2)))
+        (loss := torch.nn.functional.cross_entropy(model(batch), torch.arange(4) % 2)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        evaluator.run([batch])
+        return loss.item()
+
+    trainer, evaluator = Engine(step), Engine(lambda engine, batch: 1.0)
+    with setup_tracking(folder, trainer, optimizer, evaluator, 1, model=model, trackers="jsonl"):
+        trainer.run(range(20))
+    return [index for index, reference in enumerate(references[:-1]) if reference() is not None]
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_steps_tensors_are_freed_without_the_garbage_collector(folder, world):
+    assert [outcome.value for outcome in run_ranks(batches_kept, world, folder)] == [[]] * world

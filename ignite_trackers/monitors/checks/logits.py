@@ -86,8 +86,8 @@ def _roots_of_the_backward_pass(thread: int) -> list[Any]:
 
     So the loss is read from the argument of the `backward` call that the training thread is waiting in.
     """
-    stack = [frame for frame, _ in traceback.walk_stack(sys._current_frames()[thread])]
-    calls = [frame for frame in stack if frame.f_code is torch.autograd.backward.__code__]
+    backward = torch.autograd.backward.__code__
+    calls = [frame for frame, _ in traceback.walk_stack(sys._current_frames()[thread]) if frame.f_code is backward]
     losses = tensors_in(calls[-1].f_locals["tensors"]) if calls else ()
     return [loss.grad_fn for _, loss in losses if loss.grad_fn is not None]
 
