@@ -2,6 +2,8 @@ import gc
 import os
 import socket
 import sys
+import zlib
+from pathlib import Path
 
 import ignite.handlers
 import pytest
@@ -13,6 +15,8 @@ from tests.support.events import EventFiles
 from tests.support.processes import start_fork_server
 
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+TESTS = Path(__file__).parent
+MOSTLY_WAITING = ("distributed/", "faults/test_delivery", "monitors/test_stalls", "trackers/test_clearml")
 
 # Set before anything imports a client, and inherited by every process that a test starts: nothing leaves this machine.
 os.environ.update(
@@ -29,6 +33,7 @@ os.environ.update(
     CLEARML_OFFLINE_MODE="1",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ENDPOINT_URL="http://127.0.0.1:1",
+    RES_OPTIONS="attempts:0",  # torch's store would ask the name server about 127.0.0.1, and wait for a lost answer.
     MPLBACKEND="agg",
     OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME=LOOPBACK,
@@ -40,6 +45,7 @@ torch.set_num_threads(1)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # A worker of xdist inherits this from readline, and text would wrap in other places than without workers.
 os.environ.pop("COLUMNS", None)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS / "support/startup"), os.environ.get("PYTHONPATH")]))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -51,6 +57,12 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_itemcollected(item):
+    """Two workers take the tests that wait for real deadlines in other processes, while the others use the cores."""
+    if item.nodeid.removeprefix("tests/").startswith(MOSTLY_WAITING):
+        item.add_marker(pytest.mark.xdist_group(f"waiting{zlib.crc32(item.nodeid.encode()) % 2}"))
 
 
 def pytest_runtest_setup(item):

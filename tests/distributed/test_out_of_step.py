@@ -22,6 +22,7 @@ from ignite_trackers import (
 )
 from ignite_trackers.core.threads import wait_until
 from ignite_trackers.distributed import mailbox, wire
+from ignite_trackers.distributed.store import Channel
 from tests.distributed.training import (
     ddp_engine,
     keys_in_the_store,
@@ -170,6 +171,8 @@ def back_in_step(rank):
         engine.state.iteration == 3 and stall(),
     )[0]
     windows = reduced(engine, ITERATION, reads=True)
+    # From here on, a busy machine must not put them out of step again.
+    engine.add_event_handler(Events.ITERATION_STARTED(once=5), lambda: setattr(Channel, "patience", lambda _: 20))
     engine.run([rank] * 200)
     return summary(windows), collectives
 

@@ -273,7 +273,8 @@ if __name__ == "__main__":
 
 def launch(tmp_path, *arguments):
     (tmp_path / "train.py").write_text(SCRIPT)
-    variables = {"PYTHONPATH": str(ROOT), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    path = f"{ROOT}{os.pathsep}{os.environ['PYTHONPATH']}"
+    variables = {"PYTHONPATH": path, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     ended = run_script("train.py", *arguments, cwd=tmp_path, variables=variables)
     assert not [path for path in (tmp_path / "run").iterdir() if path.name.startswith("job-")]
     return ended, read_run(tmp_path / "run")

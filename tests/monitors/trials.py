@@ -73,7 +73,7 @@ def digits(seed, fault=None):
     model, at = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)), rng.randint(300, 550)
     adam = torch.optim.Adam(model.parameters(), rng.choice([0.001, 0.003, 0.01]))
     optimizer = rng.choice([adam, torch.optim.SGD(model.parameters(), rng.choice([0.03, 0.1]), momentum=0.9)])
-    loader = DataLoader(digits_data(), rng.choice([16, 32, 64]), shuffle=True)
+    loader = DataLoader(list(digits_data()), rng.choice([16, 32, 64]), shuffle=True)
 
     def step(engine, batch):
         x, y = batch

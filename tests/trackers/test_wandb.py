@@ -30,6 +30,7 @@ from ignite_trackers import (
 from ignite_trackers.cli import main
 from tests.support.engines import echo, our_warnings
 from tests.support.events import decode
+from tests.support.manual import ROOT
 from tests.support.processes import free_port, in_process
 from tests.support.waiting import eventually
 from tests.support.wandb_runs import offline_runs
@@ -241,7 +242,7 @@ for step in (1, 2):
 
 @pytest.mark.skipif(not OLDEST.exists(), reason="`make test` installs it")
 def test_the_oldest_client_that_we_allow(tmp_path):
-    environment = {**os.environ, "PYTHONPATH": f"{OLDEST}{os.pathsep}{Path(__file__).parents[2]}"}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(OLDEST), str(ROOT), os.environ["PYTHONPATH"]])}
     environment.pop("WANDB_SERVICE", None)
     (tmp_path / "joined").mkdir()
     done = subprocess.run(
