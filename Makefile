@@ -7,9 +7,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints-dev.txt
 demo: .venv/examples.installed
 	$(BIN)/python examples/digits.py
 
-# One worker more than two cores, since some tests wait for a deadline or a server.
+# Two workers for two cores, and two more for the tests that mostly wait.
 test: lint .venv/oldest-wandb
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup
+	$(BIN)/pytest --numprocesses 4 --dist loadgroup
 
 test-firefox: .venv/dev.installed
 	PAGE_BROWSER=firefox $(BIN)/pytest tests/page
