@@ -3,6 +3,8 @@
 import inspect
 from pathlib import Path
 
+from ignite.engine import Events
+
 import ignite_trackers
 from ignite_trackers.report.runs import Run, Runs
 from ignite_trackers.windows.means import Means
@@ -27,7 +29,8 @@ def arguments(function):
     return inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name != "self"])
 
 
-def test_every_listed_line_holds():
+def test_every_listed_line_holds(monkeypatch):
+    monkeypatch.setattr(Events, "__repr__", lambda event: f"Events.{event.name}")  # On Python 3.11.2 its own raises.
     found = [line.partition("(")[0] + (str(arguments(find(line))) if "(" in line else "") for line in LISTED]
     assert found == LISTED
     assert all(find(line) is not None for line in LISTED)

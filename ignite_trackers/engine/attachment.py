@@ -52,9 +52,9 @@ def check_events(engine: Engine, events: AnyEvents) -> None:
         if event == Events.EXCEPTION_RAISED:
             raise ValueError("Events.EXCEPTION_RAISED can't be used: a handler on it would swallow errors and Ctrl-C")
         if event not in _private(engine, "_allowed_events"):
-            raise ValueError(f"{event!r} is not an event of this engine")
+            raise ValueError(f"{event} is not an event of this engine")  # On Python 3.11.2 its `repr` raises.
         if getattr(event, "filter", None) and event not in State.event_to_attr:
-            raise ValueError(f"Ignite has no counter for {event!r}, so it can't be filtered")
+            raise ValueError(f"Ignite has no counter for {event}, so it can't be filtered")
 
 
 def _private(engine: Engine, name: str) -> Any:

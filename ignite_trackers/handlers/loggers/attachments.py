@@ -79,7 +79,7 @@ class LoggerAttachments:
         events = each_event(event_name)
         for event in events:
             if event not in State.event_to_attr:
-                raise ValueError(f"Ignite has no counter for {event!r}, so there is no step to log it at")
+                raise ValueError(f"Ignite has no counter for {event}, so there is no step to log it at")
         for earlier in list(_of_all_loggers):
             if earlier._writer.reopen and engine in earlier._engines:
                 earlier._detach_as_replaced(self.errors)
