@@ -25,12 +25,12 @@ class LeftLoop(NamedTuple):
 
     Attributes:
         finish: gets the error that has left it, if any.
-        must_wait: whether finishing it now would cut another engine's loop in two.
+        must_wait: given the engine or state that is in use, whether finishing it now would cut that one's loop in two.
         owners: its engine and that engine's state.
     """
 
     finish: Callable[[BaseException | None], object]
-    must_wait: Callable[[], bool]
+    must_wait: Callable[[object], bool]
     owners: tuple[Any, ...]
     line: Line
     thread: int
@@ -67,7 +67,7 @@ def finish_after(error: BaseException | None, used: object = None) -> None:
         _finishing.add(thread)
         for key, loop in list(waiting.items()):
             is_due = loop.thread == thread or any(used is owner for owner in loop.owners)
-            if is_due and (error or not loop.must_wait()) and waiting.pop(key, None) is not None:
+            if is_due and not loop.must_wait(used) and waiting.pop(key, None) is not None:
                 loop.finish(error if _came_through(error, loop.line) else None)
     finally:
         _finishing.discard(thread)

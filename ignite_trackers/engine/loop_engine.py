@@ -278,7 +278,7 @@ class LoopEngine(StepEngine):
             loop.had_body = line != loop.line  # Unlike `next(iter(engine.batches(loader)))`.
             finish = functools.partial(self._finish_loop, loop)
             # The garbage collector may close a trainer's loop in the middle of a later evaluation.
-            must_wait = functools.partial(running.has_open_loop_inside, self)
+            must_wait = functools.partial(running.is_looping_inside, self)
             owners = (self, vars(self)["state"])
             is_tracked = bool(context_of(self).writers)
             left_loops.waiting[loop] = left_loops.LeftLoop(finish, must_wait, owners, line, loop.thread, is_tracked)

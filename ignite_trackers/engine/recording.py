@@ -74,7 +74,8 @@ def _record(section: str, key: str, value: Any, weight: Any, reduction: str) -> 
 
 
 def _observe(section: str, key: str, value: Any, weight: Any, reduction: str) -> None:
-    left_loops.finish()
+    if left_loops.waiting:
+        left_loops.finish(running.stepping_engine())
     engine = running.stepping_engine()
     if engine is None or value is None or is_replay():
         return

@@ -83,11 +83,13 @@ def finish_held_loops(engines: list[Engine], beside: Engine) -> None:
             finish(None)
 
 
-def has_open_loop_inside(outer: Engine) -> bool:
-    """Whether an engine that began its run within this one's is in a loop that isn't known to have been left."""
+def is_looping_inside(outer: Engine, used: object) -> bool:
+    """Whether `used` is an engine, or its state, that began within this run and is in a loop that hasn't been left."""
     left = [loop.owners[0] for loop in list(left_loops.waiting.values())]
-    inside = [engine for engine in _engines_inside(outer) if engine not in left]
-    return any(context_of(engine).finish_held_loop and _share_a_logger(engine, outer) for engine in inside)
+    for engine in _engines_inside(outer):
+        if engine not in left and (used is engine or used is vars(engine)["state"]):
+            return context_of(engine).finish_held_loop is not None and _share_a_logger(engine, outer)
+    return False
 
 
 def _share_a_logger(engine: Engine, other: Engine) -> bool:

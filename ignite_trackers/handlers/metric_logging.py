@@ -137,7 +137,7 @@ class MetricLoggingHandler(Subscriber):
         return MetricsWatch.of(engine, self, sink) or MetricsWatch(engine, self, sink, self._write_metrics)
 
     def _write_metrics(self, engine: Engine, sink: Sink, metrics: Mapping[Any, Any]) -> None:
-        step = self._step(engine, Events.ITERATION_COMPLETED, sink)
+        step = step_for(engine, Events.ITERATION_COMPLETED, self.global_step_transform, sink.errors)
         pending = self._new_record(sink, step)
         pending.add(f"metrics-{self.tag}/", state_metrics(engine, metrics, self._metric_names))
         if pending:
@@ -156,7 +156,7 @@ class MetricLoggingHandler(Subscriber):
             self._write_windows(engine, reducer, subscription, event, subscription.on_iterations)
         if subscription.notes:
             sink = subscription.sink
-            pending = self._new_record(sink, self._step(engine, event, sink))
+            pending = self._new_record(sink, step_for(engine, event, self.global_step_transform, sink.errors))
             self._submit(context, subscription, pending, None, has_step=False)
 
     def write_adopted(self, context: EngineContext, sink: Sink, window: Window, step: int, metrics: Any) -> None:
@@ -182,7 +182,7 @@ class MetricLoggingHandler(Subscriber):
     ) -> None:
         """Without a reducer, or with the hidden one, whose window for monitors and recorded values ends here."""
         context = context_of(engine)
-        pending = self._new_record(sink, self._step(engine, event, sink))
+        pending = self._new_record(sink, step_for(engine, event, self.global_step_transform, sink.errors))
         self._add_current(pending, engine, sink, is_reduced=False)
         if reducer and subscription:
             reducer.close_window(engine)
@@ -211,7 +211,7 @@ class MetricLoggingHandler(Subscriber):
             event = Events.ITERATION_COMPLETED  # `every | Events.COMPLETED` stays on one axis.
         if not windows and is_on_iteration:
             return
-        step = self._step(engine, event, sink)
+        step = step_for(engine, event, self.global_step_transform, sink.errors)
         has_own_step = reducer.by_iteration and not self.global_step_transform
         pending = self._new_record(sink, windows[-1].iteration if windows and has_own_step else step)
         # The current values stand at the current step. If the window doesn't, or may be empty, it has its own record.
@@ -262,12 +262,6 @@ class MetricLoggingHandler(Subscriber):
                 subscription.sink.submit(pending, has_step)
 
         context.hand_over(move)
-
-    def _step(self, engine: Engine, event: Event, sink: Sink) -> int:
-        step = step_for(engine, event, self.global_step_transform, sink.errors)
-        if self.global_step_transform and counts_iterations(event):
-            context_of(engine).note_point(engine.state.iteration, step)
-        return step
 
     def _new_record(self, sink: Sink, step: int) -> PendingRecord:
         return PendingRecord(step, sink.errors, self.tag, self._exclude, self._class_names)

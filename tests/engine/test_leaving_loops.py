@@ -16,7 +16,7 @@ import pytest
 import torch
 from ignite.engine import Engine, Events
 from ignite.handlers import EarlyStopping
-from ignite.metrics import Average
+from ignite.metrics import Average, RunningAverage
 from tqdm import tqdm
 
 from ignite_trackers import (
@@ -331,6 +331,7 @@ def test_two_evaluations_that_were_left_stand_at_their_own_step(folder, event):
 @pytest.mark.parametrize("with_epochs", [False, True])
 def test_a_trainers_loop_that_is_freed_during_an_evaluation_does_not_cut_it_in_two(folder, with_epochs):
     trainer, evaluator = LoopEngine(), LoopEngine()
+    RunningAverage(output_transform=float).attach(evaluator, "recent")  # It uses the state at each iteration.
     with setup_tracking(folder, trainer, None, evaluator, 1, trackers="jsonl"):
         for _ in trainer.epochs(1) if with_epochs else [1]:
             held = [enumerate(trainer.batches([1, 3, 5]))]
@@ -340,10 +341,31 @@ def test_a_trainers_loop_that_is_freed_during_an_evaluation_does_not_cut_it_in_t
                     break
             for batch in evaluator.batches([2, 4, 9]):
                 held.clear()
-                record_loss("a", batch * trainer.state.epoch)
+                record_loss("a", batch)
+                evaluator.state.output = batch
     run = read_run(folder)
     assert (run.scalars("loss-train/a"), run.scalars("loss-val/a")) == ([(1, 1), (2, 3)], [(2, 5)])
     assert run.status == "finished"
+
+
+@pytest.mark.parametrize("use", ["the trainer", "the logger", "none"])
+def test_an_evaluation_that_is_held_does_not_put_off_the_end_of_a_trainer_that_was_left(folder, use):
+    trainer, evaluator, ended = LoopEngine(), LoopEngine(), []
+    for engine in (trainer, evaluator):
+        engine.add_event_handler(Events.COMPLETED, ended.append)
+    with setup_tracking(folder, trainer, None, evaluator, trackers="jsonl") as logger:
+        for _ in trainer.epochs(9):
+            for batch in trainer.batches([1]):
+                record_loss("a", batch)
+            held = enumerate(evaluator.batches([2, 4]))
+            for _, batch in held:
+                record_loss("a", batch)
+                break
+            break
+        if use != "none":
+            assert trainer.state if use == "the trainer" else logger.state_dict()
+            assert ended == [evaluator, trainer]
+    assert (ended, read_run(folder).status) == ([evaluator, trainer], "finished")
 
 
 def test_an_evaluation_may_be_tried_again_after_an_error_in_its_first_step():
