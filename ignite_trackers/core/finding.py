@@ -53,7 +53,11 @@ def stored_finding(entry: Mapping[str, Any]) -> Finding:
 def with_curves_step(finding: Finding, step: int) -> Finding:
     """A finding counts iterations. The curves may count otherwise, as with a `global_step_transform`."""
     remark = "" if step == finding.step else f" (On the curves, that is about step {step}.)"
-    return finding._replace(message=_ON_THE_CURVES.sub("", finding.message) + remark)
+    return finding._replace(message=without_curves_step(finding) + remark)
+
+
+def without_curves_step(finding: Finding) -> str:
+    return _ON_THE_CURVES.sub("", finding.message)
 
 
 def finding_line(finding: Finding) -> str:

@@ -49,7 +49,6 @@ class EngineContext:
         writers: those of our loggers that have handlers here, once for each handler.
         findings: those of its monitors that are to be repeated when the run ends.
         ignored_findings: the kinds that its monitors don't report.
-        last_points: the iteration and the step of the last two writes, if the curves don't count iterations.
         exchange: None unless the engine's windows are combined over ranks.
         subscriptions: the reducer's windows for the handlers, from the time that it first sees a run.
         totals: the running totals of the reducer's windows.
@@ -75,7 +74,6 @@ class EngineContext:
         self.monitors: list[MonitorHooks] = []
         self.findings: list[Finding] = []
         self.ignored_findings: list[str] = []
-        self.last_points = [(0, 0)]
         self.parser = OutputParser(MetricAccumulator(), Reductions(None))
         self.pipeline = Pipeline()
         self.exchange: Exchange | None = None
@@ -148,19 +146,12 @@ class EngineContext:
         latest = self.subscriptions.latest if self.subscriptions else None
         return self.pipeline.is_idle() or (latest is not None and latest.is_processed)
 
-    def note_point(self, iteration: int, step: int) -> None:
-        """Of a write by iteration, under a `global_step_transform`."""
-        before = [point for point in [(0, 0), *self.last_points] if point[0] < iteration]
-        self.last_points = [*before[-1:], (iteration, step)]
-
     def placed(self, finding: Finding) -> Finding:
-        """With its step on the curves in the message, by the line through their last two points."""
-        points = self.last_points
-        if finding.step is None or len(points) < 2:
-            return finding
-        (first_iteration, first_step), (last_iteration, last_step) = points
-        slope = (last_step - first_step) / (last_iteration - first_iteration)
-        return with_curves_step(finding, round(last_step + slope * (finding.step - last_iteration)))
+        """With its step on the curves in the message, if those count something else than iterations."""
+        for subscription in self.subscriptions.all() if self.subscriptions else ():
+            if finding.step is not None and (step := subscription.curve_steps.at(finding.step)) is not None:
+                return with_curves_step(finding, step)
+        return finding
 
     def repeat_findings(self) -> None:
         """Unless a window is still to be seen. Then it is left to the logger's `close`."""

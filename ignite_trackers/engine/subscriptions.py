@@ -1,5 +1,6 @@
 """Hands each closed window to each handler exactly once."""
 
+import bisect
 import weakref
 from typing import Any
 
@@ -12,6 +13,7 @@ from ignite_trackers.windows.window import Window
 from ignite_trackers.writer.sink import Sink
 
 _MOST_UNWRITTEN = 16
+_MOST_POINTS = 256
 
 
 class Subscriber(BaseHandler):
@@ -37,6 +39,27 @@ class RisingSteps:
         return self._last_step
 
 
+class CurveSteps:
+    """Which step a `global_step_transform` gave at which iteration. Another call might move its own counter."""
+
+    def __init__(self) -> None:
+        self._points: list[tuple[int, int]] = []  # Replaced and never changed, since other threads read it.
+
+    def add(self, iteration: int, step: int) -> None:
+        earlier = self._points[: bisect.bisect_left(self._points, (iteration,))]
+        self._points = [*(earlier if len(earlier) < _MOST_POINTS else earlier[::2]), (iteration, step)]
+
+    def at(self, iteration: int) -> int | None:
+        """By the line through the two nearest points. None before the first write."""
+        points = self._points
+        if not points or not points[-1][0]:
+            return None
+        points = points if len(points) > 1 else [(0, 0), *points]
+        after = min(max(bisect.bisect_left(points, (iteration,)), 1), len(points) - 1)
+        (first, first_step), (second, second_step) = points[after - 1 : after + 1]
+        return round(first_step + (second_step - first_step) * (iteration - first) / (second - first))
+
+
 class Subscription:
     """What one handler has yet to write to one logger.
 
@@ -55,6 +78,7 @@ class Subscription:
         self.findings: list[dict[str, Any]] = []
         self._last_added: Window | None = None
         self.steps = RisingSteps()
+        self.curve_steps = CurveSteps()
         self._taker: object = None
         self.begin_run()
 

@@ -182,7 +182,7 @@ class MetricLoggingHandler(Subscriber):
     ) -> None:
         """Without a reducer, or with the hidden one, whose window for monitors and recorded values ends here."""
         context = context_of(engine)
-        pending = self._new_record(sink, step_for(engine, event, self.global_step_transform, sink.errors))
+        pending = self._new_record(sink, self._step(engine, event, sink, subscription))
         self._add_current(pending, engine, sink, is_reduced=False)
         if reducer and subscription:
             reducer.close_window(engine)
@@ -211,7 +211,7 @@ class MetricLoggingHandler(Subscriber):
             event = Events.ITERATION_COMPLETED  # `every | Events.COMPLETED` stays on one axis.
         if not windows and is_on_iteration:
             return
-        step = step_for(engine, event, self.global_step_transform, sink.errors)
+        step = self._step(engine, event, sink, subscription)
         has_own_step = reducer.by_iteration and not self.global_step_transform
         pending = self._new_record(sink, windows[-1].iteration if windows and has_own_step else step)
         # The current values stand at the current step. If the window doesn't, or may be empty, it has its own record.
@@ -262,6 +262,13 @@ class MetricLoggingHandler(Subscriber):
                 subscription.sink.submit(pending, has_step)
 
         context.hand_over(move)
+
+    def _step(self, engine: Engine, event: Event, sink: Sink, subscription: Subscription | None) -> int:
+        step = step_for(engine, event, self.global_step_transform, sink.errors)
+        if subscription and self.global_step_transform and counts_iterations(event):
+            iteration = engine.state.iteration
+            subscription.curve_steps.add(iteration - (iteration == context_of(engine).abandoned), step)
+        return step
 
     def _new_record(self, sink: Sink, step: int) -> PendingRecord:
         return PendingRecord(step, sink.errors, self.tag, self._exclude, self._class_names)

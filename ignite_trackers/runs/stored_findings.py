@@ -3,7 +3,7 @@
 import bisect
 import math
 
-from ignite_trackers.core.finding import Finding, stored_finding
+from ignite_trackers.core.finding import Finding, stored_finding, without_curves_step
 from ignite_trackers.storage.history import History
 from ignite_trackers.storage.series import Series
 
@@ -27,7 +27,7 @@ def stored_findings(history: History) -> list[Finding]:
                 findings = [each for each in findings if not _is_explained_by(each, finding)]
             if finding.kind == "stall" and stalls:  # It says that training went on.
                 stall = findings[stalls[-1]]
-                findings[stalls[-1]] = stall._replace(message=f"{stall.message} ({finding.message})")
+                findings[stalls[-1]] = stall._replace(message=f"{stall.message} ({without_curves_step(finding)})")
             else:
                 findings.append(finding)
     return findings

@@ -1,6 +1,7 @@
 """What holds for each kind of finding: when it is checked, how it is ignored, and where it stands."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -119,3 +120,15 @@ def test_a_finding_counts_iterations_and_its_message_has_the_curves_step(folder,
     assert finding["message"].count(remark) == 1
     assert any(remark in alert.message for alert in alerts)
     assert caplog.text.count(remark) == 1 + (kind == "spike")  # At the end, and at once unless a warning says it.
+
+
+def test_the_curves_step_is_that_of_its_own_time_and_of_the_present_logger(tmp_path, caplog):
+    trainer, losses = echo(), [500 if iteration == 72 else 1 + 1 / iteration for iteration in range(1, 1011)]
+    options = {"global_step_transform": lambda engine, _: (engine.state.iteration + 3) // 4}
+    with setup_tracking(tmp_path / "a", trainer, None, None, 20, trackers="jsonl", **options):
+        trainer.run(losses)
+    assert re.findall(r"about step (-?\d+)", caplog.text) == ["18", "18"]
+    caplog.clear()
+    with setup_tracking(tmp_path / "b", trainer, None, None, 20, trackers="jsonl"):
+        trainer.run(losses)
+    assert (caplog.text.count("spike"), "On the curves" in caplog.text) == (2, False)
