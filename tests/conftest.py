@@ -56,6 +56,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(700)  # Python's own, in place of that for the start.
         gc.enable()
 
 

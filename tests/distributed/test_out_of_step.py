@@ -3,6 +3,7 @@
 import threading
 import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ from ignite_trackers import (
     setup_tracking,
 )
 from ignite_trackers.core.threads import wait_until
-from ignite_trackers.distributed import mailbox, wire
+from ignite_trackers.distributed import mailbox, store, wire
 from ignite_trackers.distributed.store import Channel
 from tests.distributed.training import (
     ddp_engine,
@@ -182,6 +183,17 @@ def test_ranks_that_are_in_step_again_go_back_to_one_collective():
         assert (windows, warned) == ([(n, {"loss": 0.5}, []) for n in range(1, 201)], [])
         assert 3 not in collectives
         assert collectives[-20:] == list(range(181, 201))
+
+
+def test_the_patience_for_a_roll_call_comes_back_slowly_after_a_wait_in_vain(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(store, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    channel = Channel(None, [0, 1], 0)
+    channel.note_wait_in_vain(1)
+    patience = []
+    for now[0] in (0, 1, 3600):
+        patience.append(channel.patience())
+    assert patience == [0, pytest.approx(store._SHARE_OF_TIME_FOR_WAITING), 1]
 
 
 def by_the_clock(rank, folder):

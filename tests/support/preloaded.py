@@ -24,3 +24,4 @@ for name in ignite_trackers.__all__:
 
 # Else a child's first collection visits every object, and so copies the whole heap.
 gc.freeze()
+gc.set_threshold(700)  # Python's own, in place of that for the start.
