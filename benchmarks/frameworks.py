@@ -83,7 +83,8 @@ def with_lightning(is_ours, folder):
 
 def main():
     print(f"\n{__doc__}")
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    for name in ("lightning.pytorch", "ignite_trackers"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     for name, train in {"Hugging Face's Trainer": with_trainer, "Lightning": with_lightning}.items():
         with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
             warnings.simplefilter("ignore")
