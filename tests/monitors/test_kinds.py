@@ -9,7 +9,7 @@ from ignite.engine import Engine, Events
 
 from ignite_trackers import ActivationMonitor, AlertTracker, Finding, SetupMonitor, read_run, setup_tracking
 from ignite_trackers.cli import main
-from tests.monitors.programs import BUGS, NanInTheForwardPass, NoStep, Program
+from tests.monitors.programs import BUGS, OF_TIME, NanInTheForwardPass, NoStep, Program
 from tests.support.engines import echo, our_warnings
 
 OF_THE_SETUP = {"no_update", "stale_gradients", "wrong_mode", "double_softmax"}
@@ -124,7 +124,7 @@ def test_a_finding_counts_iterations_and_its_message_has_the_curves_step(folder,
 
 def test_the_curves_step_is_that_of_its_own_time_and_of_the_present_logger(tmp_path, caplog):
     trainer, losses = echo(), [500 if iteration == 72 else 1 + 1 / iteration for iteration in range(1, 1011)]
-    options = {"global_step_transform": lambda engine, _: (engine.state.iteration + 3) // 4}
+    options = {"global_step_transform": lambda engine, _: (engine.state.iteration + 3) // 4, "ignore_findings": OF_TIME}
     with setup_tracking(tmp_path / "a", trainer, None, None, 20, trackers="jsonl", **options):
         trainer.run(losses)
     assert re.findall(r"about step (-?\d+)", caplog.text) == ["18", "18"]
