@@ -3,7 +3,6 @@ import os
 import socket
 import sys
 import zlib
-from pathlib import Path
 
 import ignite.handlers
 import pytest
@@ -12,10 +11,11 @@ import torch
 from ignite_trackers import TensorboardLogger
 from tests.support.clock import Clock
 from tests.support.events import EventFiles
+from tests.support.manual import ROOT
 from tests.support.processes import start_fork_server
 
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-TESTS = Path(__file__).parent
+STARTUP = ROOT / "tests/support/startup"  # Python runs its sitecustomize.py.
 MOSTLY_WAITING = ("distributed/", "faults/test_delivery", "monitors/test_stalls", "trackers/test_clearml")
 
 # Set before anything imports a client, and inherited by every process that a test starts: nothing leaves this machine.
@@ -45,7 +45,7 @@ torch.set_num_threads(1)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # A worker of xdist inherits this from readline, and text would wrap in other places than without workers.
 os.environ.pop("COLUMNS", None)
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS / "support/startup"), os.environ.get("PYTHONPATH")]))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -56,7 +56,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
-        gc.set_threshold(700)  # Python's own, in place of that for the start.
+        gc.set_threshold(700)  # Back to Python 3.11's default, which sitecustomize.py had raised.
         gc.enable()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.events import EventFiles
-from tests.support.scripts import FORKED_RANKS, torchrun
+from tests.support.scripts import torchrun
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "digits.py"
 
@@ -18,7 +18,7 @@ def test_the_example_learns_and_logs(tmp_path, ranks):
     if ranks == 1:
         done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
     else:
-        done = torchrun(*FORKED_RANKS, "--", *command, variables={"USE_LIBUV": "0"})
+        done = torchrun("--", *command, forks_ranks=True)
     assert done.returncode == 0, done.stderr
     (show,) = re.findall("To see the run: (.*)", done.stdout)
     with subprocess.Popen([*shlex.split(show), "--no-browser"], stdout=subprocess.PIPE, text=True) as server:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ignite_trackers import read_run
-from tests.support.scripts import FORKED_RANKS, run_script, torchrun
+from tests.support.scripts import run_script, torchrun
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "language_model.py"
 SIZE = 256
@@ -51,7 +51,7 @@ def expected_values(ranks, epochs):
 def test_a_resumed_run_logs_the_true_values(tmp_path, ranks):
     for epochs in (1, 2):
         command = [SCRIPT, f"--out={tmp_path}", f"--epochs={epochs}", f"--size={SIZE}"]
-        done = run_script(*command) if ranks == 1 else torchrun(*FORKED_RANKS, *command, variables={"USE_LIBUV": "0"})
+        done = run_script(*command) if ranks == 1 else torchrun(*command, forks_ranks=True)
         assert (done.returncode, "TrackerWarning" in done.stderr) == (0, False), done.stderr
     run, expected = read_run(tmp_path), expected_values(ranks, 2)
     for tag in ("train", "val"):

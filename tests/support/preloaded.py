@@ -24,4 +24,4 @@ for name in ignite_trackers.__all__:
 
 # Else a child's first collection visits every object, and so copies the whole heap.
 gc.freeze()
-gc.set_threshold(700)  # Python's own, in place of that for the start.
+gc.set_threshold(700)  # Back to Python 3.11's default, which sitecustomize.py had raised.

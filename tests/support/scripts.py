@@ -22,13 +22,13 @@ def run_script(*arguments, cwd=".", variables=None, deadline=170):
         return subprocess.CompletedProcess(arguments, code, *(path.read_text() for path in outputs))
 
 
-def torchrun(*arguments, **options):
-    """Two ranks on loopback. Only the launcher is forked, unless the arguments begin with `FORKED_RANKS`."""
+def torchrun(*arguments, forks_ranks=False, variables=None, **options):
+    """Two ranks on loopback. The launcher is always forked."""
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    return run_script(*launcher, f"--master-port={free_port()}", *arguments, **options)
-
-
-FORKED_RANKS = ["--start-method=fork", "--run-path"]
+    if forks_ranks:
+        launcher += ["--start-method=fork", "--run-path"]
+        variables = {"USE_LIBUV": "0", **(variables or {})}
+    return run_script(*launcher, f"--master-port={free_port()}", *arguments, variables=variables, **options)
 
 
 def _script_main(arguments, cwd, environment, outputs):
