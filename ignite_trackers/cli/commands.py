@@ -51,6 +51,7 @@ def watch(args: argparse.Namespace) -> None:
 
 
 def serve(args: argparse.Namespace) -> None:
+    """The subcommand `show`."""
     from ignite_trackers.report.page.server import PageServer
 
     with contextlib.suppress(KeyboardInterrupt), PageServer(args.runs, args.host, args.port, _options(args)) as server:
@@ -90,6 +91,7 @@ def compare(args: argparse.Namespace) -> None:
 
 
 def write_table(args: argparse.Namespace) -> None:
+    """The subcommand `export`."""
     from ignite_trackers.report import export
 
     if args.out and not args.out.lower().endswith((".csv", ".parquet")):
@@ -107,6 +109,7 @@ def write_table(args: argparse.Namespace) -> None:
 
 
 def send(args: argparse.Namespace) -> None:
+    """The subcommand `replay`."""
     from ignite_trackers.runs.replay import replay
 
     history = read_history(args.run)

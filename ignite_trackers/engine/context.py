@@ -148,8 +148,11 @@ class EngineContext:
 
     def placed(self, finding: Finding) -> Finding:
         """With its step on the curves in the message, if those count something else than iterations."""
-        for subscription in self.subscriptions.all() if self.subscriptions else ():
-            if finding.step is not None and (step := subscription.curve_steps.at(finding.step)) is not None:
+        subscriptions = self.subscriptions  # Another thread may detach the reducer.
+        if finding.step is None or subscriptions is None:
+            return finding
+        for subscription in subscriptions.all():
+            if (step := subscription.curve_steps.at(finding.step)) is not None:
                 return with_curves_step(finding, step)
         return finding
 

@@ -74,7 +74,7 @@ def _record(section: str, key: str, value: Any, weight: Any, reduction: str) -> 
 
 
 def _observe(section: str, key: str, value: Any, weight: Any, reduction: str) -> None:
-    if left_loops.waiting:
+    if left_loops.waiting:  # Finishing them may change whose step is running.
         left_loops.finish(running.stepping_engine())
     engine = running.stepping_engine()
     if engine is None or value is None or is_replay():

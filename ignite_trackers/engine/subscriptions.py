@@ -40,7 +40,10 @@ class RisingSteps:
 
 
 class CurveSteps:
-    """Which step a `global_step_transform` gave at which iteration. Another call might move its own counter."""
+    """The steps that a `global_step_transform` gave at a handler's writes, by iteration.
+
+    They are kept because the transform can't be asked about an earlier iteration, and may count its own calls.
+    """
 
     def __init__(self) -> None:
         self._points: list[tuple[int, int]] = []  # Replaced and never changed, since other threads read it.

@@ -48,9 +48,8 @@ class Driver:
         known = {*inspect.signature(setup_tracking).parameters, *_OF_TENSORBOARD} - _OF_THE_FRAMEWORK
         if unknown := options.keys() - known:
             raise TypeError(f"TrackerCallback() got an unexpected keyword argument {min(unknown)!r}")
-        options = checked_options(output_path, options)
+        self.options = checked_options(output_path, options)
         self.output_path = os.fspath(output_path)
-        self.options = dict(options)
         self.logger: TrackerLogger | None = None
         self.trainer = LoopEngine()
         self.evaluators: dict[str, LoopEngine] = {}

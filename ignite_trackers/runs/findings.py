@@ -73,7 +73,7 @@ def all_findings(
 
 
 def _with_its_curves_step(finding: Finding, scalars: Mapping[str, Series], positions: Sequence[float]) -> Finding:
-    """The whole curve tells that better than the two points which training had at the time."""
+    """From the whole curve. It replaces the step that was estimated while training."""
     series = next((scalars[key] for key in scalars if key.startswith("loss-train/")), None)
     if series is None or finding.step is None or finding.step > positions[series.lines[-1]]:
         return finding
