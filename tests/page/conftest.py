@@ -12,34 +12,39 @@ from tests.support.browser import launch, when_read
 inspect.modulesbyfile["<string>"] = "__main__"
 
 
-@pytest.fixture(scope="module")
-def browser():
+@pytest.fixture(scope="package")
+def tab():
+    """One for all tests, since a browser takes longer to start a tab than to draw the page."""
     with sync_playwright() as playwright:
-        yield launch(playwright) or pytest.skip("needs the browser on the PATH")
+        browser = launch(playwright) or pytest.skip("needs the browser on the PATH")
+        yield browser.new_page()
 
 
 @pytest.fixture
-def visit(browser):
-    """Also checks that the page raises no error, and asks for nothing but its own address."""
-    pages = []
+def visit(tab):
+    """Loads an address anew. Also checks that the page raises no error, and asks for nothing but its own address."""
+    allowed = ["data:", "about:"]
     faults = []
+    listeners = {
+        "request": lambda request: request.url.startswith(tuple(allowed)) or faults.append(request.url),
+        "pageerror": lambda error: faults.append(error),
+        "console": lambda message: "Failed to load" in message.text or faults.append(message.text),
+    }
 
-    def visit(url, size=(1400, 1000), **options):
-        def check(request):
-            if not request.url.startswith(("data:", "about:", url.partition("#")[0].partition("?")[0])):
-                faults.append(request.url)
+    def visit(url, size=(1400, 1000)):
+        tab.goto("about:blank")
+        tab.set_viewport_size({"width": size[0], "height": size[1]})
+        tab.mouse.move(0, 0)
+        allowed.append(url.partition("#")[0].partition("?")[0])
+        tab.goto(url)
+        return tab
 
-        page = browser.new_page(viewport={"width": size[0], "height": size[1]}, **options)
-        pages.append(page)
-        page.on("request", check)
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda message: "Failed to load" in message.text or faults.append(message.text))
-        page.goto(url)
-        return page
-
+    for event, listener in listeners.items():
+        tab.on(event, listener)
     yield visit
-    for page in pages:
-        page.context.close()
+    tab.goto("about:blank")
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
     assert faults == []
 
 

@@ -154,14 +154,14 @@ def test_the_view_survives_a_reload_back_and_a_copied_link(sweep, shown, visit):
     page.get_by_label("lr0.1-1").uncheck()
     page.get_by_label("log scale").check()
     becomes(lambda: view(page), (6, 6, True))
-    copy = visit(page.url)
-    becomes(lambda: view(copy), (6, 6, True))
-    copy.close()
+    link = page.url
     page.reload()
     becomes(lambda: view(page), (6, 6, True))
     for expected in [(6, 6, False), (7, 7, False)]:
         page.evaluate("history.back()")
         becomes(lambda: view(page), expected)
+    visit(link)
+    becomes(lambda: view(page), (6, 6, True))
 
 
 def test_text_stays_text(tmp_path, shown):
@@ -198,8 +198,10 @@ def test_long_names_on_a_phone(tmp_path, saved):
 
 
 @pytest.mark.skipif(IS_FIREFOX, reason="Playwright can't set Firefox's colour scheme")
-def test_in_the_dark(sweep, saved):
-    page = saved(sweep, color_scheme="dark")
+def test_in_the_dark(sweep, saved, tab, request):
+    tab.emulate_media(color_scheme="dark")
+    request.addfinalizer(lambda: tab.emulate_media(color_scheme="light"))
+    page = saved(sweep)
     paper, text = page.evaluate("(style => [style.backgroundColor, style.color])(getComputedStyle(document.body))")
     assert max(map(int, re.findall(r"\d+", paper))) < 60 < 200 < min(map(int, re.findall(r"\d+", text)))
 
