@@ -9,7 +9,7 @@ demo: .venv/examples.installed
 
 # Two workers for two cores, and two more for the tests that mostly wait.
 test: lint .venv/oldest-wandb
-	$(BIN)/pytest --numprocesses 4 --dist loadgroup
+	$(BIN)/pytest --numprocesses 4 --dist loadgroup --no-loadscope-reorder
 
 test-firefox: .venv/dev.installed
 	PAGE_BROWSER=firefox $(BIN)/pytest tests/page

@@ -7,7 +7,7 @@ import nox
 # With the lowest versions, pip can search for a very long time for others that fit.
 nox.options.default_venv_backend = "uv"
 
-PYTEST = ["pytest", "--numprocesses=4", "--dist=loadgroup"]
+PYTEST = ["pytest", "--numprocesses=4", "--dist=loadgroup", "--no-loadscope-reorder"]
 
 
 def lowest_allowed():

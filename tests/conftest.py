@@ -1,22 +1,20 @@
+"""xdist's workers start only once this file is imported, so what needs torch is imported where it is used."""
+
 import gc
 import os
 import socket
 import sys
 import zlib
 
-import ignite.handlers
 import pytest
-import torch
 
-from ignite_trackers import TensorboardLogger
 from tests.support.clock import Clock
-from tests.support.events import EventFiles
 from tests.support.manual import ROOT
-from tests.support.processes import start_fork_server
 
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 STARTUP = ROOT / "tests/support/startup"  # Python runs its sitecustomize.py.
 MOSTLY_WAITING = ("distributed/", "faults/test_delivery", "monitors/test_stalls", "trackers/test_clearml")
+SLOWEST_FIRST = (*MOSTLY_WAITING, "page/", "test_notebooks", "integrations/", "monitors/", "trackers/", "writer/", "")
 
 # Set before anything imports a client, and inherited by every process that a test starts: nothing leaves this machine.
 os.environ.update(
@@ -39,7 +37,6 @@ os.environ.update(
     GLOO_SOCKET_IFNAME=LOOPBACK,
     NCCL_SOCKET_IFNAME=LOOPBACK,
 )
-torch.set_num_threads(1)
 
 # Hundreds of processes import the package and the tests. Without stored bytecode, each would compile them again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -56,17 +53,36 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
-        gc.set_threshold(700)  # Back to Python 3.11's default, which sitecustomize.py had raised.
+        gc.collect()  # sitecustomize.py's callback leaves now, and not within a test.
+        gc.set_threshold(700)  # Back to Python 3.11's default, which that file had raised.
         gc.enable()
 
 
 def pytest_itemcollected(item):
-    """Two workers take the tests that wait for real deadlines in other processes, while the others use the cores."""
-    if item.nodeid.removeprefix("tests/").startswith(MOSTLY_WAITING):
-        item.add_marker(pytest.mark.xdist_group(f"waiting{zlib.crc32(item.nodeid.encode()) % 2}"))
+    """One worker takes a whole file, or all of the page, so that servers and slow imports are paid for once.
+
+    Two take the tests that wait for real deadlines in other processes, while the others use the cores.
+    """
+    name = item.nodeid.removeprefix("tests/")
+    if name.startswith(MOSTLY_WAITING):
+        group = f"waiting{zlib.crc32(name.encode()) % 2}"
+    else:
+        group = "page" if name.startswith("page/") else name.partition("::")[0]
+    item.add_marker(pytest.mark.xdist_group(group))
+
+
+def pytest_collection_modifyitems(items):
+    """Short files are left for the end, so that no core idles while one worker finishes."""
+
+    def place(item):
+        return [item.nodeid.removeprefix("tests/").startswith(start) for start in SLOWEST_FIRST].index(True)
+
+    items.sort(key=place)
 
 
 def pytest_runtest_setup(item):
+    import torch
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device, and there is none")
     if item.get_closest_marker("two_gpus") and torch.cuda.device_count() < 2 and not os.environ.get("SHARE_GPU"):
@@ -76,6 +92,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def fork_server(pytestconfig):
     """Started within a test, it would keep that test's environment, and might not find the module to preload."""
+    from tests.support.processes import start_fork_server
+
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(pytestconfig.rootpath)
         start_fork_server()
@@ -89,6 +107,10 @@ def clock(monkeypatch):
 @pytest.fixture(params=["torch", "tensorboardX", "ours"])
 def logger(request, tmp_path, monkeypatch):
     """Each logger that writes event files."""
+    import ignite.handlers
+
+    from ignite_trackers import TensorboardLogger
+
     if request.param == "ours":
         with TensorboardLogger(tmp_path) as logger:
             yield logger
@@ -103,6 +125,8 @@ def logger(request, tmp_path, monkeypatch):
 
 @pytest.fixture
 def written(logger, tmp_path):
+    from tests.support.events import EventFiles
+
     def close_and_read():
         logger.close()
         return EventFiles(tmp_path)

@@ -25,7 +25,6 @@ def kernel():
     run_sync(manager.shutdown_kernel)()
 
 
-@pytest.mark.xdist_group("notebooks")
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_with_each_cell_twice_and_shows_a_picture(path, tmp_path, kernel):
     notebook = nbformat.read(path, as_version=4)

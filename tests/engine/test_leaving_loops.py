@@ -207,6 +207,7 @@ def test_one_iterator_may_serve_several_epochs(folder):
 
 TEN_STEPS = """
 import itertools, sys
+import ignite
 from ignite_trackers import LoopEngine, record_loss, setup_tracking
 trainer = LoopEngine()
 logger = setup_tracking(sys.argv[1], trainer, trackers="jsonl")

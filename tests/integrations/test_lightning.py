@@ -260,6 +260,7 @@ class OnRanks(Classifier):
 
 SCRIPT = """
 import sys
+import lightning
 from tests.distributed.training import set_patience
 from tests.integrations.test_lightning import OnRanks, TrackerCallback, fit
 

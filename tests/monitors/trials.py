@@ -14,7 +14,6 @@ from pathlib import Path
 
 import torch
 from ignite.engine import Engine, Events
-from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -62,6 +61,8 @@ def made_up(seed, fault=None):
 
 @functools.cache
 def digits_data():
+    from sklearn.datasets import load_digits  # It takes a second, which many that import this module can save.
+
     digits = load_digits()
     return TensorDataset(torch.tensor(digits.data, dtype=torch.float32) / 16, torch.tensor(digits.target).long())
 

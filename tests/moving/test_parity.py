@@ -15,7 +15,6 @@ import tensorboardX
 import torch
 from ignite.engine import Events
 from ignite.handlers import tensorboard_logger as stock
-from monai.visualize import plot_2d_or_3d_image
 from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
@@ -105,6 +104,8 @@ def file_writer(writer):
 
 
 def monai(writer):
+    from monai.visualize import plot_2d_or_3d_image  # At the top, it would cost each worker two seconds.
+
     volume = np.linspace(0, 1, 4 * 5 * 6).reshape(1, 1, 4, 5, 6)
     plot_2d_or_3d_image(volume, 1, writer, tag="volume")
     plot_2d_or_3d_image((volume[:, :, 0] > 0.1).astype(float), 2, writer, tag="slice")

@@ -9,12 +9,16 @@ def go_offline(folder):
     os.environ.update(CLEARML_CACHE_DIR=str(folder), CLEARML_OFFLINE_MODE="1")
     import clearml
     import IPython  # noqa: F401  ClearML would import it in a thread, while Matplotlib looks at it.
+    from clearml.backend_interface.metrics.reporter import BackgroundReportService
     from clearml.utilities.check_updates import CheckPackageUpdates
 
     CheckPackageUpdates._package_version_checked = True  # It would ask its maker for news.
     clearml.Task.set_offline(True)
     clearml.Task.set_random_seed(None)
     clearml.Task._update_repository = lambda task: None  # Listing the packages in use is slow, and not tested here.
+    # Each flush would wait for the reporting process to wake, which it does every five seconds.
+    make = BackgroundReportService.__init__
+    BackgroundReportService.__init__ = lambda service, **options: make(service, **{**options, "flush_frequency": 0.1})
     return clearml
 
 

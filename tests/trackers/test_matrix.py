@@ -40,9 +40,6 @@ from tests.support.values import CELL, FRAMES, PIXELS, POINTS, SCALARS, SOUND, T
 from tests.support.waiting import eventually
 from tests.support.wandb_runs import offline_runs
 
-# One worker takes them all, so that each destination is written and served once.
-pytestmark = pytest.mark.xdist_group("matrix")
-
 STRINGS = {"pipe": "a|b", "dunder": "__init__", "tag": "<b>", "link": "![x](y)"}
 PLAIN = {"sizes": [1, 2], "path": "a/b", "none": None, "mode": "FAST", "lr": 0.1, "copy": 0.1, **STRINGS}
 

@@ -20,8 +20,6 @@ from ignite_trackers.core.threads import wait_until
 from tests.support.engines import echo, our_warnings
 from tests.support.servers import serving
 
-pytestmark = pytest.mark.xdist_group("mlflow")
-
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):

@@ -224,7 +224,7 @@ def test_an_upload_that_is_cut_off_says_so(tmp_path, monkeypatch):
 
 OLDEST = Path(sys.prefix, "oldest-wandb")
 WITH_THE_OLDEST = """
-import sys, wandb
+import sys, ignite, wandb
 from ignite_trackers import TrackerLogger
 from tests.support.values import every_kind
 assert wandb.__version__ == "0.19.10"

@@ -25,8 +25,6 @@ from tests.support.events import EventFiles
 from tests.support.processes import in_process
 from tests.support.servers import serving
 
-pytestmark = pytest.mark.xdist_group("buckets")
-
 
 @pytest.fixture(scope="module")
 def moto():

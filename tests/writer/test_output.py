@@ -166,6 +166,7 @@ def test_tensorboard_shows_each_part_as_plain_text(folder):
 
 SCRIPT = """
 import logging, sys, threading
+import ignite
 from ignite_trackers import TrackerLogger
 
 class ToLogging:
