@@ -54,7 +54,8 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.collect()  # sitecustomize.py's callback leaves now, and not within a test.
-        gc.set_threshold(700)  # Back to Python 3.11's default, which that file had raised.
+        # The first is Python 3.11's default, which that file had raised. The last spares what tests import later.
+        gc.set_threshold(700, 10, 200)
         gc.enable()
 
 

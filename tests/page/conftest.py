@@ -7,6 +7,7 @@ from playwright.sync_api import sync_playwright
 from ignite_trackers import show_runs
 from ignite_trackers.cli import main
 from tests.support.browser import launch, when_read
+from tests.support.processes import free_port
 
 # Playwright inspects the stack at each call. For the frames of xdist's worker, that would search all modules each time.
 inspect.modulesbyfile["<string>"] = "__main__"
@@ -48,20 +49,30 @@ def visit(tab):
     assert faults == []
 
 
+@pytest.fixture(scope="package")
+def port():
+    """At the same address, the library needs no compiling again."""
+    return free_port()
+
+
 @pytest.fixture
-def served(visit):
-    with contextlib.ExitStack() as servers:
+def served(visit, port):
+    with contextlib.ExitStack() as last_server:
 
         def served(location, view="", **options):
-            return when_read(visit(f"{servers.enter_context(show_runs(location, port=0)).url}#{view}", **options))
+            last_server.close()
+            server = last_server.enter_context(show_runs(location, port=port))
+            return when_read(visit(f"{server.url}#{view}", **options))
 
         yield served
 
 
 @pytest.fixture
 def saved(visit, tmp_path_factory):
+    path = tmp_path_factory.getbasetemp() / "page.html"  # At the same address, the library needs no compiling again.
+
     def saved(location, view="", command=("report",), **options):
-        path = tmp_path_factory.mktemp("page") / "page.html"
+        path.unlink(missing_ok=True)
         assert main([*command, str(location), "--html", str(path)]) == 0
         return when_read(visit(f"{path.as_uri()}#{view}", **options))
 

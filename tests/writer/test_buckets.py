@@ -1,5 +1,6 @@
 """A URL as the run's folder: in memory, and with s3fs against moto."""
 
+import functools
 import json
 import os
 import re
@@ -12,6 +13,7 @@ import uuid
 import fsspec
 import pytest
 import torch
+from botocore.loaders import JSONFileLoader
 from fsspec.implementations.memory import MemoryFileSystem
 
 from ignite_trackers import Image, JsonlTracker, TrackerLogger, read_run, read_runs, setup_tracking
@@ -37,6 +39,8 @@ def moto():
         gate.environment.update(AWS_DEFAULT_REGION="us-east-1", AWS_MAX_ATTEMPTS="1")
         for name, value in gate.environment.items():
             patch.setenv(name, value)
+        # Each new session would parse megabytes of JSON about AWS's services again.
+        patch.setattr(JSONFileLoader, "load_file", staticmethod(functools.cache(JSONFileLoader().load_file)))
         fsspec.filesystem("s3", skip_instance_cache=True).mkdir("lab")
         yield gate
 
