@@ -14,7 +14,7 @@ from tests.support.manual import ROOT
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 STARTUP = ROOT / "tests/support/startup"  # Python runs its sitecustomize.py.
 MOSTLY_WAITING = ("distributed/", "faults/test_delivery", "monitors/test_stalls", "trackers/test_clearml")
-SLOWEST_FIRST = (*MOSTLY_WAITING, "page/", "test_notebooks", "integrations/", "monitors/", "trackers/", "writer/", "")
+SLOWEST_FIRST = (*MOSTLY_WAITING, "page", "monitors", "test_", "integrations", "trackers", "writer", "windows", "")
 
 # Set before anything imports a client, and inherited by every process that a test starts: nothing leaves this machine.
 os.environ.update(

@@ -4,6 +4,7 @@ For the whole trial: python -m tests.monitors.trials
 """
 
 import functools
+import importlib.metadata
 import logging
 import math
 import random
@@ -12,6 +13,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import torch
 from ignite.engine import Engine, Events
 from torch import nn
@@ -61,10 +63,10 @@ def made_up(seed, fault=None):
 
 @functools.cache
 def digits_data():
-    from sklearn.datasets import load_digits  # It takes a second, which many that import this module can save.
-
-    digits = load_digits()
-    return TensorDataset(torch.tensor(digits.data, dtype=torch.float32) / 16, torch.tensor(digits.target).long())
+    """scikit-learn's digits, without its import, which takes a second in each process."""
+    path = importlib.metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    table = torch.tensor(np.loadtxt(path, delimiter=","))
+    return TensorDataset(table[:, :-1].float() / 16, table[:, -1].long())
 
 
 def digits(seed, fault=None):

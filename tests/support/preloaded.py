@@ -8,7 +8,6 @@ import ignite_trackers
 SLOW = [
     "filelock",
     "PIL.Image",
-    "sklearn.datasets",
     "tensorboardX",
     "torch._dynamo",
     "torch.distributed.launcher",
