@@ -63,6 +63,9 @@ def _rank_main(function, rank, world, listener, port, backend, libuv, folder, ar
         os.environ["NCCL_HOSTID"] = f"rank{rank}"  # Lets ranks share a card.
         torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timeout)
+    # Gloo fails in a rank that is still connecting if another has already ended, or destroyed the group.
+    store.set(f"connected/{rank}", "")
+    store.wait([f"connected/{each}" for each in range(world)])
     with our_warnings() as warned:
         value = function(rank, *args)
     Path(folder, str(rank)).write_bytes(pickle.dumps(Outcome(value, warned)))
