@@ -12,12 +12,19 @@ from tests.support.processes import free_port
 # Playwright inspects the stack at each call. For the frames of xdist's worker, that would search all modules each time.
 inspect.modulesbyfile["<string>"] = "__main__"
 
+# Chromium then keeps one renderer and what it has compiled, and doesn't optimise code that runs for a second.
+SHORT_VISITS = [
+    "--renderer-process-limit=1",
+    "--disable-site-isolation-trials",
+    "--js-flags=--no-flush-bytecode --no-opt --no-maglev --min-semi-space-size=64 --initial-old-space-size=512",
+]
+
 
 @pytest.fixture(scope="package")
 def tab():
     """One for all tests, since a browser takes longer to start a tab than to draw the page."""
     with sync_playwright() as playwright:
-        browser = launch(playwright) or pytest.skip("needs the browser on the PATH")
+        browser = launch(playwright, *SHORT_VISITS) or pytest.skip("needs the browser on the PATH")
         yield browser.new_page()
 
 

@@ -29,13 +29,15 @@ _ROWS = """table => {
 }"""
 
 
-def launch(playwright):
+def launch(playwright, *chromium_flags):
     """None if the browser isn't on the PATH. Chromium's headless shell opens a page in half the time."""
     names = ["firefox", "firefox-esr"] if IS_FIREFOX else ["chromium-headless-shell", "chromium", "google-chrome"]
     program = next(filter(None, map(shutil.which, names)), None)
     if program and IS_FIREFOX:
         return playwright.firefox.launch(channel="moz-firefox", executable_path=program)
-    return program and playwright.chromium.launch(executable_path=program, args=[*_QUIET, "--disable-gpu"])
+    return program and playwright.chromium.launch(
+        executable_path=program, args=[*_QUIET, "--disable-gpu", *chromium_flags]
+    )
 
 
 def shapes(plot, kind):
