@@ -1,5 +1,6 @@
 """xdist's workers start only once this file is imported, so what needs torch is imported where it is used."""
 
+import functools
 import gc
 import os
 import socket
@@ -98,6 +99,14 @@ def fork_server(pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(pytestconfig.rootpath)
         start_fork_server()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def git_is_asked_once():
+    """And not by each of thousands of runs. The test of its answer has a process of its own."""
+    from ignite_trackers.monitors import environment
+
+    environment._git_state = functools.cache(environment._git_state)
 
 
 @pytest.fixture

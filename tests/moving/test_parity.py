@@ -7,7 +7,6 @@ import sys
 import ignite.handlers
 import matplotlib.figure
 import numpy as np
-import onnx
 import PIL.Image
 import PIL.ImageSequence
 import pytest
@@ -112,6 +111,8 @@ def monai(writer):
 
 
 def onnx_graph(writer):
+    import onnx
+
     ends = [[onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1])] for name in "xy"]
     graph = onnx.helper.make_graph([onnx.helper.make_node("Relu", ["x"], ["y"])], "model", *ends)
     onnx.save(onnx.helper.make_model(graph), "model.onnx")
