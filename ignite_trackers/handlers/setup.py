@@ -1,5 +1,6 @@
 """Everything in one call."""
 
+import contextlib
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
@@ -200,18 +201,21 @@ def setup_tracking(
     for handler, event in zip(handlers[_TRAIN], (cadence, Events.EPOCH_COMPLETED), strict=False):
         attachments.attach(trainer, handler, event, Order.LAST_WRITE)
     attachments.ignore_findings(ignored, engines.values())
-    for monitor in monitors:
-        attachments.keep(monitor.attach(trainer))
-    for tag, evaluator in list(engines.items())[1:]:
-        _attach_evaluator(logger, evaluator, reducer_options[tag], handlers[tag])
-        if rank == global_rank():
-            attachments.keep(warn_of_several_sets(evaluator, tag, trainer))
-        attachments.cover_other_ranks(evaluator, handlers[tag][0], rank, lambda: trainers_step(trainer, None))
+    with contextlib.ExitStack() as on_error:
+        on_error.push(logger)  # If a monitor or the server raises, the caller gets no logger that it could close.
         for monitor in monitors:
-            if (watching := monitor.on_evaluator(trainer, tag, evaluator)) is not None:
-                attachments.keep(watching)
-    if serve or isinstance(serve, Mapping):
-        logger.serve(**server_options)
+            attachments.keep(monitor.attach(trainer))
+        for tag, evaluator in list(engines.items())[1:]:
+            _attach_evaluator(logger, evaluator, reducer_options[tag], handlers[tag])
+            if rank == global_rank():
+                attachments.keep(warn_of_several_sets(evaluator, tag, trainer))
+            attachments.cover_other_ranks(evaluator, handlers[tag][0], rank, lambda: trainers_step(trainer, None))
+            for monitor in monitors:
+                if (watching := monitor.on_evaluator(trainer, tag, evaluator)) is not None:
+                    attachments.keep(watching)
+        if serve or isinstance(serve, Mapping):
+            logger.serve(**server_options)
+        on_error.pop_all()
     return logger
 
 

@@ -73,7 +73,11 @@ class Monitor(MonitorHooks):
         context.monitors.append(self)
         attachment.on_remove(lambda: _remove(self, context))
         attachment.on(Events.STARTED, self._forget_at_a_fresh_start)
-        self.on_attach(engine, attachment)
+        try:
+            self.on_attach(engine, attachment)
+        except BaseException:
+            attachment.remove()  # Half of a monitor would go on running, and nobody would have its handle.
+            raise
         if overrides(self, "on_clock_tick") or overrides(self, "on_rank_message"):
             attachment.on(Events.STARTED, self._start_background_hooks, Order.LAST_MEASURE)
             attachment.on(RUN_ENDS, self._stop_background_hooks, Order.LAST_MEASURE)

@@ -12,6 +12,7 @@ from ignite.metrics import Accuracy, RunningAverage
 from ignite_trackers import (
     DistributedReducer,
     MetricLoggingHandler,
+    Monitor,
     TrackerError,
     add_time_handlers,
     read_run,
@@ -226,3 +227,21 @@ def test_strict_raises_where_it_would_have_to_guess(tmp_path, output, second_len
     trainer = Engine(lambda engine, batch: output)
     with pytest.raises(TrackerError, match=cause), setup_tracking(tmp_path, trainer, config=config, strict=True):
         trainer.run([[torch.zeros(2)], [torch.zeros(3), torch.zeros(second_length)]])
+
+
+class Broken(Monitor):
+    def on_attach(self, engine, attachment):
+        attachment.on(ITERATION, lambda _: pytest.fail("It is still attached."))
+        raise TrackerError("mine")
+
+
+@pytest.mark.parametrize("options", [{"config": type("Opaque", (), {})(), "strict": True}, {"monitors": [Broken()]}])
+def test_a_setup_that_raises_leaves_a_failed_run_and_frees_the_folder(folder, options):
+    trainer = echo()
+    with pytest.raises(TrackerError) as kept:  # Its traceback holds the logger, as a notebook's does.
+        setup_tracking(folder, trainer, **options)
+    run = read_run(folder)
+    assert (run.status, run.error["message"], list(attached_handlers(trainer))) == ("failed", str(kept.value), [])
+    with setup_tracking(folder, trainer) as logger:
+        trainer.run([1])
+    assert (logger.log_dir, read_run(folder).scalars("loss-train/loss")) == (folder, [(1, 1)])

@@ -112,7 +112,10 @@ class TrackerLogger(ignite.handlers.TensorboardLogger):
         elif made:  # On another rank it has only to pass on an error.
             at_exit.close_at_exit(self, TrackerLogger._close_at_exit)
         if config is not None:
-            self.log_config(config)
+            with contextlib.ExitStack() as on_error:
+                on_error.push(self)  # The caller gets no logger that it could close.
+                self.log_config(config)
+                on_error.pop_all()
 
     @property
     def log_dir(self) -> Any:
