@@ -15,7 +15,7 @@ from tests.support.manual import ROOT
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 STARTUP = ROOT / "tests/support/startup"  # Python runs its sitecustomize.py.
 MOSTLY_WAITING = ("distributed/", "faults/test_delivery", "monitors/test_stalls", "trackers/test_clearml")
-SLOWEST_FIRST = (*MOSTLY_WAITING, "page", "monitors", "test_", "integrations", "trackers", "writer", "windows", "")
+ORDER = (*MOSTLY_WAITING, "page", "monitors", "integrations", "faults", "test_", "trackers", "writer", "windows", "")
 
 # Set before anything imports a client, and inherited by every process that a test starts: nothing leaves this machine.
 os.environ.update(
@@ -74,10 +74,10 @@ def pytest_itemcollected(item):
 
 
 def pytest_collection_modifyitems(items):
-    """Short files are left for the end, so that no core idles while one worker finishes."""
+    """No core should idle. So what computes runs beside what waits, and short files are left for the end."""
 
     def place(item):
-        return [item.nodeid.removeprefix("tests/").startswith(start) for start in SLOWEST_FIRST].index(True)
+        return [item.nodeid.removeprefix("tests/").startswith(start) for start in ORDER].index(True)
 
     items.sort(key=place)
 
@@ -107,6 +107,19 @@ def git_is_asked_once():
     from ignite_trackers.monitors import environment
 
     environment._git_state = functools.cache(environment._git_state)
+
+
+@pytest.fixture(autouse=True)
+def no_logger_stays_open():
+    """The garbage collector would close it in some later test, which would get its last words."""
+    from ignite_trackers.core.at_exit import open_owners
+
+    before = open_owners()
+    yield
+    left_open = [logger for logger in open_owners() if logger not in before]
+    for logger in left_open:
+        logger.close()
+    assert left_open == []
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import gc
 import importlib
 
 import ignite_trackers
+from ignite_trackers.monitors import environment
 
 SLOW = [
     "filelock",
@@ -20,6 +21,7 @@ for name in SLOW:
     importlib.import_module(name)
 for name in ignite_trackers.__all__:
     getattr(ignite_trackers, name)
+environment._versions()  # It keeps its answer.
 
 # Else a child's first collection visits every object, and so copies the whole heap.
 gc.freeze()
