@@ -174,6 +174,8 @@ def setup_tracking(
     check_writer_in_group(group, rank, ErrorReporter(strict))
     if rank == global_rank():
         writer_options.check_folder(trackers)
+    if renamed and rank == global_rank():
+        announce(f"{_TRAIN!r} is the trainer's tag, so the evaluator with that tag is logged as {renamed[_TRAIN]!r}.")
 
     tracking = new_attachment(trainer, "tracking")
     logger = TrackerLogger(
@@ -189,20 +191,18 @@ def setup_tracking(
         capture_output=capture_output,
     )
     tracking.on_remove(logger.close)
-    attachments = attachments_of(logger)
-    attachments.hide_after(purge_after)
-    if renamed and rank == global_rank():
-        announce(f"{_TRAIN!r} is the trainer's tag, so the evaluator with that tag is logged as {renamed[_TRAIN]!r}.")
-    attachments.follower.consider(trainer, _TRAIN, Confidence.CERTAIN)
-    attachments.keep(add_time_handlers(trainer))
-    _announce_replaced_reducers(engines)
-    attachments.keep(Reducer(trainer, cadence, reducer_options[_TRAIN], BY_SETUP, log_every_secs).attachment)
-    # Handlers write last, so that they see the metrics and learning rates of those that the user attaches later.
-    for handler, event in zip(handlers[_TRAIN], (cadence, Events.EPOCH_COMPLETED), strict=False):
-        attachments.attach(trainer, handler, event, Order.LAST_WRITE)
-    attachments.ignore_findings(ignored, engines.values())
     with contextlib.ExitStack() as on_error:
-        on_error.push(logger)  # If a monitor or the server raises, the caller gets no logger that it could close.
+        on_error.push(logger)  # The caller gets no logger that it could close.
+        attachments = attachments_of(logger)
+        attachments.hide_after(purge_after)
+        attachments.follower.consider(trainer, _TRAIN, Confidence.CERTAIN)
+        attachments.keep(add_time_handlers(trainer))
+        _announce_replaced_reducers(engines)
+        attachments.keep(Reducer(trainer, cadence, reducer_options[_TRAIN], BY_SETUP, log_every_secs).attachment)
+        # Handlers write last, so that they see the metrics and learning rates of those that the user adds later.
+        for handler, event in zip(handlers[_TRAIN], (cadence, Events.EPOCH_COMPLETED), strict=False):
+            attachments.attach(trainer, handler, event, Order.LAST_WRITE)
+        attachments.ignore_findings(ignored, engines.values())
         for monitor in monitors:
             attachments.keep(monitor.attach(trainer))
         for tag, evaluator in list(engines.items())[1:]:

@@ -65,9 +65,13 @@ class RunFolder:
         if not (may_be_guest and manifest_fields(requested)):
             self._lock = lock_folder(requested)
         self.is_guest = may_be_guest and self._lock is None
-        if self._lock is None and not self.is_guest:
-            self._take_free_folder(must_be_empty=False)
-        self._read()
+        try:
+            if self._lock is None and not self.is_guest:
+                self._take_free_folder(must_be_empty=False)
+            self._read()
+        except BaseException:  # In strict mode, what would be a warning.
+            self.release()
+            raise
 
     def claim(self) -> None:
         """Let a guest write to the run's main files after all, if no other job does."""

@@ -1,5 +1,6 @@
 """One logger's writing to one run."""
 
+import contextlib
 import functools
 import os
 import tempfile
@@ -116,10 +117,14 @@ class RunWriter(Sink):
 
     def open(self) -> None:
         options = self._options
-        if self.url and self.folder_users:
-            self._uploader = Uploader(self.url, self.on_existing == "append", self.errors)
-            self.requested_dir = self._uploader.folder
-        self._folder = RunFolder(self.requested_dir, bool(self.folder_users), self.on_existing == "append", self.errors)
+        only_adds = self.on_existing == "append"
+        with contextlib.ExitStack() as on_error:
+            if self.url and self.folder_users:
+                self._uploader = Uploader(self.url, only_adds, self.errors)
+                on_error.callback(self._uploader.close, options.tracker_timeout)
+                self.requested_dir = self._uploader.folder
+            self._folder = RunFolder(self.requested_dir, bool(self.folder_users), only_adds, self.errors)
+            on_error.pop_all()
         self.log_dir = self._folder.path
         self._shows_progress = any(overrides(tracker, "show_progress") for tracker in self._trackers.values())
         writers = {

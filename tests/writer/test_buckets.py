@@ -16,7 +16,7 @@ import torch
 from botocore.loaders import JSONFileLoader
 from fsspec.implementations.memory import MemoryFileSystem
 
-from ignite_trackers import Image, JsonlTracker, TrackerLogger, read_run, read_runs, setup_tracking
+from ignite_trackers import Image, JsonlTracker, TrackerError, TrackerLogger, read_run, read_runs, setup_tracking
 from ignite_trackers.cli import main
 from ignite_trackers.core import at_exit
 from ignite_trackers.core.threads import wait_until
@@ -128,6 +128,23 @@ def test_a_scoring_job_and_a_second_job_lose_nothing(url):
     run = read_run(url)
     assert (run.scalars("loss"), run.scalars("acc"), len(warned)) == ([(1, 1), (2, 2)], [(1, 1)], 1)
     assert read_run(second.log_dir).scalars("loss") == [(1, 7)]
+
+
+@pytest.mark.parametrize("is_url", [False, True])
+def test_a_strict_logger_that_finds_the_folder_busy_leaves_nothing_behind(folder, is_url):
+    place = f"memory://lab/{uuid.uuid4().hex}" if is_url else folder
+    with TrackerLogger(place, "jsonl") as logger:
+        logger.log({"loss": 1}, 1)
+        logger.flush()
+        at_exit.forget(logger)
+        uploaders = [thread for thread in threading.enumerate() if "uploader" in thread.name]
+        with pytest.raises(TrackerError, match="job-2") as kept:  # A notebook keeps the traceback too.
+            TrackerLogger(place, "jsonl", strict=True)
+        assert {thread for thread in threading.enumerate() if "uploader" in thread.name} <= set(uploaders)
+        with pytest.raises(TrackerError, match=re.escape(str(kept.value))):
+            TrackerLogger(place, "jsonl", strict=True)
+        logger.log({"loss": 2}, 2)
+    assert (read_run(place).status, read_run(place).scalars("loss")) == ("finished", [(1, 1), (2, 2)])
 
 
 def test_a_job_that_another_machine_displaces_goes_on_beside_it(monkeypatch):
