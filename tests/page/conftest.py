@@ -58,7 +58,7 @@ def visit(tab):
 
 @pytest.fixture(scope="package")
 def port():
-    """At the same address, the library needs no compiling again."""
+    """At the same address, Bokeh's script needs no compiling again."""
     return free_port()
 
 
@@ -76,7 +76,7 @@ def served(visit, port):
 
 @pytest.fixture
 def saved(visit, tmp_path_factory):
-    path = tmp_path_factory.getbasetemp() / "page.html"  # At the same address, the library needs no compiling again.
+    path = tmp_path_factory.getbasetemp() / "page.html"  # Always the same address, as with `port`.
 
     def saved(location, view="", command=("report",), **options):
         path.unlink(missing_ok=True)

@@ -35,9 +35,8 @@ def launch(playwright, *chromium_flags):
     program = next(filter(None, map(shutil.which, names)), None)
     if program and IS_FIREFOX:
         return playwright.firefox.launch(channel="moz-firefox", executable_path=program)
-    return program and playwright.chromium.launch(
-        executable_path=program, args=[*_QUIET, "--disable-gpu", *chromium_flags]
-    )
+    flags = [*_QUIET, "--disable-gpu", *chromium_flags]
+    return program and playwright.chromium.launch(executable_path=program, args=flags)
 
 
 def shapes(plot, kind):

@@ -1,4 +1,7 @@
-"""Each Python that the tests start runs this first. Importing torch makes a million objects that are no garbage."""
+"""Each Python that the tests start runs this first. Importing torch makes a million objects that are no garbage.
+
+Nothing that is made before our package is imported is ever collected. So scripts import the large libraries first.
+"""
 
 import gc
 import sys
