@@ -144,6 +144,8 @@ class Collectives:
         self, call: RollCall, timeout: float, attend: Callable[[Connection], object], launch: Callable[[], object]
     ) -> None:
         call.hold(self._channel, min(max(self._channel.patience(), _LEAST_PATIENCE), timeout / 2), attend, launch)
+        if call.is_overdue:
+            self._mailbox.keep_track_of(*keys_of_roll_call(call.name))
         self.verdict = call.verdict
         self._mailbox.absences.has_met |= call.verdict.in_step
 

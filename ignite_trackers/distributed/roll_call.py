@@ -77,11 +77,14 @@ class RollCall:
 
     Attributes:
         verdict: OFF until another has been read.
+        is_overdue: whether the collector was asked to call it off. That may make the verdict's key again, after all
+            ranks have released it.
     """
 
     def __init__(self, name: str, request: Request, size: int) -> None:
         self.name = name
         self.verdict = OFF
+        self.is_overdue = False
         self._request = request._replace(time=request.time or time.time())
         self._size = size
         self._choice: dict[None, bool] = {}  # Whether it is bound. `setdefault` is atomic, so the first to choose wins.
@@ -128,6 +131,7 @@ class RollCall:
             if self.withdraw():
                 channel.send(self.call_off)  # So that the others needn't wait, should `attend` never run.
                 return
+            self.is_overdue = True
             channel.ask(self.call_off)
             # It counts its waits, since the clock also runs while this very process is frozen.
             for _ in range(int(_SECONDS_FOR_A_FROZEN_STORE / SECONDS_FOR_THE_STORE)):

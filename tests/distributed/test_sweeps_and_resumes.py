@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import signal
+import time
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from ignite.engine import Engine, Events
 
 from ignite_trackers import LoopEngine, Monitor, TrackerLogger, read_run, record_loss, setup_tracking
-from ignite_trackers.distributed import messages
+from ignite_trackers.distributed import messages, roll_call
 from tests.distributed.training import ddp_engine, keys_in_the_store, keys_left, set_patience, watch_collectives
 from tests.support.engines import echo, reduced
 from tests.support.events import EventFiles
@@ -62,6 +63,28 @@ def test_each_run_of_a_sweep_pairs_afresh_and_leaves_no_key(tmp_path, backend):
     assert (first.value, len(first.warnings), second) == (0, 1, (0, []))
     means = [read_run(tmp_path / str(trial)).scalars("loss-val/loss") for trial in range(4)]
     assert means == [[(1, 0)], *[[(1, 0.5)]] * 3]
+
+
+def called_off_too_late(rank, folder):
+    """Rank 0 runs out of patience, but its call-off reaches the store only after the roll call's keys have gone."""
+    before, trainer, propose = keys_in_the_store(), echo(), roll_call.RollCall._propose
+
+    def slowly(call, connection, verdict):
+        time.sleep(verdict == roll_call.OFF)
+        return propose(call, connection, verdict)
+
+    roll_call.RollCall._propose = slowly
+    set_patience(0.1)
+    trainer.add_event_handler(Events.ITERATION_STARTED, lambda: (dist.barrier(), time.sleep(0.4 * rank)))
+    with setup_tracking(folder, trainer, None, None, 1, trackers="jsonl"):
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: time.sleep(1))
+        trainer.run([rank])
+    return keys_left(before)
+
+
+def test_a_call_off_that_comes_too_late_leaves_no_key(folder):
+    assert run_ranks(called_off_too_late, 2, folder) == [(0, [])] * 2
+    assert read_run(folder).scalars("loss-train/loss") == [(1, 0.5)]
 
 
 def evaluates_elsewhere(rank, folder, timeout):
