@@ -3,9 +3,14 @@
 import io
 from pathlib import Path
 
+import google_crc32c
 import numpy as np
 import PIL.Image
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.compat.tensorflow_stub import pywrap_tensorflow
+
+# Its own checksum goes byte by byte in Python. That one still checks our files wherever a test starts the server.
+pywrap_tensorflow.crc32c = google_crc32c.value
 
 
 def decode(picture):

@@ -1,5 +1,6 @@
 """What the fork server imports once, so that no process of a test has to. Nothing here may start a thread."""
 
+import functools
 import gc
 import importlib
 
@@ -21,7 +22,9 @@ for name in SLOW:
     importlib.import_module(name)
 for name in ignite_trackers.__all__:
     getattr(ignite_trackers, name)
-environment._versions()  # It keeps its answer.
+# The test of these answers has a process of its own.
+environment._git_state = functools.cache(environment._git_state)
+environment._slow_facts(None)
 
 # Else a child's first collection visits every object, and so copies the whole heap.
 gc.freeze()
